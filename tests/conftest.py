@@ -1,0 +1,71 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from tests.tiny import REAL_MODEL, save_tiny_model
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """Nothing touches the real user's folders, not even a fixture with a wide scope."""
+    folder = tmp_path_factory.mktemp("shared-home")
+    (folder / "cache").mkdir()
+    os.environ["VRAMPLAN_HOME"] = str(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, shared_home):
+    """Each test has measurements of its own; the cache of shapes is shared."""
+    folder = tmp_path_factory.mktemp("home")
+    (folder / "cache").symlink_to(shared_home / "cache")
+    os.environ["VRAMPLAN_HOME"] = str(folder)
+    yield folder
+    os.environ["VRAMPLAN_HOME"] = str(shared_home)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with a tokenizer and a chat template."""
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return REAL_MODEL
+
+
+@dataclass
+class Finished:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command line in this process. An exception that escapes it fails the test."""
+    from vramplan.cli.main import main
+
+    def invoke(*arguments, stdin=None):
+        result = CliRunner().invoke(
+            main, [str(a) for a in arguments], stdin, catch_exceptions=False
+        )
+        return Finished(result.exit_code, result.stdout, result.stderr)
+
+    return invoke

@@ -1,0 +1,81 @@
+"""Plan GPU memory for LLM post-training: suggest, probe, run.
+
+Names load on first use, so importing the package costs nothing and never imports torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vramplan.core.errors import (
+        CannotJudgeError,
+        DoesNotFitError,
+        InputError,
+        RunError,
+        VramplanError,
+    )
+    from vramplan.core.hardware import Hardware
+    from vramplan.core.job import Job
+    from vramplan.core.measurement import Measurement
+    from vramplan.core.plan import Plan
+    from vramplan.core.prediction import Prediction
+    from vramplan.core.shape import ModelShape
+    from vramplan.devices import local_hardware
+    from vramplan.planner import suggest
+    from vramplan.predictor import Predictor
+    from vramplan.prober import probe
+    from vramplan.workflow.generate import generate
+    from vramplan.workflow.run import run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CannotJudgeError",
+    "DoesNotFitError",
+    "Hardware",
+    "InputError",
+    "Job",
+    "Measurement",
+    "ModelShape",
+    "Plan",
+    "Prediction",
+    "Predictor",
+    "RunError",
+    "VramplanError",
+    "generate",
+    "local_hardware",
+    "probe",
+    "run",
+    "suggest",
+]
+
+_MODULES = {
+    "CannotJudgeError": "core.errors",
+    "DoesNotFitError": "core.errors",
+    "Hardware": "core.hardware",
+    "InputError": "core.errors",
+    "Job": "core.job",
+    "Measurement": "core.measurement",
+    "ModelShape": "core.shape",
+    "Plan": "core.plan",
+    "Prediction": "core.prediction",
+    "Predictor": "predictor",
+    "RunError": "core.errors",
+    "VramplanError": "core.errors",
+    "generate": "workflow.generate",
+    "local_hardware": "devices",
+    "probe": "prober",
+    "run": "workflow.run",
+    "suggest": "planner",
+}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'vramplan' has no attribute {name!r}")
+        return getattr(import_module(f"vramplan.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

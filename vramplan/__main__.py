@@ -1,0 +1,3 @@
+from vramplan.cli.main import main
+
+main()

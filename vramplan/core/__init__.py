@@ -1,0 +1,1 @@
+"""What every other package shares: jobs, hardware, shapes, plans, measurements."""

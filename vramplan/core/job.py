@@ -1,0 +1,127 @@
+"""A job: what to run, on which model, with which settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from vramplan.core import dialects
+from vramplan.core.errors import InputError, did_you_mean
+from vramplan.core.models import load_shape
+from vramplan.core.settings import DECLARATIONS, Settings, Value
+from vramplan.core.shape import ModelShape
+
+KINDS = tuple(dialects.FRAMEWORKS)
+
+
+class Job:
+    """`Job("grpo", model="Qwen/Qwen2.5-7B-Instruct", lora_rank=64)`.
+
+    Settings take our names or the framework's own. One that is given is pinned: the planner
+    searches only the others. None counts as not given. A job never changes; see `replace`.
+    `shape` stands in for a model that cannot be looked up.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        model: str | os.PathLike[str],
+        framework: str | None = None,
+        *,
+        shape: ModelShape | None = None,
+        **settings: Any,
+    ) -> None:
+        self.kind = _read_kind(kind)
+        self.model = os.fspath(model).strip()
+        self.framework = _read_framework(self.kind, framework)
+        self.given: Mapping[str, Any] = self._read_settings(settings)
+        self._shape = shape
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(**self._values())
+
+    @property
+    def shape(self) -> ModelShape:
+        return self._shape or load_shape(self.model, self.settings.trust_remote_code)
+
+    def replace(self, **changes: Any) -> Job:
+        """A copy with these settings given too; None takes one back."""
+        job = object.__new__(Job)
+        job.kind, job.model, job.framework = self.kind, self.model, self.framework
+        job._shape = self._shape
+        changed = {self.setting_name(key) for key in changes}
+        kept = {name: value for name, value in self.given.items() if name not in changed}
+        job.given = kept | self._read_settings(changes)
+        return job
+
+    def applies(self, name: str) -> bool:
+        """Whether this kind of job, in this framework, has that setting."""
+        return name in dialects.defaults(self.kind, self.framework)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting of this job that has a value, defaults included."""
+        return {name: value for name, value in self._values().items() if value is not None}
+
+    def setting_name(self, key: str) -> str:
+        """Our name for a key in any accepted spelling."""
+        accepted = dialects.spellings(self.kind, self.framework)
+        plain = key if key in accepted else key.strip().lstrip("+-").replace("-", "_").lower()
+        if plain not in accepted:
+            raise InputError(self._unknown_key_message(key, plain))
+        return accepted[plain]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        settings = "".join(f", {name}={value!r}" for name, value in self.given.items())
+        return f"Job({self.kind!r}, model={self.model!r}, framework={self.framework!r}{settings})"
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.kind, self.model, self.framework, frozenset(self.given.items())
+
+    def _values(self) -> dict[str, Any]:
+        return {**dialects.defaults(self.kind, self.framework), **self.given}
+
+    def _read_settings(self, settings: Mapping[str, Any]) -> dict[str, Value]:
+        values: dict[str, Value] = {}
+        for key, raw in settings.items():
+            name = self.setting_name(key)
+            if raw is None:
+                continue
+            value = DECLARATIONS[name].read(raw, key)
+            if values.setdefault(name, value) != value:
+                raise InputError(f"{name} is given twice, as {values[name]} and {value}. Keep one.")
+        return values
+
+    def _unknown_key_message(self, key: str, plain: str) -> str:
+        this_job = self.kind if self.framework == "builtin" else f"{self.kind} in {self.framework}"
+        for framework in dialects.FRAMEWORKS[self.kind]:
+            if plain in dialects.spellings(self.kind, framework):
+                return f"{key} is not a setting of {this_job}. Drop it, or use --for {framework}."
+        hint = did_you_mean(plain, dialects.spellings(self.kind, self.framework))
+        listing = f"`vramplan settings {self.kind}` lists them."
+        return f"{key} is not a setting of {this_job}.{hint} {listing}"
+
+
+def _read_kind(kind: str) -> str:
+    name = str(kind).strip().lower()
+    if name not in KINDS:
+        raise InputError(f"Unknown job {kind!r}. Choose one of {', '.join(KINDS)}.")
+    return name
+
+
+def _read_framework(kind: str, framework: str | None) -> str:
+    supported = dialects.FRAMEWORKS[kind]
+    name = (framework or supported[0]).strip().lower().replace("_", "-")
+    if name not in supported:
+        raise InputError(
+            f"vramplan does not plan {kind} for {framework}. It does for: {', '.join(supported)}."
+        )
+    return name

@@ -1,0 +1,59 @@
+"""One observed run: what the predictor learns from."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+
+from vramplan.core.hardware import Hardware, HardwareSpec
+from vramplan.core.job import Job
+from vramplan.core.prediction import Label
+from vramplan.core.shape import ModelShape
+
+MEASUREMENT_VERSION = 1
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+    """It carries the model's shape, so it stays usable where the model's folder is gone."""
+
+    version: int = MEASUREMENT_VERSION
+    kind: str
+    framework: str
+    model: str
+    shape: ModelShape
+    settings: dict[str, Any]
+    hardware: HardwareSpec
+    outcome: Label
+    peak_mib: float | None = None
+    """One device's peak. After a memory failure it is only a lower bound."""
+    stages: dict[str, float] = {}
+    failure_stage: str | None = None
+    kv_cache_mib: float | None = None
+    seconds: float | None = None
+    stack: dict[str, str] = {}
+    """Software versions, kept apart from the card."""
+    source: str = ""
+    """`probe`, `run`, or the name of an imported file."""
+    created: str = msgspec.field(default_factory=now)
+
+    @classmethod
+    def of(cls, job: Job, hardware: Hardware, outcome: Label, **observed: Any) -> "Measurement":
+        """The user's own text (system message, stop strings, file names) is left out."""
+        private = {"system", "stop", "eval_data", "column"}
+        return cls(
+            kind=job.kind,
+            framework=job.framework,
+            model=job.model,
+            shape=job.shape,
+            settings={name: value for name, value in job.to_dict().items() if name not in private},
+            hardware=hardware.to_spec(),
+            outcome=outcome,
+            **observed,
+        )
+
+    def job(self) -> Job:
+        return Job(self.kind, self.model, self.framework, shape=self.shape, **self.settings)

@@ -1,0 +1,201 @@
+"""The plan: the one file that suggest writes, probe confirms and run executes."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import yaml
+
+from vramplan.core.errors import InputError
+from vramplan.core.files import atomic_path, check_version, load_yaml
+from vramplan.core.hardware import Hardware, HardwareSpec
+from vramplan.core.job import Job
+from vramplan.core.prediction import Prediction
+from vramplan.core.settings import Tuning
+
+PLAN_VERSION = 1
+MAX_TIMELINE_POINTS = 120
+"""For each device. Writers thin a timeline to this, so a plan stays far under its size limit."""
+
+Outcome = Literal["within_margin", "above_margin", "memory_failure", "timeout", "error"]
+
+
+class _Record(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Candidate(_Record, kw_only=True):
+    tuned: Tuning
+    """What the planner chose, on top of the job's own settings."""
+    prediction: Prediction
+    why: str = ""
+
+
+class Timeline(_Record, kw_only=True):
+    """Memory over time: for each device, its MiB at evenly spaced moments."""
+
+    step_seconds: float
+    device_mib: list[list[int]]
+
+
+class Trial(_Record, kw_only=True):
+    tuned: Tuning
+    outcome: Outcome
+    peak_mib: float | None
+    seconds: float
+    context: str = ""
+    """A digest of the job, hardware, software, input and command that it holds for."""
+    rate: float | None = None
+    """Tokens a second, where the trial measured it."""
+    message: str = ""
+
+
+class Confirmation(_Record, kw_only=True):
+    tuned: Tuning
+    peak_mib: float
+    context: str
+    environment: dict[str, str]
+    """The cards and the versions that it was confirmed on."""
+    created: str
+
+
+class RunRecord(_Record, kw_only=True):
+    peak_mib: float | None
+    seconds: float
+    created: str
+    rows: int | None = None
+    failed: int | None = None
+    exit_status: int | None = None
+
+
+@dataclass
+class Plan:
+    job: Job
+    """With the settings that the user pinned, and no others."""
+    hardware: Hardware
+    candidates: list[Candidate]
+    """Best first; the nearest misses where nothing fits. A probe moves its winner to the front."""
+    derived: dict[str, Any] = field(default_factory=dict)
+    """Fixed settings that planning worked out: measured lengths, the effective batch."""
+    data: Path | None = None
+    notes: list[str] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    confirmed: Confirmation | None = None
+    last_run: RunRecord | None = None
+    timeline: Timeline | None = None
+    """Of the latest run, or of the trial that confirmed."""
+
+    @property
+    def best(self) -> Candidate:
+        return self.candidates[0]
+
+    @property
+    def fits(self) -> bool:
+        return self.best.prediction.approved
+
+    @property
+    def base_job(self) -> Job:
+        """The job with everything set but the tunables that are searched."""
+        return self.job_with({})
+
+    @property
+    def tuned_job(self) -> Job:
+        """The job as it would run."""
+        return self.job_with(self.best.tuned)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.tuned_job.to_dict()
+
+    def job_with(self, tuned: Tuning) -> Job:
+        """Pinned settings win, so a user can overrule the planner by editing the file."""
+        return self.job.replace(**(self.derived | tuned)).replace(**self.job.given)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Paths are stored whole, so the plan works from any folder."""
+        model = Path(self.job.model).expanduser()
+        stored = _PlanFile(
+            version=PLAN_VERSION,
+            job=self.job.kind,
+            framework=self.job.framework,
+            model=str(model.absolute()) if model.is_dir() else self.job.model,
+            data=str(self.data.absolute()) if self.data else None,
+            pinned=dict(self.job.given),
+            hardware=self.hardware.to_spec(),
+            **{name: getattr(self, name) for name in _STORED_AS_THEY_ARE},
+        )
+        plain = msgspec.json.decode(msgspec.json.encode(stored))
+        text = yaml.dump(plain, Dumper=_Dumper, sort_keys=False, width=100)
+        with atomic_path(Path(path)) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        path = Path(path)
+        raw = load_yaml(path)
+        if not looks_like_plan(raw):
+            raise InputError(f"{path} is not a plan. Make one with `vramplan suggest ... --out`.")
+        check_version(raw["version"], PLAN_VERSION, f"The plan {path}")
+        try:
+            stored = msgspec.convert(raw, _PlanFile, strict=False)
+            plan = cls(
+                job=Job(stored.job, stored.model, stored.framework).replace(**stored.pinned or {}),
+                hardware=stored.hardware.build(),
+                data=path.parent / Path(stored.data).expanduser() if stored.data else None,
+                **{name: getattr(stored, name) for name in _STORED_AS_THEY_ARE},
+            )
+            for candidate in plan.candidates:
+                plan.job_with(candidate.tuned)
+        except (msgspec.ValidationError, InputError) as error:
+            raise InputError(f"The plan {path} is not valid: {error}") from error
+        if not plan.candidates:
+            raise InputError(f"The plan {path} has no candidates. Run `vramplan suggest` again.")
+        return plan
+
+
+def looks_like_plan(raw: object) -> bool:
+    """Whether loaded YAML is ours, rather than a framework's config."""
+    return isinstance(raw, dict) and {"version", "job"} <= raw.keys()
+
+
+class _PlanFile(_Record, kw_only=True):
+    version: int
+    job: str
+    framework: str
+    model: str
+    data: str | None = None
+    pinned: dict[str, Any] | None
+    derived: dict[str, Any] = {}
+    hardware: HardwareSpec
+    confirmed: Confirmation | None = None
+    notes: list[str] = []
+    candidates: list[Candidate]
+    trials: list[Trial] = []
+    last_run: RunRecord | None = None
+    timeline: Timeline | None = None
+
+
+_STORED_AS_THEY_ARE = (
+    "derived",
+    "confirmed",
+    "notes",
+    "candidates",
+    "trials",
+    "last_run",
+    "timeline",
+)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Lists of numbers go on one line; everything else is one value a line, easy to edit."""
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        are_numbers = all(isinstance(item, int | float) for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=are_numbers)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)

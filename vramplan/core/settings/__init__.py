@@ -1,0 +1,27 @@
+"""Every setting, declared once. The CLI, plans, tables, search and exporters derive from it."""
+
+from dataclasses import dataclass, fields
+from typing import Any, cast
+
+from vramplan.core.settings.builtin import BuiltinSettings
+from vramplan.core.settings.common import DTYPE_BYTES, LONG_RUN_STEPS, CommonSettings
+from vramplan.core.settings.declare import Declaration, Value
+from vramplan.core.settings.rl import RlSettings
+from vramplan.core.settings.serving import ServingSettings
+from vramplan.core.settings.trainer import TrainerSettings
+
+__all__ = ["DECLARATIONS", "DTYPE_BYTES", "LONG_RUN_STEPS", "Settings", "Tuning", "Value"]
+
+Tuning = dict[str, Any]
+"""A choice of values for some tunable settings."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(BuiltinSettings, TrainerSettings, ServingSettings, RlSettings, CommonSettings):
+    """A job's settings with defaults filled in. Those of other kinds of job go unused."""
+
+
+DECLARATIONS = {
+    field.name: Declaration(field.name, cast(Value, field.default), **field.metadata)
+    for field in fields(Settings)
+}

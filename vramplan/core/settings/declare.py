@@ -1,0 +1,145 @@
+"""How a setting is declared, and how a typed value becomes its value."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from vramplan.core.errors import InputError, did_you_mean
+
+Value = bool | int | float | str | tuple[str, ...] | None
+
+RL = frozenset({"grpo", "ppo"})
+OFFLINE = frozenset({"dpo", "rm", "sft"})
+TRAINING = RL | OFFLINE
+BUILTIN = frozenset({"generate", "precompute"})
+WITH_VLLM = RL | {"serve"}
+ALL_JOBS = TRAINING | BUILTIN | {"serve"}
+
+MAX_COUNT = 10**12
+_FLAGS = {
+    **dict.fromkeys(["true", "yes", "on", "1", "1.0"], True),
+    **dict.fromkeys(["false", "no", "off", "0", "0.0"], False),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    name: str
+    default: Value
+    doc: str
+    parse: Callable[[Any], Value]
+    jobs: Collection[str]
+    frameworks: Collection[str] | None
+    tunable: bool
+    """Whether it leaves the result alone, so that the planner may choose it."""
+
+    def read(self, raw: object, spelled: str) -> Value:
+        try:
+            return self.parse(raw)
+        except (ValueError, OverflowError) as error:
+            raise InputError(f"{spelled}={raw!r}: {error}") from error
+
+
+def setting(
+    default: Value,
+    parse: Callable[[Any], Value],
+    doc: str,
+    *,
+    jobs: Collection[str],
+    frameworks: Collection[str] | None = None,
+    tunable: bool = False,
+) -> Any:
+    """A dataclass field. A default of None means "derived": `doc` says from what."""
+    metadata = {
+        "doc": doc,
+        "parse": parse,
+        "jobs": jobs,
+        "frameworks": frameworks,
+        "tunable": tunable,
+    }
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag(raw: object) -> bool:
+    try:
+        return _FLAGS[str(raw).strip().lower()]
+    except KeyError:
+        raise ValueError("expected true or false") from None
+
+
+def number(
+    low: float, high: float = MAX_COUNT, *, open_low: bool = False
+) -> Callable[[Any], float]:
+    def parse(raw: Any) -> float:
+        value = _finite(raw)
+        if not low <= value <= high or (open_low and value == low):
+            upper = f" and at most {high:g}" if high < MAX_COUNT or value > high else ""
+            raise ValueError(f"must be {'above' if open_low else 'at least'} {low:g}{upper}")
+        return value
+
+    return parse
+
+
+def whole(low: int = 1, high: int = MAX_COUNT) -> Callable[[Any], int]:
+    in_range = number(low, high)
+
+    def parse(raw: Any) -> int:
+        value = in_range(raw)
+        if not value.is_integer():
+            raise ValueError("expected a whole number")
+        return int(value)
+
+    return parse
+
+
+def choice(*names: str, also: Mapping[str, str] | None = None) -> Callable[[Any], str]:
+    """One of `names` in any letter case; `also` maps other spellings to them."""
+    spellings = {name: name for name in names} | dict(also or {})
+
+    def parse(raw: Any) -> str:
+        word = str(raw).strip().lower()
+        if word not in spellings:
+            raise ValueError(f"expected one of {', '.join(names)}.{did_you_mean(word, names)}")
+        return spellings[word]
+
+    return parse
+
+
+def text(raw: object) -> str:
+    """Taken verbatim."""
+    return str(raw)
+
+
+def texts(raw: object) -> tuple[str, ...]:
+    """A list of strings, or a single one."""
+    return tuple(map(str, raw)) if isinstance(raw, list | tuple) else (str(raw),)
+
+
+def names(raw: object) -> tuple[str, ...]:
+    """A list, also typed as `a,b`, `a b` or `[a, b]`."""
+    words = " ".join(texts(raw)).translate(str.maketrans("[],'\"", "     ")).split()
+    if not words:
+        raise ValueError("expected at least one name")
+    return tuple(words)
+
+
+def version(raw: object) -> str:
+    """`0.24`, `v0.24.0` or `0.24.0+cu129` as `0.24.0`."""
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        parsed = Version(str(raw))
+    except InvalidVersion:
+        raise ValueError("expected a version such as 0.24.0") from None
+    return f"{parsed.major}.{parsed.minor}.{parsed.micro}"
+
+
+def _finite(raw: Any) -> float:
+    try:
+        value = math.nan if isinstance(raw, bool) else float(raw)
+    except (TypeError, ValueError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise ValueError("expected a number, written like 1024 or 0.6")
+    return value
