@@ -1,0 +1,43 @@
+"""The environment variables that confine a child process to its devices."""
+
+import os
+from collections.abc import Sequence
+
+from vramplan.core.hardware import Hardware
+from vramplan.devices import host
+from vramplan.devices.discovery import visible_gpus
+from vramplan.devices.gpu import Gpu
+from vramplan.devices.local import gpus_of
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def worker_env(hardware: Hardware, device_indices: Sequence[int]) -> dict[str, str]:
+    """For a worker on those of `hardware.devices`. It sees its GPUs as `cuda:0` onwards."""
+    threads = max(host.compute_threads() * len(device_indices) // hardware.gpus_per_node, 1)
+    is_users_choice = "OMP_NUM_THREADS" in os.environ
+    variables = {} if is_users_choice else dict.fromkeys(THREAD_VARIABLES, str(threads))
+    gpus = gpus_of(hardware)
+    return variables | _show_only([gpus[index] for index in device_indices] if gpus else [])
+
+
+def trainer_env(hardware: Hardware) -> dict[str, str]:
+    """For the user's own command: nothing, unless the plan leaves some visible GPU out.
+
+    GPUs go by number where that is certain, since verl and many scripts call int() on them.
+    """
+    gpus, visible = gpus_of(hardware), visible_gpus()
+    if gpus and gpus == visible:
+        return {}
+    if gpus and all(gpu.ordinal is not None for gpu in gpus):
+        numbers = ",".join(str(gpu.ordinal) for gpu in gpus)
+        return {"CUDA_VISIBLE_DEVICES": numbers, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return _show_only(gpus)
+
+
+def _show_only(gpus: Sequence[Gpu]) -> dict[str, str]:
+    selectors = ",".join(gpu.selector for gpu in gpus)
+    if any(gpu.backend == "rocm" for gpu in gpus) or "HIP_VISIBLE_DEVICES" in os.environ:
+        # HIP reads either variable, and vLLM and Ray refuse two that disagree.
+        return {"HIP_VISIBLE_DEVICES": selectors, "CUDA_VISIBLE_DEVICES": selectors}
+    return {"CUDA_VISIBLE_DEVICES": selectors}
