@@ -1,0 +1,22 @@
+"""From `run precompute` to TRL: the folder that is written, and the trainer that reads it."""
+
+from typing import TYPE_CHECKING
+
+from vramplan.handoff.folder import training_hint, write_provenance
+from vramplan.handoff.split import write_split
+from vramplan.inputs.provenance import PROVENANCE_FILE
+
+if TYPE_CHECKING:
+    from vramplan.handoff.trainer import DPOTrainer
+
+__all__ = ["PROVENANCE_FILE", "DPOTrainer", "training_hint", "write_provenance", "write_split"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """TRL is an extra, and slow to import, so the trainer loads only when it is asked for."""
+        if name != "DPOTrainer":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from vramplan.handoff.trainer import DPOTrainer
+
+        return DPOTrainer

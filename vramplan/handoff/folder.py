@@ -1,0 +1,51 @@
+"""Finishing a precompute folder: its provenance, and how to train from it."""
+
+from __future__ import annotations
+
+import datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+import vramplan
+from vramplan.core.files import atomic_path
+from vramplan.core.job import Job
+from vramplan.inputs import Provenance, fingerprint, train_command
+from vramplan.inputs.provenance import PROVENANCE_FILE
+
+
+def write_provenance(folder: Path, job: Job) -> None:
+    """Call it once the splits are written, with the dtype that ran rather than `auto`."""
+    settings = job.settings
+    provenance = Provenance(
+        model=model_name(job.model),
+        adapter=settings.adapter and model_name(settings.adapter),
+        dtype=settings.dtype,
+        quantization=settings.quantization or job.shape.quantization,
+        column=settings.column,
+        has_eval=(folder / "eval.parquet").is_file(),
+        computed_on=datetime.date.today(),
+        packages={"vramplan": vramplan.__version__}
+        | {name: version(name) for name in ("torch", "transformers")},
+        **fingerprint(job),
+    )
+    with atomic_path(folder / PROVENANCE_FILE) as temporary:
+        temporary.write_bytes(msgspec.json.format(msgspec.json.encode(provenance)) + b"\n")
+
+
+def model_name(model: str) -> str:
+    """A hub id as it is, a folder as it is called from anywhere."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if model and folder.is_dir() else model
+
+
+def training_hint(folder: Path, job: Job) -> str:
+    return (
+        f"To train from these values, with max_length {job.settings.max_length}, "
+        "put this in place of `trl dpo`:\n"
+        f"  {train_command(folder)}\n"
+        "or change two lines of your script:\n"
+        "  from vramplan.handoff import DPOTrainer\n"
+        f"  trainer = DPOTrainer(..., precomputed={str(folder)!r})"
+    )

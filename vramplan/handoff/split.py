@@ -1,0 +1,81 @@
+"""Writing one split of a precompute folder: the input's rows with their reference log-probs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vramplan.core.files import atomic_path
+from vramplan.core.work import PairLogps, RowError
+from vramplan.handoff.column_types import Shape, arrow_array, widen_column
+from vramplan.inputs import Table
+from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
+
+Outcome = PairLogps | RowError
+_BATCH_ROWS = 1024
+
+
+def write_split(path: Path, table: Table, outcomes: Callable[[], Iterable[Outcome]]) -> None:
+    """Write every row of `table`, streamed; `outcomes()` gives their results anew, in order.
+
+    A failed row has null log-probs, and its cause in an `error` column that exists only then.
+    """
+    failed = any(isinstance(outcome, RowError) for outcome in outcomes())
+    error_column = "ref_error" if "error" in table.columns else "error"
+    results = iter(outcomes())
+    batches = _typed(table, outcomes) if table.arrow_schema is None else table.arrow_batches()
+    scored = (
+        _with_results(
+            batch, list(islice(results, batch.num_rows)), error_column if failed else None
+        )
+        for batch in batches
+    )
+    first = next(scored)
+    with atomic_path(path) as temporary, pq.ParquetWriter(temporary, first.schema) as writer:
+        writer.write_batch(first)
+        for batch in scored:
+            writer.write_batch(batch)
+
+
+def _with_results(
+    batch: pa.RecordBatch, outcomes: list[Outcome], error_column: str | None
+) -> pa.RecordBatch:
+    scored = [outcome if isinstance(outcome, PairLogps) else None for outcome in outcomes]
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    columns[CHOSEN_COLUMN] = pa.array([one and one.chosen for one in scored], pa.float32())
+    columns[REJECTED_COLUMN] = pa.array([one and one.rejected for one in scored], pa.float32())
+    if error_column:
+        errors = [one.message if isinstance(one, RowError) else None for one in outcomes]
+        columns[error_column] = pa.array(errors, pa.string())
+    return pa.record_batch(columns, metadata=_features_only(batch.schema))
+
+
+def _features_only(schema: pa.Schema) -> dict[bytes, bytes]:
+    """`datasets` keeps class labels and the like in the metadata; pandas' would be out of date."""
+    return {key: value for key, value in (schema.metadata or {}).items() if key == b"huggingface"}
+
+
+def _typed(table: Table, outcomes: Callable[[], Iterable[Outcome]]) -> Iterator[pa.RecordBatch]:
+    """Rows of a text format as batches of one schema, which a first pass finds.
+
+    A failed row does not set a column's type, so a stray `"chosen": 5` is stored as null.
+    """
+    of_good: dict[str, Shape] = dict.fromkeys(table.columns)
+    of_failed = dict(of_good)
+    for row, outcome in zip(table, outcomes(), strict=True):
+        shapes = of_failed if isinstance(outcome, RowError) else of_good
+        for name, value in row.fields.items():
+            shapes[name] = widen_column(shapes[name], value)
+    shapes = {name: shape or of_failed[name] for name, shape in of_good.items()}
+    rows = iter(table)
+    while batch := list(islice(rows, _BATCH_ROWS)):
+        columns = {}
+        for name, shape in shapes.items():
+            values = (row.fields.get(name) for row in batch)
+            fitting = [one if widen_column(shape, one) == shape else None for one in values]
+            columns[name] = arrow_array(shape, fitting)
+        yield pa.record_batch(columns)

@@ -1,0 +1,94 @@
+"""Choosing the format of a file or folder: by its name, and failing that by how it begins."""
+
+from __future__ import annotations
+
+import json
+import re
+from itertools import islice
+from pathlib import Path
+
+from vramplan.inputs.columns import KNOWN_NAMES, column_key
+from vramplan.inputs.formats.base import Format
+from vramplan.inputs.formats.delimited import Delimited, find_header
+from vramplan.inputs.formats.json_rows import JsonDocument, JsonLines
+from vramplan.inputs.formats.text import TextLines
+from vramplan.inputs.source import Source
+
+_ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_ZIP_MAGIC = b"PK\x03\x04"
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_OPENING = re.compile(r'[\s\[]*\{\s*"|\s*\[\s*"')
+_HEAD_CHARACTERS = 1 << 16
+_HEAD_LINES = 20
+
+
+def detect(source: Source, column: str | None) -> tuple[Format, list[Source]]:
+    """The format, and the files that it will read."""
+    if source.path.is_dir():
+        shards = _shards_of(source)
+        return _arrow(shards), shards
+    return _format_of(source, column), [source]
+
+
+def _format_of(source: Source, column: str | None) -> Format:
+    suffix = Path(source.name.lower().removesuffix(".gz")).suffix
+    with source.open() as file:
+        magic = file.read(8)
+    if suffix in (".parquet", ".arrow") or (suffix != ".txt" and magic.startswith(_ARROW_MAGICS)):
+        return _arrow([source])
+    if magic.startswith(_ZIP_MAGIC):
+        raise source.error("a workbook or zip archive cannot be read; save it as CSV, or unpack it")
+    if suffix == ".txt" and column is None:
+        return TextLines(source)
+    is_table = suffix in (".csv", ".tsv")
+    filled = (piece for _, piece in source.pieces(_HEAD_CHARACTERS) if piece.strip())
+    head = list(islice(filled, _HEAD_LINES))
+    if suffix in _JSON_SUFFIXES or (not is_table and _JSON_OPENING.match("".join(head)[:1000])):
+        return JsonLines(source) if _is_one_row_a_line(head, suffix) else JsonDocument(source)
+    header = find_header(source, KNOWN_NAMES | {column_key(column or "prompt")})
+    if header and (is_table or (header.recognised and _could_head(header.cells, header.last_line))):
+        return Delimited(source, header, column)
+    return TextLines(source)
+
+
+def _could_head(cells: list[str], line: int) -> bool:
+    """In a file of unknown kind, a line with the word `question` may be just another prompt."""
+    is_sentence = any(len(cell.split()) > 3 or cell.endswith(("?", ".")) for cell in cells)
+    return not is_sentence and (len(cells) > 1 or line == 1)
+
+
+def _is_one_row_a_line(head: list[str], suffix: str) -> bool:
+    """Either kind of JSON is often saved under the other's suffix, so the content decides."""
+    lines = [line.strip() for line in head]
+    if not lines or lines[0] in ("{", "["):
+        return False
+    if lines[0].startswith("["):
+        return len(lines) > 1 and lines[0].endswith("]")
+    return suffix in (".jsonl", ".ndjson") or any(line.startswith("{") for line in head[1:])
+
+
+def _shards_of(folder: Source) -> list[Source]:
+    """The files of a folder that `datasets` saved, of its `train` split, or Parquet shards."""
+    path = folder.path
+    if (path / "dataset_dict.json").exists():
+        splits = sorted(state.parent.name for state in path.glob("*/state.json"))
+        if "train" not in splits and len(splits) != 1:
+            raise folder.error(f"it has no train split; name the folder of one of {splits}")
+        path /= "train" if "train" in splits else splits[0]
+    if (path / "state.json").exists():
+        try:
+            state = json.loads((path / "state.json").read_bytes())
+            files = [path / entry["filename"] for entry in state["_data_files"]]
+        except (OSError, ValueError, LookupError, TypeError):
+            raise folder.error("its state.json is damaged; save the dataset again") from None
+    else:
+        files = sorted(path.glob("train*.parquet")) or sorted(path.glob("*.parquet"))
+    if not files:
+        raise folder.error("this folder holds no saved dataset and no Parquet file; name a file")
+    return [Source(file, str(file)) for file in files]
+
+
+def _arrow(shards: list[Source]) -> Format:
+    from vramplan.inputs.formats.arrow import ArrowFiles
+
+    return ArrowFiles(shards)

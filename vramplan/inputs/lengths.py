@@ -1,0 +1,192 @@
+"""Real token lengths of a job's input, from a fair sample and from its largest rows."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from vramplan.core.errors import InputError
+from vramplan.core.job import Job
+from vramplan.core.work import PairRequest, PromptRequest, RowError
+from vramplan.inputs import examples, tokens
+from vramplan.inputs.encoder import (
+    PAIR_JOBS,
+    Encoder,
+    check_columns,
+    chunks_of,
+    encode_rows,
+    length_tokens,
+    make_encoder,
+    with_tokenizer,
+)
+from vramplan.inputs.pretrained import load_tokenizer
+from vramplan.inputs.rows import BadRowError, Row
+from vramplan.inputs.table import Table, open_table
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+logger = logging.getLogger(__name__)
+
+SAMPLE_ROWS = 1000
+LARGEST_ROWS = 200
+_ANSWER_NAMES = ("completion", "response", "answer", "output")
+
+
+@dataclass(frozen=True, slots=True)
+class _Lengths:
+    prompt_ids: list[int]
+    sequences: tuple[int, ...]
+    """Tokens in each whole sequence of the row; the prompt's where it has no answer."""
+
+
+def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
+    """The job's length settings, measured. Means come from the sample alone."""
+    table = open_table(path, job.settings.column)
+    check_columns(job, table)
+    sample, largest = _survey(table, LARGEST_ROWS)
+    measure = functools.partial(_measure_all, make_encoder(job), job.kind, job.framework)
+    results = [
+        result
+        for _, chunk in with_tokenizer(job, measure, chunks_of(sample + largest))
+        for result in chunk
+    ]
+    usable = [result for result in results if isinstance(result, _Lengths)]
+    if not usable:
+        raise _nothing_usable(table, sample[0], str(results[0]))
+    typical = [one for one in results[: len(sample)] if isinstance(one, _Lengths)] or usable
+    if job.framework != "builtin":
+        _report_unusable(table, sample, results)
+    cap = _cap_tokens(job, table, typical)
+    prompts = [min(len(one.prompt_ids), cap) for one in typical if one.prompt_ids]
+    longest = min(max(max(one.sequences) for one in usable), cap)
+    measured = {
+        "mean_prompt_length": round(fmean(prompts), 1) if prompts else None,
+        "mean_length": round(fmean(min(n, cap) for one in typical for n in one.sequences), 1),
+        "longest_prompt_length": longest,
+        "longest_length": longest,
+        "shared_prefix_length": len(os.path.commonprefix([one.prompt_ids for one in usable])),
+    }
+    return {name: value for name, value in measured.items() if value and job.applies(name)}
+
+
+def longest_requests(job: Job, path: str | Path, count: int) -> list[PromptRequest | PairRequest]:
+    """The longest usable rows, longest first.
+
+    The whole file is searched, by size; only the largest rows and the sample are tokenised.
+    """
+    table = open_table(path, job.settings.column)
+    check_columns(job, table)
+    sample, largest = _survey(table, max(LARGEST_ROWS, 2 * count))
+    encoded = [request for _, request in encode_rows(job, sample + largest)]
+    usable = [request for request in encoded if not isinstance(request, RowError)]
+    if not usable and isinstance(encoded[0], RowError):
+        raise _nothing_usable(table, sample[0], sample[0].error or encoded[0].message)
+    return heapq.nlargest(count, usable, key=length_tokens)
+
+
+def _survey(table: Table, largest_count: int) -> tuple[list[Row], list[Row]]:
+    """The sample, and the largest rows that are not in it."""
+    sample = list(table.sample(SAMPLE_ROWS))
+    if len(sample) == table.count():
+        return sample, []
+    sampled = {row.index for row in sample}
+    return sample, [row for row in table.largest(largest_count) if row.index not in sampled]
+
+
+def _nothing_usable(table: Table, row: Row, cause: str) -> InputError:
+    return InputError(f"No row can be used. {table.where(row)}: {cause}.")
+
+
+def _report_unusable(table: Table, sample: list[Row], results: list[_Lengths | str]) -> None:
+    failed = [(row, one) for row, one in zip(sample, results, strict=False) if isinstance(one, str)]
+    if failed:
+        row, cause = failed[0]
+        logger.warning(
+            "%d of %d sampled rows cannot be used. %s: %s.",
+            *(len(failed), len(sample), table.where(row), cause),
+        )
+
+
+def _cap_tokens(job: Job, table: Table, sample: list[_Lengths]) -> float:
+    """The length to which the framework holds a row, with a warning if some are longer."""
+    name = next((cap for cap in ("max_length", "max_prompt_length") if job.applies(cap)), None)
+    # TRL's GRPO has no cap on prompts.
+    if name is None or (job.kind, job.framework) == ("grpo", "trl"):
+        return float("inf")
+    cap: int = getattr(job.settings, name)
+    if over := [length for one in sample if (length := max(one.sequences)) > cap]:
+        logger.warning(
+            "%s: %d of %d sampled rows are longer than %s=%d (up to %d tokens), and count as that.",
+            *(table.name, len(over), len(sample), name, cap, max(over)),
+        )
+    return cap
+
+
+def _measure_all(encoder: Encoder, kind: str, framework: str, rows: list[Row]) -> list[Any]:
+    """For each row its lengths, or why it cannot be used."""
+    results: list[_Lengths | str] = []
+    for row in rows:
+        try:
+            results.append(row.error or _measure(encoder, kind, framework, row))
+        except BadRowError as error:
+            results.append(str(error))
+    return results
+
+
+def _measure(encoder: Encoder, kind: str, framework: str, row: Row) -> _Lengths:
+    tokenizer = load_tokenizer(encoder.source)
+    if framework == "builtin":
+        request = encoder.encode(row)
+        if isinstance(request, RowError):
+            raise BadRowError(request.message)
+        if isinstance(request, PromptRequest):
+            return _Lengths(request.token_ids, (len(request.token_ids),))
+        return _pair_lengths(request.prompt_ids, request.chosen_ids, request.rejected_ids)
+    if kind in PAIR_JOBS:
+        pair = examples.pair_of(row.fields, encoder.column)
+        return _pair_lengths(*tokens.pair_ids(tokenizer, pair))
+    if kind == "sft":
+        return _sft_lengths(tokenizer, row.fields, encoder.column)
+    ids = _rollout_prompt_ids(tokenizer, row.fields, encoder.column, framework)
+    return _Lengths(ids, (len(ids),))
+
+
+def _pair_lengths(prompt: list[int], chosen: list[int], rejected: list[int]) -> _Lengths:
+    return _Lengths(prompt, (len(prompt) + len(chosen), len(prompt) + len(rejected)))
+
+
+def _rollout_prompt_ids(
+    tokenizer: Tokenizer, fields: dict[str, Any], column: str | None, framework: str
+) -> list[int]:
+    prompt = examples.content_of(fields, *examples.prompt_names(column))
+    if framework == "trl" and isinstance(prompt, str):  # TRL templates only conversations.
+        return tokens.content_ids(tokenizer, prompt)
+    messages = examples.conversation_of(fields, column, None)
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    return tokens.prompt_ids(tokenizer, messages, examples.template_options_of(fields), None)
+
+
+def _sft_lengths(tokenizer: Tokenizer, fields: dict[str, Any], column: str | None) -> _Lengths:
+    """As `SFTTrainer`: a prompt and its completion, else whole `messages` or `text`."""
+    options = examples.template_options_of(fields)
+    whole_names = (column,) if column else ("messages", "text")
+    is_whole = not column and examples.column_with_value(fields, ["prompt"]) is None
+    has_answer = examples.column_with_value(fields, _ANSWER_NAMES) is not None
+    if not has_answer or (is_whole and examples.column_with_value(fields, whole_names)):
+        whole = examples.content_of(fields, *whole_names, *examples.prompt_names(column))
+        ids = tokens.content_ids(tokenizer, tokens.with_eos(tokenizer, whole), **options)
+        return _Lengths([], (len(ids),))
+    prompt = examples.content_of(fields, *examples.prompt_names(column))
+    answer = examples.content_of(fields, *_ANSWER_NAMES)
+    if isinstance(prompt, str) != isinstance(answer, str):
+        raise BadRowError("one of prompt and completion is text and the other a list of messages")
+    ids, answer_ids, _ = tokens.pair_ids(tokenizer, examples.Pair(prompt, answer, answer, options))
+    return _Lengths(ids, (len(ids) + len(answer_ids),))

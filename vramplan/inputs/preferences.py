@@ -1,0 +1,149 @@
+"""Generated rows with `scores` or a `ranking`, made into preference pairs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from vramplan.inputs.columns import column_key, plain_number
+from vramplan.inputs.examples import (
+    as_plain_text,
+    column_with_value,
+    conversation_of,
+    prompt_names,
+    value_of,
+)
+from vramplan.inputs.formats.delimited import list_in_cell
+from vramplan.inputs.rows import BadRowError
+
+MAX_COMPLETIONS_FOR_ALL_PAIRS = 256
+
+_USED_UP = frozenset(
+    {"completions", "completion_tokens", "finish_reasons", "scores", "ranking", "error"}
+)
+_WRITTEN = frozenset({"prompt", "chosen", "rejected"})
+
+
+def pairs_of(
+    fields: Mapping[str, Any],
+    *,
+    every_pair: bool = False,
+    plain: bool = False,
+    ranking: str | None = None,
+    column: str | None = None,
+    system: str | None = None,
+) -> list[dict[str, Any]]:
+    """The row's pairs in TRL's explicit form, with its other fields; none if all answers tie.
+
+    `ranking` says what a row's ranking holds: each completion's rank (`ranks`, the usual case),
+    or the completions' positions, best first (`order`).
+    """
+    completions = _list_field(fields, "completions")
+    if completions is None:
+        failure = value_of(fields, "error")
+        raise BadRowError(f"its generation failed: {failure}" if failure else "no completions")
+    if not all(isinstance(completion, str) for completion in completions):
+        raise BadRowError("completions must be a list of texts")
+    merits = _merits(fields, len(completions), ranking)
+    messages = conversation_of(fields, column, system)
+    prompt = as_plain_text(messages) if plain else messages
+    prompt_column = column_with_value(fields, prompt_names(column))
+    # TRL takes any one of `messages`, `completion` and the pair's columns to tell the form.
+    dropped = _USED_UP | _WRITTEN | {"messages", "completion"}
+    kept = {
+        name: value
+        for name, value in fields.items()
+        if name != prompt_column and column_key(name) not in dropped
+    }
+
+    def answer(place: int) -> Any:
+        text = completions[place]
+        return text if plain else [{"role": "assistant", "content": text}]
+
+    return [
+        {**kept, "prompt": prompt, "chosen": answer(better), "rejected": answer(worse)}
+        for better, worse in _preferences(completions, merits, every_pair)
+    ]
+
+
+def _preferences(
+    completions: list[str], merits: dict[int, float], every_pair: bool
+) -> list[tuple[int, int]]:
+    """(better, worse) places. Equal merit is a tie, and so is equal text."""
+    best_first = sorted(merits, key=lambda place: -merits[place])
+    if every_pair and len(merits) > MAX_COMPLETIONS_FOR_ALL_PAIRS:
+        raise BadRowError(f"all pairs of more than {MAX_COMPLETIONS_FOR_ALL_PAIRS} completions")
+    candidates = (
+        itertools.combinations(best_first, 2)
+        if every_pair
+        else itertools.product(best_first[:1], sorted(merits, key=merits.__getitem__))
+    )
+    distinct = {
+        (completions[better], completions[worse]): (better, worse)
+        for better, worse in candidates
+        if merits[better] > merits[worse] and completions[better] != completions[worse]
+    }
+    return list(distinct.values())[: None if every_pair else 1]
+
+
+def _merits(fields: Mapping[str, Any], count: int, meaning: str | None) -> dict[int, float]:
+    """Higher is better, for each completion that was judged."""
+    scores, ranking = _list_field(fields, "scores"), _list_field(fields, "ranking")
+    if scores is not None and ranking is not None:
+        raise BadRowError("it has both scores and a ranking; keep one")
+    if ranking is not None:
+        return _merits_of_ranking(ranking, count, meaning)
+    if scores is None:
+        raise BadRowError("no scores or ranking; add one of them beside completions")
+    return _numbers(scores, "scores", count)
+
+
+def _numbers(values: list[Any], name: str, count: int) -> dict[int, float]:
+    if len(values) != count:
+        raise BadRowError(f"{len(values)} {name} for {count} completions")
+    return {place: _number(value) for place, value in enumerate(values) if value is not None}
+
+
+def _number(value: Any) -> float:
+    try:
+        number = float(plain_number(value) if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if math.isnan(number):
+        raise BadRowError(f"{value!r:.40} is not a number; write null for a completion not judged")
+    return number
+
+
+def _merits_of_ranking(ranking: list[Any], count: int, meaning: str | None) -> dict[int, float]:
+    if meaning == "order":
+        if not _is_order(ranking, count):
+            raise BadRowError(f"the ranking {ranking!r:.60} must list 0 to {count - 1}, once each")
+        return {place: -rank for rank, place in enumerate(ranking)}
+    ranks = _numbers(ranking, "ranks", count)
+    # Ranks from 0 look just like the result of an argsort, which means something else.
+    if (
+        meaning is None
+        and _is_order(ranking, count)
+        and sorted(ranks, key=ranks.__getitem__) != ranking
+    ):
+        raise BadRowError(
+            f"the ranking {ranking!r:.60} could be each completion's rank or their positions, "
+            "best first; add --ranking ranks or --ranking order"
+        )
+    return {place: -rank for place, rank in ranks.items()}
+
+
+def _is_order(ranking: list[Any], count: int) -> bool:
+    return all(type(place) is int for place in ranking) and sorted(ranking) == list(range(count))
+
+
+def _list_field(fields: Mapping[str, Any], name: str) -> list[Any] | None:
+    value = value_of(fields, name)
+    if value is None or value == "":
+        return None
+    parsed = list_in_cell(value) if isinstance(value, str) else value
+    if not isinstance(parsed, list):
+        raise BadRowError(f"{name} is {value!r:.40}, not a list")
+    return parsed

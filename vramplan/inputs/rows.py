@@ -1,0 +1,60 @@
+"""What every input format is read into, and the limits on one row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_ROW_NESTING = 32
+MAX_COLUMNS = 10_000
+
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_ROW_NESTING} levels"
+
+
+class BadRowError(Exception):
+    """One row cannot be used, for the reason given; the rest of the file still can."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One record of an input. A row that could not be read has an `error` and no fields."""
+
+    index: int
+    """Position among the rows, from 0. Blank lines, titles and headers are not rows."""
+    line: int
+    """Line on which the row starts, from 1; the row's number in a format without lines."""
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+def fields_of(value: object) -> dict[str, Any]:
+    """The fields of a row given as an object, a bare prompt or a bare conversation."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return {"prompt": value}
+    if is_conversation(value):
+        return {"messages": value}
+    raise BadRowError(f"a row is an object, a prompt or a list of messages, not {value!r:.40}")
+
+
+def is_conversation(value: object) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(message, dict) and "role" in message for message in value)
+    )
+
+
+def rows_of(values: Iterable[object]) -> list[Row]:
+    """Rows from prompts that are already in memory."""
+    rows = []
+    for index, value in enumerate(values):
+        try:
+            rows.append(Row(index, index + 1, fields_of(value)))
+        except BadRowError as error:
+            rows.append(Row(index, index + 1, {}, str(error)))
+    return rows

@@ -1,0 +1,114 @@
+"""The bytes of an input: a file, gzip or a pipe, and its lines within the size limit."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import gzip
+import io
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+from vramplan.core.errors import InputError
+from vramplan.inputs.rows import MAX_ROW_CHARACTERS
+
+STDIN = "-"
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    path: Path
+    name: str
+    """What messages call it: the path as typed, or `standard input`."""
+
+    def error(self, cause: str, line: int | None = None) -> InputError:
+        return InputError(f"{self.name}{f', line {line}' if line else ''}: {cause}.")
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.path.open("rb") as file:
+                compressed = file.peek().startswith(_GZIP_MAGIC)
+                yield cast("IO[bytes]", gzip.open(file)) if compressed else file  # noqa: SIM115
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise self.error(f"the gzip data is damaged or cut short ({error})") from None
+        except OSError as error:
+            raise self.error(f"cannot be read ({error.strerror or error})") from None
+
+    def pieces(self, size: int) -> Iterator[tuple[int, str]]:
+        """(line number, text): whole lines, or parts of `size` characters of a longer one.
+
+        Every line ending is read as a line feed, so a file gives the same tokens from any system.
+        """
+        number = 1
+        with self.open() as file:
+            text = io.TextIOWrapper(file, encoding="utf-8-sig")
+            try:
+                while piece := text.readline(size):
+                    if "\0" in piece:
+                        raise self.error("this is not UTF-8 text; save it as UTF-8", number)
+                    yield number, piece
+                    number += piece.endswith("\n")
+            except UnicodeDecodeError as error:
+                number += error.object.count(b"\n", 0, error.start)
+                raise self.error("this is not UTF-8 text; save it as UTF-8", number) from None
+
+    def lines(self) -> Iterator[tuple[int, str | None]]:
+        """(line number, line); None stands for a line past the limit, which is never held whole."""
+        skipped = 0
+        for number, piece in self.pieces(MAX_ROW_CHARACTERS + 1):
+            if number == skipped:
+                continue
+            if len(piece) > MAX_ROW_CHARACTERS and not piece.endswith("\n"):
+                skipped = number
+                yield number, None
+            else:
+                # Files that were joined with `cat` have their byte-order marks in the middle.
+                yield number, piece.removeprefix("\ufeff")
+
+
+def locate(path: str | Path) -> Source:
+    """A source that can be read many times; a pipe is copied to a temporary file, once."""
+    name = str(path)
+    if name == STDIN:
+        if sys.stdin is None or sys.stdin.isatty():
+            raise InputError("`-` means standard input, but nothing is piped in; name a file")
+        return Source(_spool_stream(sys.stdin.buffer), "standard input")
+    source = Source(Path(path).expanduser(), name)
+    try:
+        source.path.stat()
+        if source.path.is_fifo():
+            return Source(_spool_pipe(source.path), name)
+    except FileNotFoundError:
+        raise source.error("no such file or folder; check the path") from None
+    except OSError as error:
+        raise source.error(f"cannot be read ({error.strerror})") from None
+    return source
+
+
+@functools.cache
+def _spool_pipe(path: Path) -> Path:
+    with path.open("rb") as pipe:
+        return _spool_stream(pipe)
+
+
+@functools.cache
+def _spool_stream(stream: IO[bytes]) -> Path:
+    try:
+        with tempfile.NamedTemporaryFile(prefix="vramplan-input-", delete=False) as copy:
+            atexit.register(Path(copy.name).unlink, missing_ok=True)
+            shutil.copyfileobj(stream, copy)
+    except OSError as error:
+        raise InputError(
+            f"piped input cannot be copied to {tempfile.gettempdir()} ({error.strerror}); "
+            "name a file, or set TMPDIR to a folder with room"
+        ) from None
+    return Path(copy.name)

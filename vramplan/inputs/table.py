@@ -1,0 +1,115 @@
+"""The one reader behind every option that takes rows."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import heapq
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vramplan.inputs.formats.detect import detect
+from vramplan.inputs.rows import MAX_COLUMNS, BadRowError, Row
+from vramplan.inputs.source import Source, locate
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_DIGEST_BLOCK_BYTES = 1 << 20
+
+
+class Table:
+    """The rows of an input, streamed anew each time that it is iterated."""
+
+    def __init__(self, source: Source, column: str | None = None) -> None:
+        self.path = source.path
+        """Where it can be opened again; for a pipe, a copy that lasts as long as this process."""
+        self.name = source.name
+        self._source = source
+        self._format, self._files = detect(source, column)
+        if next(self._format.records(), None) is None:
+            header = self._format.columns not in (None, ["prompt"])
+            raise source.error("it has a header but no rows" if header else "it has no rows")
+
+    def __iter__(self) -> Iterator[Row]:
+        for index, (line, record) in enumerate(self._format.records()):
+            yield self._row(index, line, record)
+
+    def _row(self, index: int, line: int, record: Any) -> Row:
+        try:
+            return Row(index, line, self._format.parse(record))
+        except BadRowError as error:
+            return Row(index, line, {}, str(error))
+
+    def where(self, row: Row) -> str:
+        """The row's place, to begin a message with."""
+        return f"{self.name}, {'line' if self.arrow_schema is None else 'row'} {row.line}"
+
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        """Every column, in order of first appearance. For JSON this reads the whole file."""
+        if self._format.columns is not None:
+            return self._format.columns
+        names: dict[str, Any] = {}
+        for row in self:
+            names.update(dict.fromkeys(row.fields))
+            if len(names) > MAX_COLUMNS:
+                cause = f"more columns than the limit of {MAX_COLUMNS:,}"
+                raise self._source.error(cause, row.line)
+        return list(names)
+
+    @property
+    def arrow_schema(self) -> pa.Schema | None:
+        """The columns' types, where the format has them."""
+        return getattr(self._format, "schema", None)
+
+    def arrow_batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows as they are stored, for a table that has an `arrow_schema`."""
+        yield from getattr(self._format, "batches")()  # noqa: B009
+
+    def count(self) -> int:
+        """The number of rows. Reading to the end also finds whatever makes the file unusable."""
+        return self._count
+
+    @functools.cached_property
+    def _count(self) -> int:
+        return sum(1 for _ in self._format.records())
+
+    def digest(self) -> str:
+        """SHA-256 of the content, whatever its name and compression."""
+        return self._digest
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        digest = hashlib.sha256()
+        for source in self._files:
+            with source.open() as file:
+                while block := file.read(_DIGEST_BLOCK_BYTES):
+                    digest.update(block)
+        return digest.hexdigest()
+
+    def sample(self, size: int) -> Iterator[Row]:
+        """Up to `size` rows from the whole file, each as likely as another; always the same."""
+        picked = random.Random(0).sample(range(self.count()), min(size, self.count()))
+        return self._rows_at(set(picked))
+
+    def largest(self, count: int) -> Iterator[Row]:
+        """The `count` rows that take the most room in the file."""
+        records = enumerate(self._format.records())
+        sizes = ((self._format.size(record), index) for index, (_, record) in records)
+        return self._rows_at({index for _, index in heapq.nlargest(count, sizes)})
+
+    def _rows_at(self, indices: set[int]) -> Iterator[Row]:
+        for index, (line, record) in enumerate(self._format.records()):
+            if index in indices:
+                yield self._row(index, line, record)
+
+
+def open_table(path: str | Path, column: str | None = None) -> Table:
+    """Open a file, a saved dataset, or standard input for `-`.
+
+    `column` is a name that the header is known to have, which tells it from a title above it.
+    """
+    return Table(locate(path), column)

@@ -1,0 +1,111 @@
+"""Text and conversations to token ids, exactly as transformers and TRL produce them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import TYPE_CHECKING, Any
+
+from vramplan.inputs.examples import Content, Messages, Pair, as_plain_text
+from vramplan.inputs.rows import BadRowError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+
+_CHARACTERS_PER_TOKEN_AT_MOST = 16
+"""Of ordinary text. Only a shortcut rests on it, and that checks itself."""
+_FINGERPRINT_TEXT = (
+    " Two  spaces,\ttabs\n\nand CAPS; naïve café, 1234567.89, don't x_y(z)[0] += 1 "
+    "Здравствуйте 你好 مرحبا 🙂 internationalisation"
+)
+
+
+def render(tokenizer: Tokenizer, messages: Messages, **options: Any) -> str:
+    if not tokenizer.chat_template and "chat_template" not in options:
+        raise BadRowError("the row is a conversation, but the model has no chat template")
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise BadRowError(f"the chat template refuses the row: {error}") from None
+
+
+def text_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRowError("the text holds half of a character (a lone surrogate)") from None
+    # Unless told not to, transformers warns of text longer than the model's context.
+    encoding = tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
+    return list(encoding["input_ids"])
+
+
+def content_ids(tokenizer: Tokenizer, content: Content, **options: Any) -> list[int]:
+    """As TRL: plain text gets the tokenizer's special tokens, and a template writes its own."""
+    if isinstance(content, str):
+        return text_ids(tokenizer, content, add_special_tokens=True)
+    return text_ids(tokenizer, render(tokenizer, content, **options), add_special_tokens=False)
+
+
+def prompt_ids(
+    tokenizer: Tokenizer, messages: Messages, options: dict[str, Any], limit_tokens: int | None
+) -> list[int]:
+    """The ids to continue from, with one BOS at most.
+
+    Of a prompt far past `limit_tokens` only a start is tokenised, itself past the limit.
+    """
+    if tokenizer.chat_template:
+        text = render(tokenizer, messages, **{**options, "add_generation_prompt": True})
+        add_special_tokens = False
+    else:
+        text = as_plain_text(messages)
+        add_special_tokens = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+    if limit_tokens and len(text) > (enough := 2 * limit_tokens * _CHARACTERS_PER_TOKEN_AT_MOST):
+        start = text_ids(tokenizer, text[:enough], add_special_tokens=add_special_tokens)
+        if len(start) > 2 * limit_tokens:
+            return start
+    return text_ids(tokenizer, text, add_special_tokens=add_special_tokens)
+
+
+def with_eos(tokenizer: Tokenizer, content: Content) -> Content:
+    if not isinstance(content, str):
+        return content
+    if tokenizer.eos_token is None:
+        raise BadRowError("the tokenizer has no end-of-text token to end a plain answer with")
+    return content if content.endswith(tokenizer.eos_token) else content + tokenizer.eos_token
+
+
+def pair_ids(
+    tokenizer: Tokenizer, pair: Pair, **options: Any
+) -> tuple[list[int], list[int], list[int]]:
+    """(prompt, chosen, rejected) before truncation, as in TRL 1.20's `DPOTrainer`.
+
+    Tokens can merge across the end of the prompt, so prompt and answer are tokenised together
+    and the answer starts where the prompt's own tokens stop matching.
+    """
+    options = {**options, **pair.template_options}
+    prompt = content_ids(tokenizer, pair.prompt, **{**options, "add_generation_prompt": True})
+    chosen, rejected = (
+        content_ids(tokenizer, pair.prompt + with_eos(tokenizer, answer), **options)
+        for answer in (pair.chosen, pair.rejected)
+    )
+    shared = 0
+    for own, in_chosen, in_rejected in zip(prompt, chosen, rejected, strict=False):
+        if not own == in_chosen == in_rejected:
+            break
+        shared += 1
+    return prompt[:shared], chosen[shared:], rejected[shared:]
+
+
+def tokenizer_digests(tokenizer: Tokenizer) -> dict[str, str]:
+    """Digests of what decides the ids. They survive `save_pretrained` and a new pad token."""
+    behaviour = [
+        sorted(tokenizer.get_vocab().items()),
+        tokenizer.bos_token,
+        tokenizer.eos_token,
+        text_ids(tokenizer, _FINGERPRINT_TEXT, add_special_tokens=True),
+    ]
+    return {"tokenizer": _digest(behaviour), "chat_template": _digest(tokenizer.chat_template)}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
