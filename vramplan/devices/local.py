@@ -27,7 +27,7 @@ CORE_BANDWIDTH_GB_S = 10
 def local_hardware(
     devices: str | None = None, memory_mib: int | None = None, margin_mib: int | None = None
 ) -> Hardware:
-    """`devices` is `0,1` (among the visible GPUs), `cpu` or `cpu:2`; None is every GPU, or `cpu`."""
+    """`devices` is `0,1` (of the visible GPUs), `cpu` or `cpu:2`; None is every GPU, or `cpu`."""
     text = "" if devices is None else devices.strip().lower()
     if workers := CPU_WORKERS.fullmatch(text):
         return _cpu_hardware(int(workers[1] or 1), memory_mib, margin_mib)

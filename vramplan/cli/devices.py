@@ -1,0 +1,75 @@
+"""`vramplan devices`: what this machine offers, as the other commands will see it."""
+
+import dataclasses
+import os
+from typing import Any
+
+import click
+
+from vramplan.cli import render
+from vramplan.cli.options import json_option
+from vramplan.core.units import MIB, format_mib
+
+_COUNTERS = {"nvml": "NVML", "sysfs": "sysfs", "torch": "torch's counters"}
+
+
+@click.command("devices")
+@json_option
+def command(as_json: bool) -> None:
+    """Show the GPUs, cores and memory that this process may use.
+
+    \b
+    Example:
+      CUDA_VISIBLE_DEVICES=2,3 vramplan devices
+    """
+    found = _survey()
+    if as_json:
+        render.print_json(found)
+    else:
+        _print(found)
+
+
+def _survey() -> dict[str, Any]:
+    from vramplan.devices import discovery, host, local, nvml, software
+
+    return {
+        "gpus": [
+            {"index": index, "card": local.card_of(gpu).name, **dataclasses.asdict(gpu)}
+            for index, gpu in enumerate(discovery.visible_gpus())
+        ],
+        "driver": nvml.driver_version(),
+        "variables": {k: os.environ[k] for k in discovery.ORDER_VARIABLES if k in os.environ},
+        "cpu": {
+            "cores": host.cpu_count(),
+            "total_mib": host.memory_bytes() // MIB,
+            "available_mib": host.available_memory_bytes() // MIB,
+        },
+        "packages": software.package_versions(),
+    }
+
+
+def _print(found: dict[str, Any]) -> None:
+    out = render.console()
+    if found["gpus"]:
+        header = ("GPU", "name", "planned as", "memory", "held by others", "read through", "id")
+        out.print(render.table(header, map(_gpu_row, found["gpus"])))
+    else:
+        reason = "" if found["driver"] else " (no NVIDIA driver, and no other card that torch sees)"
+        out.print(f"No GPU is visible{reason}.")
+        out.print("generate and precompute will use the CPU; plan other jobs with --gpu CARD.")
+    for name, value in found["variables"].items():
+        out.print(f"{name}={value}")
+    cpu = found["cpu"]
+    out.print(
+        f"\nCPU: {cpu['cores']} cores, {format_mib(cpu['available_mib'])} of "
+        f"{format_mib(cpu['total_mib'])} available"
+    )
+    driver = {"NVIDIA driver": found["driver"]} if found["driver"] else {}
+    versions = (f"{name} {version}" for name, version in (driver | found["packages"]).items())
+    out.print(f"Software: {', '.join(versions)}")
+
+
+def _gpu_row(gpu: dict[str, Any]) -> tuple[object, ...]:
+    held = "unknown" if gpu["counter"] == "torch" else format_mib(gpu["occupied_mib"])
+    memory, counter = format_mib(gpu["total_mib"]), _COUNTERS[gpu["counter"]]
+    return gpu["index"], gpu["name"], gpu["card"], memory, held, counter, gpu["selector"]

@@ -1,0 +1,156 @@
+"""The user's own measurements: one JSON object a line, on this machine only.
+
+Writers take a lock and replace the file whole, so a reader needs no lock and never sees half a row.
+"""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from vramplan.core.errors import InputError
+from vramplan.core.files import atomic_path, check_version, read_text
+from vramplan.core.measurement import MEASUREMENT_VERSION, Measurement
+from vramplan.core.paths import user_data_dir
+from vramplan.core.units import MIB
+
+logger = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 128 * MIB
+LOCK_SECONDS = 20
+ID_LENGTH = 12
+
+
+class _Versioned(msgspec.Struct):
+    version: object = None
+
+
+def path() -> Path:
+    return user_data_dir() / "measurements.jsonl"
+
+
+def identify(measurement: Measurement) -> str:
+    """A digest of what was observed, so one run has one id under any file name or import date."""
+    as_stored = msgspec.json.decode(msgspec.json.encode(measurement), type=Measurement)
+    observed = msgspec.structs.replace(as_stored, source="", created="")
+    return hashlib.sha256(msgspec.json.encode(observed, order="sorted")).hexdigest()[:ID_LENGTH]
+
+
+def load() -> list[Measurement]:
+    """Oldest first. What cannot be read is left out with a warning, and stays in the file."""
+    try:
+        rows = list(_parse(_stored_lines(), path()))
+    except InputError as error:
+        logger.warning("Your measurements are not used. %s", error)
+        return []
+    if errors := [row for row in rows if isinstance(row, InputError)]:
+        logger.warning("%d of your measurements are not used. %s", len(errors), errors[0])
+    return [row for row in rows if isinstance(row, Measurement)]
+
+
+def append(measurement: Measurement) -> None:
+    """Keep a probe's or a run's result. Failing to must not fail the work, so it only warns."""
+    try:
+        with _editing() as lines:
+            lines.append(_line(measurement))
+    except InputError as error:
+        logger.warning("This measurement was not kept. %s", error)
+
+
+def merge(measurements: Iterable[Measurement]) -> list[Measurement]:
+    """Add those that are not there yet, all or none, and return them."""
+    added = []
+    with _editing() as lines:
+        known = {identify(row) for row in _parse(lines, path()) if isinstance(row, Measurement)}
+        for measurement in measurements:
+            if (digest := identify(measurement)) not in known:
+                known.add(digest)
+                added.append(measurement)
+        lines += map(_line, added)
+    return added
+
+
+def remove(is_unwanted: Callable[[Measurement], bool]) -> int:
+    """Delete the measurements that match, and count them."""
+    with _editing() as lines:
+        count_before = len(lines)
+        lines[:] = [
+            line
+            for line, row in zip(lines, _parse(lines, path()), strict=True)
+            if not (isinstance(row, Measurement) and is_unwanted(row))
+        ]
+    return count_before - len(lines)
+
+
+def export(measurements: Iterable[Measurement], file: Path) -> None:
+    _write(map(_line, measurements), file)
+
+
+def read_export(file: Path) -> list[Measurement]:
+    """Every row of a file that `export` wrote; one bad row refuses the file."""
+    measurements = []
+    for row in _parse(_lines(file), file):
+        if isinstance(row, InputError):
+            raise row
+        if row is not None:
+            measurements.append(row)
+    return measurements
+
+
+@contextmanager
+def _editing() -> Iterator[list[str]]:
+    from filelock import FileLock, Timeout  # slow to import, and `suggest` only reads
+
+    try:
+        path().parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path().with_suffix(".lock"), timeout=LOCK_SECONDS):
+            lines = _stored_lines()
+            yield lines
+            _write(lines, path())
+    except Timeout as error:
+        raise InputError(f"Another vramplan is still writing {path()}. Try again.") from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path()}: {error.strerror}. Set VRAMPLAN_HOME to a writable folder."
+        ) from error
+
+
+def _stored_lines() -> list[str]:
+    return _lines(path()) if os.path.exists(path()) else []  # noqa: PTH110 (Path's can raise)
+
+
+def _lines(file: Path) -> list[str]:
+    text = read_text(file, MAX_FILE_BYTES).rstrip()
+    return text.split("\n") if text else []
+
+
+def _line(measurement: Measurement) -> str:
+    return msgspec.json.encode(measurement).decode()
+
+
+def _write(lines: Iterable[str], file: Path) -> None:
+    with atomic_path(file) as temporary, temporary.open("w", encoding="utf-8") as out:
+        out.writelines(f"{line}\n" for line in lines)
+        out.flush()
+        os.fsync(out.fileno())
+
+
+def _parse(lines: Iterable[str], file: Path) -> Iterator[Measurement | InputError | None]:
+    """One item for each line: None for a blank one."""
+    for number, line in enumerate(lines, 1):
+        where = f"{file}, line {number}"
+        try:
+            yield _decode(line, where) if line.strip() else None
+        except InputError as error:
+            yield error
+        except (msgspec.DecodeError, RecursionError) as error:
+            yield InputError(f"{where} is not a measurement ({error}). Mend or delete the line.")
+
+
+def _decode(line: str, where: str) -> Measurement:
+    check_version(msgspec.json.decode(line, type=_Versioned).version, MEASUREMENT_VERSION, where)
+    return msgspec.json.decode(line, type=Measurement)
