@@ -61,7 +61,7 @@ class _Commands(click.Group):
         click.echo(f"Error: {message}", err=True)
         if as_json:
             click.echo(json.dumps({"error": message}))
-        ctx.exit(status)
+        raise click.exceptions.Exit(status)
 
 
 class _StderrHandler(logging.Handler):

@@ -83,6 +83,8 @@ class Plan:
     """Fixed settings that planning worked out: measured lengths, the effective batch."""
     data: Path | None = None
     notes: list[str] = field(default_factory=list)
+    ways_out: list[str] = field(default_factory=list)
+    """Where nothing fits: what would."""
     trials: list[Trial] = field(default_factory=list)
     confirmed: Confirmation | None = None
     last_run: RunRecord | None = None
@@ -173,6 +175,7 @@ class _PlanFile(_Record, kw_only=True):
     hardware: HardwareSpec
     confirmed: Confirmation | None = None
     notes: list[str] = []
+    ways_out: list[str] = []
     candidates: list[Candidate]
     trials: list[Trial] = []
     last_run: RunRecord | None = None
@@ -183,6 +186,7 @@ _STORED_AS_THEY_ARE = (
     "derived",
     "confirmed",
     "notes",
+    "ways_out",
     "candidates",
     "trials",
     "last_run",

@@ -41,7 +41,7 @@ class CommonSettings:
         "auto",
         dtype_name,
         "Precision in which the model's weights are stored. `auto` is the checkpoint's own; for "
-        "generate and precompute it is bf16 on a GPU (fp16 where the card lacks it), fp32 on a CPU.",
+        "generate and precompute, bf16 on a GPU (fp16 where the card lacks it) and fp32 on a CPU.",
         jobs=ALL_JOBS,
     )
     quantization: str | None = setting(

@@ -1,0 +1,100 @@
+"""The smallest change that makes fully given settings fit."""
+
+from collections.abc import Iterator
+from itertools import combinations, product
+from typing import Any
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import DECLARATIONS, Tuning
+from vramplan.planner.batches import sequences_per_step
+from vramplan.planner.rules import problems
+from vramplan.planner.search import Search, cost
+from vramplan.planner.spaces import space_for
+from vramplan.planner.ways_out import fewest_gpus, without_accumulation
+from vramplan.predictor import Predictor
+
+# A fix that needs more changes than this is found from the planner's own pick instead.
+_MOST_CHANGES_TRIED_IN_FULL = 2
+
+
+def smallest_fix(job: Job, hardware: Hardware, predictor: Predictor) -> Tuning:
+    """The fewest changed tunables, the fastest of those; with `gpu_count` where it takes more GPUs.
+
+    Empty where the job fits as it is, or where nothing helps.
+    """
+    if _is_usable(job, hardware, predictor):
+        return {}
+    if (changes := _fewest_changes(job, hardware, predictor)) is not None:
+        return changes
+    more = fewest_gpus(_freed(job, hardware), hardware, predictor, hardware.gpu_count + 1)
+    if more is None:
+        return {}
+    return {"gpu_count": more.gpu_count} | (_fewest_changes(job, more, predictor) or {})
+
+
+def _fewest_changes(job: Job, hardware: Hardware, predictor: Predictor) -> Tuning | None:
+    def is_usable(changes: Tuning) -> bool:
+        return _is_usable(_changed(job, hardware, changes), hardware, predictor)
+
+    freed = _freed(job, hardware)
+    search = Search(freed, hardware, predictor)
+    for count in range(_MOST_CHANGES_TRIED_IN_FULL + 1):
+        if usable := list(filter(is_usable, _changes_of_size(job, freed, hardware, count))):
+            best = min(usable, key=lambda each: cost(_changed(job, hardware, each), hardware))
+            return _difference(job, _changed(job, hardware, best))
+        if count == 1 and not search.anything_fits():
+            return None
+    changes = _difference(job, job.replace(**search.candidates()[0].tuned))
+    for name in list(changes):
+        if is_usable(fewer := {key: value for key, value in changes.items() if key != name}):
+            changes = fewer
+    return _difference(job, _changed(job, hardware, changes))
+
+
+def _is_usable(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
+    return not problems(job, hardware) and predictor.predict(job, hardware).approved
+
+
+def _freed(job: Job, hardware: Hardware) -> Job:
+    """The job without the tunables that its space searches. Its way of batching stays."""
+    kept = {"use_dynamic_bsz": job.settings.use_dynamic_bsz} if job.framework == "verl" else {}
+    tunables = [name for name in job.given if DECLARATIONS[name].tunable]
+    bare = job.replace(**dict.fromkeys(tunables) | kept)
+    searched = _values(bare, hardware).keys() | {"precompute_ref_batch_size"}
+    return job.replace(**dict.fromkeys(searched & job.given.keys()) | kept)
+
+
+def _values(job: Job, hardware: Hardware) -> dict[str, set[Any]]:
+    values: dict[str, set[Any]] = {}
+    for ladder in space_for(job).ladders(job, hardware):
+        for rung in ladder:
+            for name, value in rung.items():
+                values.setdefault(name, set()).add(value)
+    return values
+
+
+def _changes_of_size(job: Job, freed: Job, hardware: Hardware, count: int) -> Iterator[Tuning]:
+    others = {
+        name: sorted(values - {getattr(job.settings, name)})
+        for name, values in _values(freed, hardware).items()
+        if name != "gradient_accumulation_steps"
+    }
+    for names in combinations(others, count):
+        for values in product(*(others[name] for name in names)):
+            yield dict(zip(names, values, strict=True))
+
+
+def _changed(job: Job, hardware: Hardware, changes: Tuning) -> Job:
+    """With the accumulation that keeps the effective batch."""
+    changed = without_accumulation(job.replace(**changes))
+    if not job.applies("gradient_accumulation_steps"):
+        return changed
+    pass_sequences = changed.settings.actor_micro_batch * hardware.gpu_count
+    passes = max(1, sequences_per_step(job) // pass_sequences)
+    return changed.replace(gradient_accumulation_steps=passes)
+
+
+def _difference(before: Job, after: Job) -> Tuning:
+    old = {"gradient_accumulation_steps": 1} | before.to_dict()
+    return {name: value for name, value in after.to_dict().items() if old.get(name) != value}

@@ -1,0 +1,83 @@
+"""Filling in what planning needs and the user did not say: lengths, the batch, workers."""
+
+import math
+import os
+from pathlib import Path
+
+from vramplan.core.errors import InputError
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import Tuning
+from vramplan.core.settings.declare import OFFLINE, RL, TRAINING
+from vramplan.planner.batches import round_up
+
+_MOST_DATALOADER_WORKERS = 8
+
+
+def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = None) -> Job:
+    """The job as it is planned. Whatever it already gives stays."""
+    known = _from_data(job, Path(data)) if data is not None else {}
+    if job.kind in RL:
+        known["assume_lengths"] = "cap"
+    if job.kind in TRAINING:
+        known |= _effective_batch(job, hardware)
+        known["dataloader_num_workers"] = _dataloader_workers(hardware)
+    return job.replace(**{name: value for name, value in known.items() if name not in job.given})
+
+
+def assumptions(job: Job, prepared: Job) -> list[str]:
+    """What the plan rests on that the user did not give, as sentences."""
+    names = ["train_batch_size"] if job.kind in TRAINING else []
+    if job.kind in RL:
+        names += ["rollout_n", "max_prompt_length", "max_response_length"]
+    elif job.kind in OFFLINE:
+        names += ["max_length", "dtype"]
+    assumed = [f"{name}={prepared.to_dict()[name]}" for name in names if name not in job.given]
+    return [f"Assumed {', '.join(assumed)}. Give your own with --set."] if assumed else []
+
+
+def _from_data(job: Job, data: Path) -> Tuning:
+    from vramplan import inputs
+
+    if job.kind == "dpo" and (provenance := inputs.read_provenance(data)):
+        if job.framework != "trl":
+            raise InputError(f"{data} holds reference log-probs, which only TRL takes: --for trl.")
+        if job.given.get("max_length", provenance.max_length) != provenance.max_length:
+            raise InputError(
+                f"{data} was computed with max_length={provenance.max_length}, not "
+                f"{job.settings.max_length}. Use that length, or precompute again."
+            )
+        reused = {"ref_logps_given": True, "max_length": provenance.max_length}
+        return reused | inputs.measure_lengths(job.replace(**reused), data / "train.parquet")
+    return dict(inputs.measure_lengths(job, data))
+
+
+def _effective_batch(job: Job, hardware: Hardware) -> Tuning:
+    """TRL's follows from the micro-batch. A default is rounded up to split over the GPUs."""
+    settings = job.settings
+    samples = settings.rollout_n if job.kind in RL else 1
+    sequences = settings.train_batch_size * samples
+    if job.framework == "trl":
+        passes = settings.gradient_accumulation_steps or 1
+        sequences = settings.actor_micro_batch * passes * hardware.gpu_count
+        is_pinned = job.given.keys() >= {"actor_micro_batch", "gradient_accumulation_steps"}
+        if is_pinned and sequences % samples and "train_batch_size" not in job.given:
+            raise InputError(
+                f"rollout_n ({samples}) must divide the {sequences} completions of a step: "
+                "actor_micro_batch x gradient_accumulation_steps x GPUs."
+            )
+    micro_batch = job.given.get("actor_micro_batch", 1)
+    accumulation = job.given.get("gradient_accumulation_steps", 1)
+    unit = math.lcm(hardware.gpu_count * micro_batch * accumulation, samples) // samples
+    multiple = settings.ppo_mini_batch_size or unit
+    return {"train_batch_size": round_up(sequences / samples, multiple)}
+
+
+def _dataloader_workers(hardware: Hardware) -> int | None:
+    """The cores that each GPU has, less one for its trainer. On the CPU they are all busy."""
+    if hardware.is_cpu:
+        return 0
+    if hardware.cpus is None:
+        return None
+    spare_cores = hardware.cpus // hardware.gpus_per_node - 1
+    return max(0, min(_MOST_DATALOADER_WORKERS, spare_cores))

@@ -1,0 +1,171 @@
+"""Searching a job's space with the predictor. Nothing here runs anything."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+
+from vramplan.core.errors import InputError
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.plan import Candidate
+from vramplan.core.prediction import Prediction
+from vramplan.core.settings import Tuning
+from vramplan.planner.rules import problems
+from vramplan.planner.spaces import space_for
+from vramplan.predictor import Predictor
+
+MAX_CANDIDATES = 4
+# Candidates that agree in these are too alike to be alternatives to each other.
+_LAYOUT_SETTINGS = (
+    "parameter_offload",
+    "optimizer_offload",
+    "rollout_tp_size",
+    "sequence_parallel_size",
+    "strategy",
+    "gradient_checkpointing",
+    "precompute_ref_log_probs",
+    "free_cache_engine",
+    "devices_per_replica",
+)
+_ROOMIER_BY_SHARE_OF_CAPACITY = 0.04
+
+
+def cost(job: Job, hardware: Hardware) -> float:
+    """Expected time, for ranking only: lower is faster."""
+    return space_for(job).cost(job, hardware)
+
+
+def tunings(job: Job, hardware: Hardware) -> list[Tuning]:
+    """Every valid choice of the tunables that the job does not pin, fastest first."""
+    rungs = (rung for ladder in space_for(job).ladders(job, hardware) for rung in ladder)
+    tuned = [(rung, job.replace(**rung)) for rung in rungs]
+    valid = [(cost(each, hardware), rung) for rung, each in tuned if not problems(each, hardware)]
+    return [rung for _, rung in sorted(valid, key=lambda pair: pair[0])]
+
+
+class _Option:
+    """One tuning. Most are never looked at, so everything about it is worked out on demand."""
+
+    def __init__(self, search: "Search", tuning: Tuning) -> None:
+        self._search = search
+        self.tuning = tuning
+
+    @cached_property
+    def job(self) -> Job:
+        return self._search.job.replace(**self.tuning)
+
+    @cached_property
+    def problems(self) -> list[str]:
+        return problems(self.job, self._search.hardware)
+
+    @cached_property
+    def cost(self) -> float:
+        return cost(self.job, self._search.hardware)
+
+    @cached_property
+    def prediction(self) -> Prediction:
+        return self._search.predictor.predict(self.job, self._search.hardware)
+
+    @property
+    def is_approved(self) -> bool:
+        return not self.problems and self.prediction.approved
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        return tuple(self.tuning.get(name) for name in _LAYOUT_SETTINGS)
+
+
+class Search:
+    def __init__(self, job: Job, hardware: Hardware, predictor: Predictor) -> None:
+        self.job, self.hardware, self.predictor = job, hardware, predictor
+        self._space = space_for(job)
+        self._ladders = [
+            [_Option(self, rung) for rung in ladder]
+            for ladder in self._space.ladders(job, hardware)
+            if ladder
+        ]
+
+    def anything_fits(self) -> bool:
+        return any(ladder[0].is_approved for ladder in reversed(self._ladders))
+
+    def candidates(self) -> list[Candidate]:
+        """The fastest approved tuning and real alternatives to it; else the nearest misses."""
+        options = self._approved() or self._nearest_misses()
+        return [
+            Candidate(
+                tuned=option.tuning,
+                prediction=option.prediction,
+                why=self._space.why(option.job, self.hardware) if option.is_approved else "",
+            )
+            for option in options
+        ]
+
+    def _approved(self) -> list[_Option]:
+        by_layout = self._fastest_of_each_layout()
+        options = sorted(map(self._raise_side_batches, by_layout), key=lambda option: option.cost)
+        chosen = options[: MAX_CANDIDATES - 1]
+        while chosen and len(chosen) < MAX_CANDIDATES and (roomier := self._roomier_than(chosen)):
+            chosen.append(roomier)
+        return sorted(chosen, key=lambda option: option.cost)
+
+    def _fastest_of_each_layout(self) -> list[_Option]:
+        fastest: dict[tuple[object, ...], _Option] = {}
+        for ladder in self._ladders:
+            layout = ladder[0].layout
+            if option := _fastest(ladder, to_beat=fastest.get(layout)):
+                fastest[layout] = option
+        return list(fastest.values())
+
+    def _roomier_than(self, chosen: Sequence[_Option]) -> _Option | None:
+        """The winner's layout with clearly more to spare: a fallback if the winner is too tight."""
+        layout = chosen[0].layout
+        lowest_mib = min(each.prediction.peak_mib for each in chosen if each.layout == layout)
+        step_mib = _ROOMIER_BY_SHARE_OF_CAPACITY * min(self.hardware.capacity_mib, 2 * lowest_mib)
+        best = None
+        for ladder in self._ladders:
+            if ladder[0].layout == layout:
+                best = _fastest(ladder, to_beat=best, most_mib=lowest_mib - step_mib) or best
+        return best
+
+    def _raise_side_batches(self, option: _Option) -> _Option:
+        """Only while another stage sets the peak: the small gain is not worth any added risk."""
+        for ladder in self._space.side_ladders(self.job, self.hardware, option.tuning):
+            raised = [_Option(self, option.tuning | rung) for rung in ladder]
+            most_mib = max(option.prediction.peak_mib, 0.8 * self.hardware.limit_mib)
+            option = _fastest(raised, to_beat=option, most_mib=most_mib) or option
+        return option
+
+    def _nearest_misses(self) -> list[_Option]:
+        smallest = [ladder[0] for ladder in self._ladders]
+        valid = [option for option in smallest if not option.problems]
+        if not valid:
+            raise InputError(" ".join(min((option.problems for option in smallest), key=len)))
+        nearest: dict[tuple[object, ...], _Option] = {}
+        for option in sorted(valid, key=_distance_from_fitting):
+            nearest.setdefault(option.layout, option)
+        return list(nearest.values())[: MAX_CANDIDATES - 1]
+
+
+def _fastest(
+    ladder: Sequence[_Option], to_beat: _Option | None, most_mib: float = float("inf")
+) -> _Option | None:
+    """The highest approved rung, if it is faster than `to_beat`. Two bisections find it."""
+
+    def fails(option: _Option) -> bool:
+        return not option.is_approved or option.prediction.peak_mib > most_mib
+
+    bar = to_beat.cost if to_beat else float("inf")
+    if not ladder or ladder[-1].cost >= bar:
+        return None
+    first = bisect_left(ladder, True, key=lambda option: option.cost < bar) if to_beat else 0
+    if fails(ladder[first]):
+        return None
+    highest = bisect_left(ladder, True, lo=first + 1, key=fails) - 1
+    while highest > first and ladder[highest - 1].cost <= ladder[highest].cost:
+        highest -= 1  # A rung that is larger than the whole batch gains nothing.
+    return ladder[highest]
+
+
+def _distance_from_fitting(option: _Option) -> tuple[float, float, float]:
+    prediction = option.prediction
+    return -round(prediction.p_fit, 2), prediction.shortfall_mib, option.cost

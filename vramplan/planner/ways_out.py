@@ -1,0 +1,122 @@
+"""When no tuning fits: which change to the hardware or to the job itself would."""
+
+from collections.abc import Iterator
+
+from vramplan.core.cards import catalog
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.plan import Plan
+from vramplan.core.settings import DECLARATIONS, Tuning
+from vramplan.core.settings.declare import BUILTIN, TRAINING
+from vramplan.core.units import format_mib
+from vramplan.planner.batches import round_up
+from vramplan.planner.preparation import prepare
+from vramplan.planner.search import Search
+from vramplan.predictor import Predictor
+
+MOST_GPUS = 512
+_GPU_COUNTS = [*range(1, 9), 16, 24, 32, 48, 64, 96, 128, 256, MOST_GPUS]
+_LORA_RANK = 32
+_SHORTEST_TOKENS = 128
+
+
+def fewest_gpus(
+    job: Job, hardware: Hardware, predictor: Predictor, at_least: int = 1
+) -> Hardware | None:
+    """The fewest of these cards on which some tuning is approved: 1 to 8, then whole nodes."""
+    for count in _GPU_COUNTS:
+        if count >= at_least:
+            resized = with_gpu_count(hardware, count)
+            if _fits(prepare(job, resized), resized, predictor):
+                return resized
+    return None
+
+
+def with_gpu_count(hardware: Hardware, count: int) -> Hardware:
+    """More or fewer of the same card, on nodes of the same size."""
+    node_size = hardware.gpus_per_node
+    nodes = count // node_size if hardware.nodes > 1 and count % node_size == 0 else None
+    devices = hardware.devices[:count] if count <= len(hardware.devices) else ()
+    return hardware.replace(gpu_count=count, nodes=nodes, devices=devices)
+
+
+def without_accumulation(job: Job) -> Job:
+    """Accumulation follows from the effective batch, so it moves with any other change."""
+    has_it = job.applies("gradient_accumulation_steps")
+    return job.replace(gradient_accumulation_steps=None) if has_it else job
+
+
+def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
+    """Each is checked by a search of its own. Those that leave the result alone come first."""
+    job, hardware = without_accumulation(plan.base_job), plan.hardware
+    ways = list(_unpinnings(plan, job, predictor))
+    ways += _other_hardware(job, hardware, predictor)
+    for options in _other_jobs(job):
+        fitting = (each for each in options if _fits(job.replace(**each), hardware, predictor))
+        if changes := next(fitting, None):
+            flags = " ".join(f"--set {name}={value}" for name, value in changes.items())
+            ways.append(f"{flags} would fit, but changes the job itself.")
+    return ways or ["No single change makes it fit. Try a smaller model, or larger cards."]
+
+
+def _fits(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
+    return Search(job, hardware, predictor).anything_fits()
+
+
+def _unpinnings(plan: Plan, job: Job, predictor: Predictor) -> Iterator[str]:
+    pinned = [name for name in plan.job.given if DECLARATIONS[name].tunable]
+    groups = [[name] for name in pinned] + ([pinned] if len(pinned) > 1 else [])
+    for names in groups:
+        if _fits(job.replace(**dict.fromkeys(names)), plan.hardware, predictor):
+            yield f"Leave {', '.join(names)} to the planner."
+            return
+
+
+def _other_hardware(job: Job, hardware: Hardware, predictor: Predictor) -> Iterator[str]:
+    if hardware.is_cpu or hardware.memory_mib is not None:
+        if enough_mib := _enough_memory_mib(job, hardware, predictor):
+            yield f"A cap of {format_mib(enough_mib)} would fit: --memory {enough_mib}MiB."
+        if hardware.is_cpu:
+            return
+    if more := fewest_gpus(job, hardware, predictor, at_least=hardware.gpu_count + 1):
+        yield f"{more.gpu_count} of these GPUs would fit: --gpus {more.gpu_count}."
+    larger = {
+        card.total_mib // 4096: card  # One of each size.
+        for card in sorted(catalog().values(), key=lambda card: card.total_mib)
+        if card.backend == hardware.card.backend and card.total_mib > 1.1 * hardware.card.total_mib
+    }
+    for card in larger.values():
+        if _fits(job, other := Hardware(card, hardware.gpu_count), predictor):
+            yield f"{other} would fit: --gpu {card.name}."
+            return
+
+
+def _enough_memory_mib(job: Job, hardware: Hardware, predictor: Predictor) -> int | None:
+    cap_mib = hardware.capacity_mib
+    while (cap_mib := round_up(cap_mib * 1.15, 128)) <= hardware.card.total_mib:
+        if _fits(job, hardware.replace(memory_mib=cap_mib), predictor):
+            return cap_mib
+    return None
+
+
+def _other_jobs(job: Job) -> Iterator[list[Tuning]]:
+    """For each way to shrink the job, its steps from the mildest on."""
+    settings = job.settings
+    if job.kind in TRAINING and not settings.lora_rank:
+        yield [{"lora_rank": _LORA_RANK}]
+    if settings.dtype == "float32" or (job.kind in BUILTIN and settings.dtype == "auto"):
+        yield [{"dtype": "bfloat16"}]
+    if job.framework == "trl" and settings.quantization in (None, "none"):
+        yield [{"quantization": "nf4", "lora_rank": settings.lora_rank or _LORA_RANK}]
+    if job.kind == "serve":
+        yield [{"quantization": "fp8"}, {"quantization": "int4"}]
+        yield _halvings("max_model_len", settings.max_model_len or job.shape.max_positions or 0)
+    elif job.applies("max_response_length"):
+        yield _halvings("max_response_length", settings.max_response_length)
+    else:
+        yield _halvings("max_length", settings.max_length)
+
+
+def _halvings(name: str, tokens: int) -> list[Tuning]:
+    shorter = (tokens // divisor for divisor in (2, 4, 8, 16, 32))
+    return [{name: length} for length in shorter if length >= _SHORTEST_TOKENS]
