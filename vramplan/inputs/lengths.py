@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import heapq
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -36,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 1000
 LARGEST_ROWS = 200
-_ANSWER_NAMES = ("completion", "response", "answer", "output")
+_ANSWER_NAMES = ("completion", "response", "answer", "output", "chosen")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +70,7 @@ def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
         "mean_length": round(fmean(min(n, cap) for one in typical for n in one.sequences), 1),
         "longest_prompt_length": longest,
         "longest_length": longest,
-        "shared_prefix_length": len(os.path.commonprefix([one.prompt_ids for one in usable])),
+        "shared_prefix_length": tokens.shared_length([one.prompt_ids for one in usable]),
     }
     return {name: value for name, value in measured.items() if value and job.applies(name)}
 
@@ -178,10 +177,9 @@ def _sft_lengths(tokenizer: Tokenizer, fields: dict[str, Any], column: str | Non
     """As `SFTTrainer`: a prompt and its completion, else whole `messages` or `text`."""
     options = examples.template_options_of(fields)
     whole_names = (column,) if column else ("messages", "text")
-    is_whole = not column and examples.column_with_value(fields, ["prompt"]) is None
-    has_answer = examples.column_with_value(fields, _ANSWER_NAMES) is not None
-    if not has_answer or (is_whole and examples.column_with_value(fields, whole_names)):
-        whole = examples.content_of(fields, *whole_names, *examples.prompt_names(column))
+    has_answer = examples.value_of(fields, *_ANSWER_NAMES) is not None
+    if not has_answer or (not column and examples.value_of(fields, "messages")):
+        whole = examples.content_of(fields, *whole_names)
         ids = tokens.content_ids(tokenizer, tokens.with_eos(tokenizer, whole), **options)
         return _Lengths([], (len(ids),))
     prompt = examples.content_of(fields, *examples.prompt_names(column))

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from vramplan.core.errors import InputError
+from vramplan.core.files import atomic_path
 from vramplan.inputs.columns import column_key, plain_number
 from vramplan.inputs.examples import (
     as_plain_text,
@@ -17,8 +24,13 @@ from vramplan.inputs.examples import (
 )
 from vramplan.inputs.formats.delimited import list_in_cell
 from vramplan.inputs.rows import BadRowError
+from vramplan.inputs.source import STDIN
+from vramplan.inputs.table import Table
+
+logger = logging.getLogger(__name__)
 
 MAX_COMPLETIONS_FOR_ALL_PAIRS = 256
+_FAILURES_SHOWN = 10
 
 _USED_UP = frozenset(
     {"completions", "completion_tokens", "finish_reasons", "scores", "ranking", "error"}
@@ -26,30 +38,65 @@ _USED_UP = frozenset(
 _WRITTEN = frozenset({"prompt", "chosen", "rejected"})
 
 
-def pairs_of(
-    fields: Mapping[str, Any],
-    *,
-    every_pair: bool = False,
-    plain: bool = False,
-    ranking: str | None = None,
-    column: str | None = None,
-    system: str | None = None,
-) -> list[dict[str, Any]]:
-    """The row's pairs in TRL's explicit form, with its other fields; none if all answers tie.
+@dataclass(frozen=True)
+class PairRules:
+    every_pair: bool = False
+    ranking: str | None = None
+    """What a ranking lists: each completion's rank (`ranks`), or positions best first (`order`)."""
+    plain: bool = False
+    column: str | None = None
+    system: str | None = None
 
-    `ranking` says what a row's ranking holds: each completion's rank (`ranks`, the usual case),
-    or the completions' positions, best first (`order`).
-    """
+
+@dataclass
+class PairCounts:
+    rows: int = 0
+    pairs: int = 0
+    ties: int = 0
+    """Rows that gave no pair, since no completion is better than a different one."""
+    failed: int = 0
+
+
+def write_pairs(table: Table, out: Path, rules: PairRules) -> PairCounts:
+    """Stream the table's pairs to a JSONL file, which appears only if some row is usable."""
+    if str(out) == STDIN or (out.exists() and out.samefile(table.path)):
+        raise InputError(f"--out {out} must be a file other than the input.")
+    counts = PairCounts()
+    failures: list[str] = []
+    with atomic_path(out) as temporary, temporary.open("wb") as file:
+        for row in table:
+            counts.rows += 1
+            try:
+                if row.error:
+                    raise BadRowError(row.error)
+                pairs = pairs_of(row.fields, rules)
+            except BadRowError as error:
+                counts.failed += 1
+                if counts.failed <= _FAILURES_SHOWN:
+                    failures.append(f"{table.where(row)}: {error}.")
+                continue
+            file.writelines(msgspec.json.encode(pair, enc_hook=str) + b"\n" for pair in pairs)
+            counts.pairs += len(pairs)
+            counts.ties += not pairs
+        if counts.failed == counts.rows:
+            raise InputError(f"No row can be used. {failures[0]}")
+    for failure in failures:
+        logger.warning("%s", failure)
+    return counts
+
+
+def pairs_of(fields: Mapping[str, Any], rules: PairRules) -> list[dict[str, Any]]:
+    """The row's pairs in TRL's explicit form, with its other fields."""
     completions = _list_field(fields, "completions")
     if completions is None:
         failure = value_of(fields, "error")
         raise BadRowError(f"its generation failed: {failure}" if failure else "no completions")
     if not all(isinstance(completion, str) for completion in completions):
         raise BadRowError("completions must be a list of texts")
-    merits = _merits(fields, len(completions), ranking)
-    messages = conversation_of(fields, column, system)
-    prompt = as_plain_text(messages) if plain else messages
-    prompt_column = column_with_value(fields, prompt_names(column))
+    merits = _merits(fields, len(completions), rules.ranking)
+    messages = conversation_of(fields, rules.column, rules.system)
+    prompt = as_plain_text(messages) if rules.plain else messages
+    prompt_column = column_with_value(fields, prompt_names(rules.column))
     # TRL takes any one of `messages`, `completion` and the pair's columns to tell the form.
     dropped = _USED_UP | _WRITTEN | {"messages", "completion"}
     kept = {
@@ -60,11 +107,11 @@ def pairs_of(
 
     def answer(place: int) -> Any:
         text = completions[place]
-        return text if plain else [{"role": "assistant", "content": text}]
+        return text if rules.plain else [{"role": "assistant", "content": text}]
 
     return [
         {**kept, "prompt": prompt, "chosen": answer(better), "rejected": answer(worse)}
-        for better, worse in _preferences(completions, merits, every_pair)
+        for better, worse in _preferences(completions, merits, rules.every_pair)
     ]
 
 

@@ -88,12 +88,14 @@ def pair_ids(
         content_ids(tokenizer, pair.prompt + with_eos(tokenizer, answer), **options)
         for answer in (pair.chosen, pair.rejected)
     )
-    shared = 0
-    for own, in_chosen, in_rejected in zip(prompt, chosen, rejected, strict=False):
-        if not own == in_chosen == in_rejected:
-            break
-        shared += 1
+    shared = shared_length([prompt, chosen, rejected])
     return prompt[:shared], chosen[shared:], rejected[shared:]
+
+
+def shared_length(sequences: list[list[int]]) -> int:
+    """Tokens that all start with: those of the first and the last in sorted order."""
+    first, last = min(sequences), max(sequences)
+    return next((place for place, token in enumerate(first) if token != last[place]), len(first))
 
 
 def tokenizer_digests(tokenizer: Tokenizer) -> dict[str, str]:

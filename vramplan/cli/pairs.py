@@ -1,0 +1,60 @@
+"""`vramplan pairs`"""
+
+from pathlib import Path
+
+import click
+
+from vramplan.cli.options import PATH, json_option, overwrite_option
+from vramplan.cli.render import print_json
+from vramplan.core.files import read_text, refuse_existing
+
+
+@click.command("pairs")
+@click.argument("generated", type=PATH)
+@click.option("--out", type=PATH, required=True, help="The JSONL file of pairs to write.")
+@click.option("--all", "every_pair", is_flag=True, help="Every pair, not only best against worst.")
+@click.option(
+    "--ranking",
+    type=click.Choice(["ranks", "order"]),
+    help="What a row's `ranking` lists: each completion's rank, 1 being best (the default), or "
+    "the completions' positions from 0, best first.",
+)
+@click.option("--plain", is_flag=True, help="Plain text, for a model without a chat template.")
+@click.option("--system-file", type=PATH, help="The system message. Default: each row's own.")
+@click.option("--column", help="The column that holds the prompt. Default: the usual names.")
+@overwrite_option
+@json_option
+def command(
+    generated: Path,
+    out: Path,
+    every_pair: bool,
+    ranking: str | None,
+    plain: bool,
+    system_file: Path | None,
+    column: str | None,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Make preference pairs from scored or ranked completions.
+
+    Add `scores` (higher is better) or a `ranking` to each row from `run generate`. Ties are dropped.
+
+    \b
+    Example:
+      vramplan pairs scored.jsonl --out pairs.jsonl
+    """
+    from vramplan.inputs import open_table
+    from vramplan.inputs.preferences import PairRules, write_pairs
+
+    table = open_table(generated, column)
+    refuse_existing(out, overwrite)
+    system = read_text(system_file) if system_file else None
+    counts = write_pairs(table, out, PairRules(every_pair, ranking, plain, column, system))
+    if as_json:
+        print_json({**vars(counts), "out": str(out)})
+    else:
+        click.echo(
+            f"Wrote {counts.pairs:,} pairs from {counts.rows:,} rows to {out} "
+            f"({counts.ties:,} tied, {counts.failed:,} failed)."
+        )
+    click.get_current_context().exit(1 if counts.failed else 0)

@@ -1,0 +1,135 @@
+"""A precompute folder as a tokenised dataset, and the user's rows found in it by their text."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+import vramplan
+from vramplan.core.errors import InputError
+from vramplan.inputs import Provenance, open_table
+from vramplan.inputs.examples import Pair, column_with_value, pair_of
+from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
+from vramplan.inputs.rows import BadRowError
+from vramplan.inputs.tokens import pair_ids
+
+logger = logging.getLogger(__name__)
+
+_ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+_KEY_COLUMN = "pair_key"
+_FEATURES = datasets.Features(
+    {
+        _KEY_COLUMN: datasets.Value("string"),
+        **{name: datasets.List(datasets.Value("int32")) for name in _ID_COLUMNS},
+        CHOSEN_COLUMN: datasets.Value("float32"),
+        REJECTED_COLUMN: datasets.Value("float32"),
+    }
+)
+
+
+class StoredPairs:
+    """The rows are tokenised by the code that scored them, so ids and values cannot disagree."""
+
+    def __init__(
+        self, folder: Path, provenance: Provenance, tokenizer: Any, processes: int | None
+    ) -> None:
+        self._folder = folder
+        self._column = provenance.column
+        self._splits = {
+            name: _tokenised(folder / f"{name}.parquet", provenance, tokenizer, processes)
+            for name in (("train", "eval") if provenance.has_eval else ("train",))
+        }
+
+    def split(self, name: str) -> datasets.Dataset:
+        return self._scored(self._splits[name], name)
+
+    def matching(self, dataset: datasets.Dataset, name: str) -> datasets.Dataset:
+        """The stored rows for `dataset`, in its order: any subset or shuffle of either split."""
+        stored = datasets.concatenate_datasets(list(self._splits.values()))
+        places = {key: place for place, key in enumerate(stored[_KEY_COLUMN][:])}
+        keys = [_key_or_none(fields, self._column) for fields in dataset.with_format(None)]
+        unknown = [index for index, key in enumerate(keys) if key and key not in places]
+        if unknown:
+            raise InputError(
+                f"{len(unknown)} of the {len(keys)} rows of the {name} dataset, first row "
+                f"{unknown[0]}, have no values in {self._folder}. Precompute the rows exactly as "
+                f"the trainer gets them, and the evaluation set with --eval."
+            )
+        found = stored.select([places[key] for key in keys if key])
+        return self._scored(found, name, total=len(keys))
+
+    def _scored(self, rows: datasets.Dataset, name: str, total: int = 0) -> datasets.Dataset:
+        kept = [place for place, value in enumerate(rows[CHOSEN_COLUMN][:]) if value is not None]
+        total = total or len(rows)
+        if not kept:
+            raise InputError(
+                f"No {name} row has values in {self._folder}. Its `error` column says why."
+            )
+        if len(kept) < total:
+            logger.warning(
+                "%d of the %d %s rows are left out: the `error` column in %s says why.",
+                *(total - len(kept), total, name, self._folder),
+            )
+        return rows.select(kept).remove_columns(_KEY_COLUMN)
+
+
+def _tokenised(
+    path: Path, provenance: Provenance, tokenizer: Any, processes: int | None
+) -> datasets.Dataset:
+    """Cached on disk by `datasets`, so the ranks of a run share one pass."""
+    table = open_table(path)
+    if not {CHOSEN_COLUMN, REJECTED_COLUMN} <= set(table.columns):
+        raise InputError(f"{path} has lost its log-prob columns. Run the precompute again.")
+    step = -(-table.count() // (processes or 1))
+    ranges = [range(start, start + step) for start in range(0, table.count(), step)]
+    return datasets.Dataset.from_generator(
+        _examples,
+        features=_FEATURES,
+        gen_kwargs={"ranges": ranges, "path": path, "made": provenance, "tokenizer": tokenizer},
+        num_proc=len(ranges) if len(ranges) > 1 else None,
+        fingerprint=_digest([table.digest(), repr(provenance), vramplan.__version__]),
+    )
+
+
+def _examples(
+    ranges: list[range], path: Path, made: Provenance, tokenizer: Any
+) -> Iterator[dict[str, Any]]:
+    for indices in ranges:
+        for row in islice(open_table(path), indices.start, indices.stop):
+            values = {name: row.fields.get(name) for name in (CHOSEN_COLUMN, REJECTED_COLUMN)}
+            ids: tuple[list[int], ...] = ([], [], [])
+            if values[CHOSEN_COLUMN] is not None:
+                pair = pair_of(row.fields, made.column)
+                ids = pair_ids(tokenizer, pair, strftime_now=made.computed_on.strftime)
+            key = _key_or_none(row.fields, made.column)
+            yield {_KEY_COLUMN: key, **dict(zip(_ID_COLUMNS, ids, strict=True)), **values}
+
+
+def _key_or_none(fields: Mapping[str, Any], column: str | None) -> str | None:
+    """None for a row that is no pair. A script may have renamed `column` to `prompt` for TRL."""
+    try:
+        return _key(pair_of(fields, column and column_with_value(fields, [column])))
+    except BadRowError:
+        return None
+
+
+def _key(pair: Pair) -> str:
+    return _digest(_without_nulls([pair.prompt, pair.chosen, pair.rejected, pair.template_options]))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow fills in the keys that an object lacks, which must not make it another row."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
