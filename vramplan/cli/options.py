@@ -48,6 +48,12 @@ set_option = click.option(
 trust_option = click.option(
     "--trust-remote-code", is_flag=True, help=DECLARATIONS["trust_remote_code"].doc
 )
+framework_option = click.option(
+    "--for",
+    "framework",
+    type=click.Choice(["verl", "trl", "nemo-rl", "vllm"], case_sensitive=False),
+    help="The framework. Default: verl for grpo and ppo, trl for dpo, rm and sft.",
+)
 devices_option = click.option(
     "--devices", metavar="LIST", help="This machine's devices: 0,1 or cpu:2 (two CPU workers)."
 )
@@ -105,12 +111,7 @@ def planning_options(function: F) -> F:
         memory_option,
         margin_option,
         click.option("--data", type=PATH, help="The job's input, to measure real token lengths."),
-        click.option(
-            "--for",
-            "framework",
-            type=click.Choice(["verl", "trl", "nemo-rl", "vllm"], case_sensitive=False),
-            help="The framework. Default: verl for grpo and ppo, trl for dpo, rm and sft.",
-        ),
+        framework_option,
         set_option,
         setting_flags(*_SETTING_FLAGS),
         trust_option,

@@ -4,7 +4,6 @@ from vramplan.planner.fix import smallest_fix
 from vramplan.planner.preparation import prepare
 from vramplan.planner.rules import problems
 from vramplan.planner.search import cost, tunings
-from vramplan.planner.suggestion import suggest
-from vramplan.planner.ways_out import fewest_gpus
+from vramplan.planner.suggestion import compare, suggest
 
-__all__ = ["cost", "fewest_gpus", "prepare", "problems", "smallest_fix", "suggest", "tunings"]
+__all__ = ["compare", "cost", "prepare", "problems", "smallest_fix", "suggest", "tunings"]

@@ -16,13 +16,19 @@ _MOST_DATALOADER_WORKERS = 8
 
 def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = None) -> Job:
     """The job as it is planned. Whatever it already gives stays."""
-    known = _from_data(job, Path(data)) if data is not None else {}
+    job = with_data(job, data)
+    known: Tuning = {}
     if job.kind in RL:
         known["assume_lengths"] = "cap"
     if job.kind in TRAINING:
         known |= _effective_batch(job, hardware)
         known["dataloader_num_workers"] = _dataloader_workers(hardware)
-    return job.replace(**{name: value for name, value in known.items() if name not in job.given})
+    return _unless_given(job, known)
+
+
+def with_data(job: Job, data: str | os.PathLike[str] | None) -> Job:
+    """The job with the token lengths of its input."""
+    return job if data is None else _unless_given(job, _from_data(job, Path(data)))
 
 
 def assumptions(job: Job, prepared: Job) -> list[str]:
@@ -34,6 +40,10 @@ def assumptions(job: Job, prepared: Job) -> list[str]:
         names += ["max_length", "dtype"]
     assumed = [f"{name}={prepared.to_dict()[name]}" for name in names if name not in job.given]
     return [f"Assumed {', '.join(assumed)}. Give your own with --set."] if assumed else []
+
+
+def _unless_given(job: Job, known: Tuning) -> Job:
+    return job.replace(**{name: value for name, value in known.items() if name not in job.given})
 
 
 def _from_data(job: Job, data: Path) -> Tuning:

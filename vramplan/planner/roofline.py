@@ -26,7 +26,7 @@ _QUANTIZED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.55, "nf4": 0.55}
 
 
 def pass_seconds(job: Job, hardware: Hardware, tokens: float, *, trains: bool) -> float:
-    """One micro-batch on one GPU: bound by its launches when small, by its arithmetic when large."""
+    """One micro-batch on one GPU: bound by launches when small, by arithmetic when large."""
     settings, shape = job.settings, job.shape
     backward = (1 if settings.lora_rank else 2) + settings.gradient_checkpointing
     forwards = 1 + backward if trains else 1

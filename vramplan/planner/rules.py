@@ -44,8 +44,8 @@ def _engine_problems(job: Job, hardware: Hardware) -> Iterator[str]:
         )
     if not splits_heads(job, tensor_parallel):
         yield (
-            f"rollout_tp_size ({tensor_parallel}) must divide the {shape.attention_heads} attention "
-            f"heads, and divide or be a multiple of the {shape.kv_heads} KV heads."
+            f"rollout_tp_size ({tensor_parallel}) must divide the {shape.attention_heads} "
+            f"attention heads, and divide or be a multiple of the {shape.kv_heads} KV heads."
         )
     request_tokens = settings.max_model_len or (cap_tokens(job) if job.kind in RL else 0)
     if shape.max_positions and request_tokens > shape.max_positions:

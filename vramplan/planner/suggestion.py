@@ -1,15 +1,16 @@
 """`suggest`: from a job and hardware to a plan."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.plan import Plan
 from vramplan.core.settings.declare import TRAINING
-from vramplan.planner.preparation import assumptions, prepare
+from vramplan.planner.preparation import assumptions, prepare, with_data
 from vramplan.planner.search import Search
-from vramplan.planner.ways_out import ways_out
+from vramplan.planner.ways_out import fewest_gpus, ways_out
 from vramplan.predictor import Predictor
 
 
@@ -25,15 +26,39 @@ def suggest(
     `data` is the job's input, from which real token lengths are measured. Where nothing fits,
     `plan.fits` is false, the candidates are the nearest misses and `plan.ways_out` says what would.
     """
+    return compare(job, [hardware], data=data, predictor=predictor)[0]
+
+
+def compare(
+    job: Job,
+    targets: Sequence[Hardware],
+    *,
+    data: str | os.PathLike[str] | None = None,
+    fewest: bool = False,
+    predictor: Predictor | None = None,
+) -> list[Plan]:
+    """A plan for each target; with `fewest`, on as few of its GPUs as hold the job."""
     predictor = predictor or Predictor.load()
-    prepared = prepare(job, hardware, data)
+    path = None if data is None else Path(data)
+    measured = with_data(job, path)
+    plans = []
+    for hardware in targets:
+        smallest = fewest_gpus(measured, hardware, predictor) if fewest else None
+        plans.append(_plan(job, measured, smallest or hardware, path, predictor))
+    return plans
+
+
+def _plan(
+    job: Job, measured: Job, hardware: Hardware, data: Path | None, predictor: Predictor
+) -> Plan:
+    prepared = prepare(measured, hardware)
     plan = Plan(
         job=job,
         hardware=hardware,
         candidates=Search(prepared, hardware, predictor).candidates(),
         derived={name: value for name, value in prepared.given.items() if name not in job.given},
-        data=None if data is None else Path(data),
-        notes=assumptions(job, prepared),
+        data=data,
+        notes=assumptions(measured, prepared),
     )
     if job.kind in TRAINING and prepared.settings.dataloader_num_workers is None:
         plan.notes.append("Give --cpus, the cores of a node, to get a data-loader worker count.")

@@ -1,0 +1,45 @@
+"""`vramplan settings`: what `--set` takes."""
+
+import click
+
+from vramplan.cli import render
+from vramplan.cli.options import framework_option, json_option
+from vramplan.core import dialects
+from vramplan.core.job import Job
+from vramplan.core.settings import DECLARATIONS
+
+
+@click.command("settings")
+@click.argument("kind", metavar="JOB")
+@framework_option
+@json_option
+def command(kind: str, framework: str | None, as_json: bool) -> None:
+    """List a job's settings, their defaults and the framework's own keys.
+
+    The planner may choose a tunable setting, unless you give it. It never changes the others.
+
+    \b
+    Example:
+      vramplan settings dpo --for nemo-rl
+    """
+    job = Job(kind, "", framework)
+    keys = dialects.keys(job.kind, job.framework)
+    settings = {
+        name: {
+            "default": default,
+            "tunable": DECLARATIONS[name].tunable,
+            "keys": keys.get(name, ()),
+            "doc": DECLARATIONS[name].doc,
+        }
+        for name, default in dialects.defaults(job.kind, job.framework).items()
+    }
+    if as_json:
+        render.print_json({"job": job.kind, "framework": job.framework, "settings": settings})
+        return
+    out = render.console()
+    for name, setting in settings.items():
+        default = "" if setting["default"] in (None, ()) else f" = {setting['default']}"
+        out.print(f"{name}{default}{'  (tunable)' if setting['tunable'] else ''}", style="bold")
+        out.print(f"    {setting['doc']}")
+        if other_keys := [key for key in keys.get(name, ()) if key != name]:
+            out.print(f"    Also: {', '.join(other_keys)}", style="dim")
