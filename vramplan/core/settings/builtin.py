@@ -38,6 +38,11 @@ class BuiltinSettings:
     shared_prefix_length: int = _builtin(
         0, whole(0), "Tokens that every row starts with. `--data` measures it."
     )
+    input_rows: int | None = _builtin(
+        None,
+        whole(0),
+        "Rows of a small input, whose batch need be no larger. `--data` counts them.",
+    )
 
     system: str | None = _generate(None, text, "The system message, verbatim.")
     temperature: float = _generate(1.0, number(0), "Sampling temperature; 0 is greedy.")

@@ -1,0 +1,20 @@
+"""The two torch engines. Importing this package imports torch and transformers."""
+
+from collections.abc import Sequence
+
+from vramplan.core.job import Job
+from vramplan.engine.backend import is_out_of_memory
+from vramplan.engine.base import Engine
+from vramplan.engine.generator import Generator
+from vramplan.engine.loading import load_model, load_tokenizer
+from vramplan.engine.scorer import Scorer
+
+__all__ = ["Engine", "is_out_of_memory", "load_engine"]
+
+
+def load_engine(job: Job, devices: Sequence[str]) -> Engine:
+    """The job's engine on `["cpu"]`, on `["cuda:0"]`, or split over several GPUs."""
+    model = load_model(job, devices)
+    if job.kind == "generate":
+        return Generator(job, model, load_tokenizer(job))
+    return Scorer(job, model)

@@ -1,0 +1,64 @@
+"""What differs between the CPU and a GPU. The rest of the engine is the same code on both."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vramplan.predictor.terms.builtin_layout import CPU_CHUNKS, GPU_CHUNKS, Chunks
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy an array to the device without waiting for the kernels that are queued there."""
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch or Python failed to allocate, on a GPU or on the CPU."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    messages = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED", "std::bad_alloc")
+    return isinstance(error, RuntimeError) and any(message in str(error) for message in messages)
+
+
+def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """A batched matmul with an fp32 result: attention scores can be too large for 16 bits."""
+    if left.is_cuda and left.dtype != torch.float32 and torch.version.hip is None:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return torch.bmm(left, right).float()
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Allow or forbid TF32 in CUDA's fp32 matmuls, and then put the caller's choice back."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    with torch.cuda.device(device):
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float16
+
+
+def chunks_for(device: torch.device) -> Chunks:
+    return CPU_CHUNKS if device.type == "cpu" else GPU_CHUNKS
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,194 @@
+"""The generation engine: continuous batching over a cache that stores shared tokens once."""
+
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from vramplan.core.job import Job
+from vramplan.core.work import Completions, PromptRequest, RowError
+from vramplan.engine import plain
+from vramplan.engine.backend import Ints
+from vramplan.engine.base import NOT_FINITE, Engine
+from vramplan.engine.batch import Batch
+from vramplan.engine.cache import Cache
+from vramplan.engine.model import Model
+from vramplan.engine.prefill import Prefill, Run, cut
+from vramplan.engine.prefix_tree import Node
+from vramplan.engine.sampling import Sampler, streams
+from vramplan.engine.stops import Completion, Stops
+from vramplan.engine.worst_case import full_decode, longest_prefill
+from vramplan.predictor.terms.builtin_layout import (
+    PAGE_TOKENS,
+    cache_layout,
+    longest_prompt_tokens,
+)
+
+# Each prefill reads all the weights, so it waits until this share of the batch is free.
+_REFILL_SHARE = 1 / 16
+
+# A row, and those of its samples that have not started.
+_Waiting = tuple[PromptRequest, list[int]]
+
+
+class Generator(Engine):
+    allows_tf32 = True
+
+    def __init__(self, job: Job, model: Model, tokenizer: Any) -> None:
+        settings = job.settings
+        self._sampler = Sampler(settings.temperature, settings.top_p, model.chunks.sort_elements)
+        self._stops = Stops(model.module, tokenizer, settings.stop)
+        self._samples = settings.rollout_n
+        self._ended: dict[int, dict[int, Completion | None]] = {}
+        super().__init__(job, model)
+
+    def _start(self) -> None:
+        settings = self.job.settings
+        self._cache = Cache(cache_layout(settings), self._samples)
+        self._batch = Batch(settings.max_num_seqs, settings.max_response_length, settings.seed)
+        self._waiting: deque[_Waiting] = deque()
+        self._leaves: dict[int, Node] = {}
+        self._ended = {row: ended for row, ended in self._ended.items() if row in self._unfinished}
+
+    def _rows_to_hold(self) -> int:
+        started = len(self._leaves) - len(self._waiting)
+        next_sequences = len(self._batch.free()) + self._cache.layout.sequences / 2
+        return started + 1 + math.ceil(next_sequences / self._samples)
+
+    def _problem(self, request: PromptRequest) -> str | None:
+        return self._token_problem(request.token_ids, self._model.max_positions - 1)
+
+    def _length(self, request: PromptRequest) -> int:
+        return len(request.token_ids) + self._limit(request)
+
+    def _limit(self, request: PromptRequest) -> int:
+        room = self._model.max_positions - len(request.token_ids)
+        return int(min(self.job.settings.max_response_length, room))
+
+    def _planned_length(self) -> int:
+        settings = self._planned_job.settings
+        return longest_prompt_tokens(settings) + settings.max_response_length
+
+    def _enqueue(self, request: PromptRequest) -> None:
+        prefix = np.array(request.token_ids[:-1], np.int64)
+        self._leaves[request.row] = self._cache.tree.insert(prefix)
+        self._waiting.append((request, self._missing_samples(request)))
+
+    def _missing_samples(self, request: PromptRequest) -> list[int]:
+        ended = self._ended.get(request.row, {})
+        return [sample for sample in range(self._samples) if sample not in ended]
+
+    def _packed_step(self) -> None:
+        if len(self._batch.free()) >= _REFILL_SHARE * self._cache.layout.sequences:
+            self._admit()
+            self._prefill(self._cache.take_runs())
+        if len(self._batch.running()):
+            self._cache.compact()
+            self._decode()
+        else:
+            self._make_room(self._waiting[0][0])
+
+    def _admit(self) -> None:
+        """Start rows until the batch or the prompt pool is full."""
+        while self._waiting and len(free := self._batch.free()):
+            request, samples = self._waiting[0]
+            sequences = free[: len(samples)]
+            if not self._cache.admit(self._leaves[request.row], sequences):
+                return
+            starting, samples[:] = samples[: len(sequences)], samples[len(sequences) :]
+            limit = self._limit(request)
+            self._batch.start(sequences, request.row, starting, request.token_ids, limit)
+            if not samples:
+                self._waiting.popleft()
+
+    def _make_room(self, request: PromptRequest) -> None:
+        """Lengths are measured on a sample, so a prompt may be too long for the empty pool."""
+        if len(request.token_ids) <= self._cache.layout.prompt_pages * PAGE_TOKENS:
+            self._cache.evict()
+        else:
+            self._restart(self.job.replace(longest_prompt_length=len(request.token_ids)))
+
+    def _prefill(self, runs: list[Run]) -> None:
+        pools = self._cache.shared, self._cache.prompts
+        for some in cut(runs, self.job.settings.max_num_batched_tokens):
+            prefill = Prefill(some, pools, self._model.chunks.attention_tokens)
+            self._model.hidden_states(prefill)
+            self.model_tokens += len(prefill.tokens)
+
+    def _decode(self) -> None:
+        batch, running = self._batch, self._batch.running()
+        steps = batch.counts[running]
+        decode = self._cache.decode(running, batch.inputs[running], batch.positions[running], steps)
+        logits = self._model.logits(self._model.hidden_states(decode))
+        batch.append(running, self._sampler.draw(logits, batch.keys[running], steps))
+        self.model_tokens += len(running)
+        self.generated_tokens += len(running)
+        has_ended = self._stops.have_ended(batch.tokens, running, steps + 1)
+        if len(ended := running[has_ended | (steps + 1 == batch.limits[running])]):
+            self._retire(ended)
+
+    def _retire(self, sequences: Ints) -> None:
+        batch = self._batch
+        batch.is_running[sequences] = False
+        self._cache.retire(sequences)
+        for sequence in sequences:
+            tokens = batch.tokens[sequence, : batch.counts[sequence]]
+            self._record(int(batch.rows[sequence]), int(batch.samples[sequence]), tokens)
+
+    def _record(self, row: int, sample: int, tokens: Ints) -> None:
+        self._ended.setdefault(row, {})[sample] = self._stops.completion(tokens)
+        if len(self._ended[row]) < self._samples:
+            return
+        if row in self._leaves:
+            self._cache.tree.remove(self._leaves.pop(row))
+        ended = [completion for _, completion in sorted(self._ended.pop(row).items()) if completion]
+        if len(ended) < self._samples:
+            self._finish(RowError(row, NOT_FINITE))
+        else:
+            texts, reasons = [each.text for each in ended], [each.reason for each in ended]
+            self._finish(Completions(row, texts, [each.tokens for each in ended], reasons))
+
+    def _restart(self, job: Job) -> None:
+        self.generated_tokens -= int(self._batch.counts[self._batch.running()].sum())
+        super()._restart(job)
+
+    def _plain_step(self) -> None:
+        first, work = self._plain[0], []
+        for request in self._plain:
+            if self._limit(request) != self._limit(first):
+                break
+            work += [(request, sample) for sample in self._missing_samples(request)]
+            if not plain.can_pad(self._model):
+                break
+        work = work[: self.job.settings.max_num_seqs]
+        for (request, sample), tokens in zip(work, self._generate_plainly(work), strict=True):
+            self.model_tokens += len(request.token_ids) + len(tokens) - 1
+            self.generated_tokens += len(tokens)
+            self._record(request.row, sample, tokens)
+        self._plain = deque(each for each in self._plain if each.row in self._unfinished)
+
+    def _generate_plainly(self, work: list[tuple[PromptRequest, int]]) -> list[Ints]:
+        rows, samples = np.array([(request.row, sample) for request, sample in work]).T
+        keys = streams(self.job.settings.seed, rows, samples)
+        prompts = [request.token_ids for request, _ in work]
+        limit = self._limit(work[0][0])
+        return plain.generate(self._model, prompts, limit, keys, self._sampler, self._stops)
+
+    def _stress(self, longest: PromptRequest) -> None:
+        settings = self.job.settings
+        sequences = settings.max_num_seqs
+        if not self._is_packed(longest):
+            # The whole length as a prompt gives the largest cache at once.
+            together = sequences if plain.can_pad(self._model) else min(sequences, self._samples)
+            prompts = [np.resize(longest.token_ids, self._length(longest) - 1).tolist()] * together
+            keys = self._batch.keys[:together]
+            plain.generate(self._model, prompts, 1, keys, self._sampler, self._stops)
+            return
+        if len(longest.token_ids) > self._cache.layout.prompt_pages * PAGE_TOKENS:
+            self._make_room(longest)
+        prompt, budget = np.array(longest.token_ids), settings.max_num_batched_tokens
+        prefill = longest_prefill(self._cache, prompt, budget, self._model.chunks)
+        decoded = self._model.hidden_states(full_decode(self._cache, prompt, self._samples))
+        self._sampler.draw(self._model.logits(decoded), self._batch.keys, np.arange(sequences))
+        self._model.hidden_states(prefill)

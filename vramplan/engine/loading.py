@@ -1,0 +1,137 @@
+"""Loading a job's model, adapter and tokenizer onto its devices."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from vramplan.core.errors import InputError
+from vramplan.core.job import Job
+from vramplan.engine.backend import default_dtype, is_out_of_memory
+from vramplan.engine.model import Model
+
+_BITSANDBYTES = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "int8": {"load_in_8bit": True},
+}
+
+
+def load_model(job: Job, devices: Sequence[str]) -> Model:
+    settings, first = job.settings, torch.device(devices[0])
+    dtype = default_dtype(first) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    options = _quantization(job, dtype) | _placement(job, devices, dtype)
+    transformers.logging.disable_progress_bar()
+    with _explained(f"the weights of {job.model}"):
+        module, report = AutoModelForCausalLM.from_pretrained(
+            _location(job.model),
+            dtype=dtype,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The checkpoint of {job.model} lacks {len(missing)} weights of a causal language "
+            f"model, such as {missing[0]}, which would be random. Give a complete checkpoint."
+        )
+    if settings.adapter:
+        module = _with_adapter(module, settings.adapter)
+    return Model(module.eval())
+
+
+def load_tokenizer(job: Job) -> Any:
+    with _explained(f"the tokenizer of {job.model}"):
+        return AutoTokenizer.from_pretrained(
+            _location(job.model), trust_remote_code=job.settings.trust_remote_code
+        )
+
+
+def _location(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder) if folder.is_dir() else name
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Loaders raise whatever they like on a file that is off.
+        if is_out_of_memory(error) or isinstance(error, InputError):
+            raise
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(
+            f"Cannot load {what}: {cause} Running needs a complete folder, or a hub id that you "
+            "have access to (see HF_TOKEN)."
+        ) from error
+
+
+def _quantization(job: Job, dtype: torch.dtype) -> dict[str, Any]:
+    wanted = job.settings.quantization
+    if wanted is None or wanted == job.shape.quantization:
+        return {}
+    if wanted not in _BITSANDBYTES or job.shape.quantization != "none":
+        raise InputError(
+            f"{job.model} cannot be turned into quantization={wanted} while loading. Give a "
+            "checkpoint that is stored so, or use nf4 or int8 on an unquantised one."
+        )
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError(f"quantization={wanted} needs `pip install bitsandbytes`.")
+    config = transformers.BitsAndBytesConfig(bnb_4bit_compute_dtype=dtype, **_BITSANDBYTES[wanted])
+    return {"quantization_config": config}
+
+
+def _placement(job: Job, devices: Sequence[str], dtype: torch.dtype) -> dict[str, Any]:
+    if len(devices) == 1:
+        return {} if devices[0] == "cpu" else {"device_map": {"": devices[0]}}
+    with _explained(f"the config of {job.model}"), torch.device("meta"):
+        trusted = job.settings.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(
+            _location(job.model), trust_remote_code=trusted
+        )
+        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted, dtype=dtype)
+    return {"device_map": split_evenly(skeleton, job.shape.layers, devices)}
+
+
+def split_evenly(skeleton: Any, layers: int, devices: Sequence[str]) -> dict[str, str]:
+    """A device map with equal shares of the layers, and so of the KV cache, as the plan assumes.
+
+    Everything else is on the first device, but for an untied output head, which is on the last.
+    """
+    stacks = {
+        name: sum(tensor.numel() for tensor in module.parameters())
+        for name, module in skeleton.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and len(module) == layers
+    }
+    stack = max(stacks, key=stacks.__getitem__)
+    placed = {f"{stack}.{n}": devices[n * len(devices) // layers] for n in range(layers)}
+    head = skeleton.get_output_embeddings()
+    is_tied = head.weight is skeleton.get_input_embeddings().weight
+    parent, prefix = skeleton, ""
+    for step in stack.split("."):
+        for name, module in parent.named_children():
+            if name != step:
+                placed[prefix + name] = devices[-1 if module is head and not is_tied else 0]
+        parent, prefix = getattr(parent, step), f"{prefix}{step}."
+    return placed
+
+
+def _with_adapter(module: Any, adapter: str) -> Any:
+    """The model with the adapter's layers in it. Merging would round differently from training."""
+    if importlib.util.find_spec("peft") is None:
+        raise InputError("An adapter needs PEFT: `pip install 'vramplan[peft]'`.")
+    from peft import PeftConfig, PeftModel
+
+    with _explained(f"the adapter {adapter}"):
+        config = PeftConfig.from_pretrained(_location(adapter))
+        reads_the_prompt = getattr(config, "alora_invocation_tokens", None)
+        if config.is_prompt_learning or config.is_adaption_prompt or reads_the_prompt:
+            raise InputError(
+                f"The adapter {adapter} adds to the prompt or depends on it, which vramplan does "
+                "not run. Use one that changes weights, such as LoRA."
+            )
+        return PeftModel.from_pretrained(module, _location(adapter), config=config).get_base_model()

@@ -1,0 +1,79 @@
+"""When a completion ends, and its text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vramplan.engine.backend import Bools, Ints
+from vramplan.engine.sampling import NO_TOKEN
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+# Decoding from the middle of a text can garble the first character (4 bytes) or drop a space.
+_LEAD_IN_TOKENS = 5
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: int
+    reason: str
+
+
+class Stops:
+    """End tokens and stop strings. Neither is part of the text; both count as tokens."""
+
+    def __init__(self, module: Any, tokenizer: Any, strings: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._strings = [string for string in strings if string]
+        self._tail_tokens = _LEAD_IN_TOKENS + max((len(s.encode()) for s in strings), default=0)
+        declared = (
+            getattr(source, "eos_token_id", None)
+            for source in (module.generation_config, module.config.get_text_config(), tokenizer)
+        )
+        # The text leaves special tokens out, so a stop string that is one must go by its id.
+        added = tokenizer.added_tokens_decoder.items()
+        named = [index for index, token in added if token.special and token.content in strings]
+        listed = (np.ravel(ids) for ids in declared if ids is not None)
+        self._end_ids = np.concatenate([named, *listed]).astype(np.int64)
+        vocab_size = len(module.get_input_embeddings().weight)
+        self._is_classified = np.zeros(vocab_size, bool)
+        self._may_end_string = np.zeros(vocab_size, bool)
+
+    def have_ended(self, tokens: Ints, rows: Ints, counts: Ints) -> Bools:
+        """Which of these rows of `tokens` [any, most tokens], each `counts` long, just ended."""
+        last = tokens[rows, counts - 1]
+        ended = np.isin(last, self._end_ids) | (last == NO_TOKEN)
+        if self._strings:
+            self._classify(last[~ended & ~self._is_classified[last]])
+            for index in np.flatnonzero(~ended & self._may_end_string[last]):
+                tail = tokens[rows[index], : counts[index]][-self._tail_tokens :]
+                ended[index] = self._find(self._decode(tail)) is not None and (
+                    self._find(self._decode(tokens[rows[index], : counts[index]])) is not None
+                )
+        return ended
+
+    def completion(self, tokens: Ints) -> Completion | None:
+        """None where the model gave logits that are not finite."""
+        if tokens[-1] == NO_TOKEN:
+            return None
+        has_end_token = tokens[-1] in self._end_ids
+        text = self._decode(tokens[:-1] if has_end_token else tokens)
+        stop = self._find(text)
+        reason = "stop" if has_end_token or stop is not None else "length"
+        return Completion(text[:stop], len(tokens), reason)
+
+    def _classify(self, new_tokens: Ints) -> None:
+        """Only a token with the last character of a stop string, or a part of one, can end it."""
+        endings = {_REPLACEMENT, *(string[-1] for string in self._strings)}
+        for token in np.unique(new_tokens):
+            # Twice over, because some tokenizers drop the space that a text starts with.
+            self._may_end_string[token] = not endings.isdisjoint(self._decode(token.repeat(2)))
+        self._is_classified[new_tokens] = True
+
+    def _find(self, text: str) -> int | None:
+        return min((text.index(string) for string in self._strings if string in text), default=None)
+
+    def _decode(self, tokens: Ints) -> str:
+        return str(self._tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
