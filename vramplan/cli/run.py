@@ -1,0 +1,242 @@
+"""`vramplan run`: a plan, or `generate` and `precompute` with all three steps in one."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from vramplan.cli import options
+from vramplan.core.errors import InputError
+from vramplan.core.files import read_text
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.plan import Plan
+from vramplan.core.settings.declare import BUILTIN
+from vramplan.core.units import format_mib
+
+if TYPE_CHECKING:
+    from vramplan.runner.pool import Pool
+    from vramplan.workflow.run import RunResult
+
+logger = logging.getLogger(__name__)
+
+_run_options = options.stack(
+    click.option("--no-probe", is_flag=True, help="Run on the prediction alone."),
+    click.option(
+        "--budget", metavar="TIME", help="For the probe: 90s, 5m. Default: 10% of the run's time."
+    ),
+    click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto."),
+    options.overwrite_option,
+    options.json_option,
+)
+_job_options = options.stack(
+    options.setting_flags("dtype", "adapter", "column", "num_workers"),
+    options.set_option,
+    options.trust_option,
+    options.devices_option,
+    options.memory_option,
+    options.margin_option,
+    _run_options,
+)
+_input_and_model = options.stack(
+    click.argument("data", metavar="INPUT", type=options.PATH),
+    click.option("--model", required=True, metavar="ID|FOLDER", help="A hub id or a folder."),
+)
+
+
+@click.command()
+@_input_and_model
+@click.option("--out", required=True, type=options.PATH, help="The JSONL file to write.")
+@click.option("--system-file", type=options.PATH, help="The system message, verbatim.")
+@options.setting_flags("rollout_n", "max_response_length", "temperature", "top_p", "seed")
+@click.option("--stop", multiple=True, metavar="TEXT", help="Ends a completion; may be repeated.")
+@_job_options
+def generate(system_file: Path | None, **given: Any) -> None:
+    """Generate completions for each row of INPUT (`-` is standard input).
+
+    Defaults: --n 4 --max-new-tokens 120 --temperature 1.0 --top-p 0.95 --seed 0. The same
+    command resumes a broken run.
+
+    \b
+    Example:
+      vramplan run generate questions.txt --model Qwen/Qwen2.5-7B-Instruct --n 4 --out out.jsonl
+    """
+    system = None if system_file is None else read_text(system_file.expanduser())
+    _plan_and_run("generate", system=system, **given)
+
+
+@click.command()
+@_input_and_model
+@click.option("--out", required=True, type=options.PATH, help="The folder to write.")
+@click.option("--eval", "eval_data", metavar="FILE", help="Pairs for eval.parquet.")
+@options.setting_flags("max_length")
+@_job_options
+def precompute(**given: Any) -> None:
+    """Compute DPO's reference log-probs for each pair of INPUT (`-` is standard input).
+
+    Give the --max-length that training will use (default 1024). The same command resumes a
+    broken run.
+
+    \b
+    Example:
+      vramplan run precompute pairs.jsonl --model Qwen/Qwen2.5-7B-Instruct --out reference
+    """
+    _plan_and_run("precompute", **given)
+
+
+class _Run(click.Command):
+    """Its first argument is a plan, unless it names one of the two jobs."""
+
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
+        if args and (job := {"generate": generate, "precompute": precompute}.get(args[0])):
+            return job.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
+
+
+@click.command("run", cls=_Run)
+@click.argument("plan_file", metavar="PLAN.yaml", type=options.PATH)
+@click.argument("trainer", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
+@click.option("--out", type=options.PATH, help="The output. Default: named after the input.")
+@_run_options
+def command(
+    plan_file: Path,
+    trainer: tuple[str, ...],
+    out: Path | None,
+    no_probe: bool,
+    budget: str | None,
+    ray: str | None,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Execute a plan; or plan, probe and run generation or precompute in one go.
+
+    A generate or precompute plan runs on its own data. Any other plan launches your COMMAND with
+    the plan's overrides appended. See also `vramplan run generate --help` and
+    `vramplan run precompute --help`.
+
+    \b
+    Examples:
+      vramplan run plan.yaml --out out.jsonl
+      vramplan run plan.yaml -- bash train.sh
+      vramplan run generate questions.txt --model Qwen/Qwen2.5-7B-Instruct --out out.jsonl
+      vramplan run precompute pairs.jsonl --model Qwen/Qwen2.5-7B-Instruct --out reference
+    """
+    from vramplan.workflow.run import run, run_command
+
+    plan = Plan.load(plan_file)
+    as_loaded = (plan.last_run, len(plan.trials))
+    if plan.job.kind not in BUILTIN and (out or ray or budget):
+        raise InputError("--out, --ray and --budget are for generate and precompute. Drop them.")
+    try:
+        if plan.job.kind in BUILTIN:
+            result = run(
+                plan,
+                out,
+                command=trainer,
+                overwrite=overwrite,
+                probe=not no_probe,
+                budget=budget,
+                ray=ray,
+            )
+        else:
+            result = run_command(plan, trainer, quiet_stdout=as_json)
+    finally:
+        if (plan.last_run, len(plan.trials)) != as_loaded:
+            _save(plan, plan_file)
+    _finish(result, plan.tuned_job, as_json)
+
+
+def _plan_and_run(
+    kind: str,
+    *,
+    data: Path,
+    model: str,
+    out: Path,
+    assignments: tuple[str, ...],
+    devices: str | None,
+    memory: str | None,
+    margin: str | None,
+    no_probe: bool,
+    budget: str | None,
+    ray: str | None,
+    overwrite: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    from vramplan.workflow.run import Probing, plan_and_run
+
+    job = options.apply_settings(Job(kind, model), assignments, **flags)
+    result = plan_and_run(
+        job,
+        data,
+        out,
+        lambda: _start_pool(devices, options.size_mib(memory), margin, ray),
+        overwrite=overwrite,
+        probing=Probing(not no_probe, budget),
+    )
+    _finish(result, job, as_json)
+
+
+def _start_pool(
+    devices: str | None, memory_mib: int | None, margin: str | None, ray: str | None
+) -> tuple[Pool, Hardware]:
+    from vramplan.devices import local_hardware
+    from vramplan.runner.local import LocalPool
+
+    if ray is None:
+        hardware = options.with_margin(local_hardware(devices, memory_mib), margin)
+        return LocalPool(hardware), hardware
+    if devices is not None and not devices.strip().lower().startswith("cpu"):
+        raise InputError("--ray uses every GPU of the cluster. Drop --devices, or give cpu:N.")
+
+    from vramplan.runner.cluster import join_cluster
+
+    cpu_workers = None if devices is None else local_hardware(devices).gpu_count
+    pool, node = join_cluster(ray, cpu_workers, memory_mib)
+    return pool, options.with_margin(node, margin)
+
+
+def _save(plan: Plan, plan_file: Path) -> None:
+    try:
+        plan.save(plan_file)
+    except InputError as error:
+        logger.warning("The run is not recorded in the plan. %s", error)
+
+
+def _finish(result: RunResult, job: Job, as_json: bool) -> None:
+    """A launched command owns stdout, so its summary goes to stderr."""
+    from vramplan.cli.render import print_json
+
+    lines = [_summary(result)]
+    if job.kind == "precompute" and result.out and result.failed != result.rows:
+        from vramplan.handoff import training_hint
+
+        lines.append(training_hint(result.out, job))
+    click.echo("\n\n".join(lines), err=as_json or result.out is None)
+    if as_json:
+        fields = dataclasses.asdict(result).items()
+        print_json(
+            {name: value for name, value in fields if value is not None or name == "peak_mib"}
+        )
+    click.get_current_context().exit(result.exit_status)
+
+
+def _summary(result: RunResult) -> str:
+    predicted = format_mib(result.predicted_peak_mib)
+    peak = (
+        f"; peak {format_mib(result.peak_mib)} (predicted {predicted})" if result.peak_mib else ""
+    )
+    if result.out is None:
+        return f"The command ended with status {result.exit_status} after {result.seconds:,.0f} s{peak}."
+    failed = f" ({result.failed:,} with an `error`)" if result.failed else ""
+    return f"Wrote {result.rows:,} rows{failed} to {result.out} in {result.seconds:,.1f} s{peak}."

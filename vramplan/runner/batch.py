@@ -1,0 +1,121 @@
+"""One run of a built-in job: from its input, through workers and the journal, to its output."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from vramplan.core.errors import InputError, RunError
+from vramplan.core.job import Job
+from vramplan.core.work import Completions, Request, RowError
+from vramplan.inputs import Row, check_columns, encode_rows, open_table
+from vramplan.runner.dispatch import Dispatcher, Tally
+from vramplan.runner.identity import run_identity
+from vramplan.runner.journal import Journal
+from vramplan.runner.outputs import output_for
+from vramplan.runner.pool import Pool
+from vramplan.runner.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+SHOWN_ERRORS = 3
+# A tokenising process takes two seconds to start, and keeps up with several GPUs.
+_ROWS_FOR_EACH_TOKENISER = 10_000
+_WORKERS_FOR_EACH_TOKENISER = 2
+
+
+class Batch:
+    """Making one checks the input and takes the output's lock, before anything slow happens.
+
+    Rows are numbered through the input and then through the eval set.
+    """
+
+    def __init__(self, job: Job, data: Path, out: Path, *, overwrite: bool) -> None:
+        paths = {"input": data, "eval input": job.settings.eval_data}
+        column = job.settings.column
+        self._named = {name: open_table(path, column) for name, path in paths.items() if path}
+        self.tables = list(self._named.values())
+        for table in self.tables:
+            check_columns(job, table)
+        self._overwrite = overwrite
+        self.output = output_for(job, out)
+        self.output.check(self.tables, overwrite)
+        self._journal = Journal(self.output.journal_path)
+
+    def __enter__(self) -> "Batch":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._journal.__exit__(*details)
+
+    @property
+    def rows(self) -> int:
+        return sum(table.count() for table in self.tables)
+
+    def resume(self, job: Job) -> int:
+        """Take over what an earlier invocation finished, and return the number of rows left."""
+        self._journal.begin(run_identity(job, self._named), self.rows, overwrite=self._overwrite)
+        if done := self._journal.resumed_rows:
+            logger.info("Resuming: %s of %s rows are done.", f"{done:,}", f"{self.rows:,}")
+        return self.rows - done
+
+    def compute(self, pool: Pool, tally: Tally) -> None:
+        dispatcher = Dispatcher(pool, tally, self._journal.append)
+        try:
+            with Progress(tally, self.rows, pool) as progress:
+                dispatcher.run(self._requests(tally, len(pool.device_names)), progress.tick)
+        except KeyboardInterrupt:
+            logger.info(
+                "Finished rows are kept in %s; the same command resumes.", self._journal.path
+            )
+            raise
+
+    def write(self, job: Job) -> tuple[int, int]:
+        """Write the output. Returns its failed rows and its generated tokens."""
+        self._refuse_changed_input(job)
+        try:
+            self.output.write(job, self.tables, self._journal)
+        except InputError as error:
+            raise RunError(f"{error} Every row is kept: mend that, then run it again.") from error
+        self._journal.discard()
+        failed = generated_tokens = 0
+        for result in self._journal.results(range(self.rows)):
+            if isinstance(result, Completions):
+                generated_tokens += sum(result.token_counts)
+            elif isinstance(result, RowError):
+                failed += 1
+                if failed <= SHOWN_ERRORS:
+                    logger.warning("%s failed: %s", self._place(result.row), result.message)
+        return failed, generated_tokens
+
+    def _requests(self, tally: Tally, devices: int) -> Iterator[Request | RowError]:
+        tokenisers = tally.job.settings.num_workers
+        if tokenisers is None and tally.rows_left >= _ROWS_FOR_EACH_TOKENISER:
+            by_size = tally.rows_left // _ROWS_FOR_EACH_TOKENISER
+            tokenisers = max(1, min(by_size, devices // _WORKERS_FOR_EACH_TOKENISER))
+        return (request for _, request in encode_rows(tally.job, self._rows_to_do(), tokenisers))
+
+    def _rows_to_do(self) -> Iterator[Row]:
+        first_row = 0
+        for table in self.tables:
+            for number, row in enumerate(islice(table, table.count()), first_row):
+                if not self._journal.has(number):
+                    yield dataclasses.replace(row, index=number) if first_row else row
+            first_row += table.count()
+
+    def _place(self, row: int) -> str:
+        for table in self.tables:
+            if row < table.count():
+                break
+            row -= table.count()
+        return f"Row {row + 1:,} of {table.name}"
+
+    def _refuse_changed_input(self, job: Job) -> None:
+        """The output takes its fields from a second reading, which must find the same rows."""
+        for table in self.tables:
+            if open_table(table.path, job.settings.column).digest() != table.digest():
+                raise RunError(
+                    f"{table.name} changed during the run, so results may not match its rows. "
+                    "Run it again with --overwrite."
+                )

@@ -1,0 +1,152 @@
+"""Keeping every worker fed, and the run alive when one of them dies."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from vramplan.core.errors import DoesNotFitError, RunError, VramplanError
+from vramplan.core.job import Job
+from vramplan.core.work import Request, Result, RowError
+from vramplan.predictor.terms.builtin_layout import smaller
+from vramplan.runner.backlog import DEATHS_BEFORE_ISOLATION, Backlog
+from vramplan.runner.pool import Death, Pool, Report
+
+logger = logging.getLogger(__name__)
+
+WAIT_SECONDS = 0.05
+MAX_FAILED_LOADS = 3
+# Enough for a few poison rows side by side. Past it, the rows are not what is wrong.
+MAX_DEATHS_WITHOUT_RESULT = DEATHS_BEFORE_ISOLATION + 4
+
+
+@dataclass
+class Tally:
+    """What this invocation has done so far."""
+
+    job: Job
+    """The settings in force: smaller than the planned ones after running out of memory."""
+    rows_left: int
+    model_tokens: int = 0
+    generated_tokens: int = 0
+    is_loading: bool = True
+    out_of_memory: list[Job] = field(default_factory=list)
+
+
+@dataclass
+class _Worker:
+    job: Job
+    held: dict[int, Request] = field(default_factory=dict)
+    wants: int = 0
+    is_loading: bool = True
+    is_busy: bool = True
+    failed_loads: int = 0
+    deaths_without_result: int = 0
+
+
+class Dispatcher:
+    """`record` gets each row's result exactly once, in the order of finishing."""
+
+    def __init__(
+        self, pool: Pool, tally: Tally, record: Callable[[Sequence[Result]], None]
+    ) -> None:
+        self._pool = pool
+        self._tally = tally
+        self._record = record
+        self._said: set[str] = set()
+        count = pool.arrange(tally.job.settings.devices_per_replica)
+        self._workers = {index: _Worker(tally.job) for index in range(count)}
+
+    def run(self, source: Iterator[Request | RowError], show_progress: Callable[[], None]) -> None:
+        for index, worker in self._workers.items():
+            self._pool.load(index, worker.job)
+        self._backlog = Backlog(source, lambda error: self._finish([error]))
+        try:
+            while self._tally.rows_left and not self._has_run_dry():
+                for index, event in self._pool.wait(WAIT_SECONDS):
+                    if isinstance(event, Report):
+                        self._on_report(self._workers[index], event)
+                    else:
+                        self._on_death(index, event)
+                self._feed()
+                show_progress()
+        finally:
+            self._backlog.close()
+
+    def _has_run_dry(self) -> bool:
+        """With rows still left, only where the input shrank during the run."""
+        return self._backlog.is_exhausted and not any(w.held for w in self._workers.values())
+
+    def _feed(self) -> None:
+        """No worker holds more than its share of what is left, so a few rows spread too."""
+        share = math.ceil(self._tally.rows_left / len(self._workers))
+        for index, worker in self._workers.items():
+            if worker.is_busy:
+                continue
+            requests = self._backlog.take(min(worker.wants, share - len(worker.held)), worker.held)
+            worker.held.update((request.row, request) for request in requests)
+            if worker.held:
+                worker.is_busy = True
+                self._pool.advance(index, requests)
+
+    def _finish(self, results: Sequence[Result]) -> None:
+        self._record(results)
+        self._tally.rows_left -= len(results)
+
+    def _on_report(self, worker: _Worker, report: Report) -> None:
+        worker.wants, worker.failed_loads = report.wants, 0
+        worker.is_busy = worker.is_loading = self._tally.is_loading = False
+        self._tally.model_tokens += report.model_tokens
+        self._tally.generated_tokens += report.generated_tokens
+        if report.has_shrunk:
+            self._shrink(worker.job)
+        for note in report.notes:
+            if note not in self._said:
+                self._said.add(note)
+                logger.warning("%s", note)
+        if report.results:
+            self._finish(report.results)
+            for result in report.results:
+                del worker.held[result.row]
+            for other in self._workers.values():
+                other.deaths_without_result = 0
+
+    def _on_death(self, index: int, death: Death) -> None:
+        if death.error:
+            raise death.error
+        worker = self._workers[index]
+        has_shrunk = death.out_of_memory and self._shrink(worker.job)
+        worker.failed_loads += worker.is_loading
+        worker.deaths_without_result += not has_shrunk
+        if worker.deaths_without_result > MAX_DEATHS_WITHOUT_RESULT:
+            raise _give_up("Workers keep stopping before any row is done", death)
+        suspected_of = None if has_shrunk else death.cause
+        self._backlog.give_back(worker.held.values(), suspected_of=suspected_of)
+        if worker.failed_loads >= MAX_FAILED_LOADS:
+            self._retire(index, death)
+            return
+        how = " with a smaller batch" if has_shrunk else ""
+        logger.warning("Worker %d stopped (%s); restarting it%s.", index, death.cause, how)
+        worker.job, worker.held = self._tally.job, {}
+        worker.is_busy = worker.is_loading = True
+        self._pool.load(index, worker.job)
+
+    def _shrink(self, failed: Job) -> bool:
+        """Whether there are settings smaller than those that failed."""
+        if failed not in self._tally.out_of_memory:
+            self._tally.out_of_memory.append(failed)
+            self._tally.job = smaller(failed) or failed
+        return self._tally.job != failed
+
+    def _retire(self, index: int, death: Death) -> None:
+        del self._workers[index]
+        if not self._workers:
+            raise _give_up("No worker could load the model", death)
+        logger.warning("Worker %d cannot start (%s); the others go on.", index, death.cause)
+
+
+def _give_up(what: str, death: Death) -> VramplanError:
+    if death.out_of_memory:
+        way_out = "Allow more --memory, or use a smaller model or --dtype."
+        return DoesNotFitError(f"{what}: {death.cause}. {way_out}")
+    return RunError(f"{what}: {death.cause}")

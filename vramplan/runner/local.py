@@ -1,0 +1,135 @@
+"""Workers on this machine: a supervised process for each device, or group of devices."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from multiprocessing import connection
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.units import format_mib
+from vramplan.core.work import Request
+from vramplan.devices import Monitor, worker_env
+from vramplan.devices.process import Supervised
+from vramplan.runner.pool import Death, Event, Report
+
+# A fresh interpreter with the parent's import path. A `multiprocessing` child would import the
+# caller's main script again, which a notebook or an unguarded script cannot allow.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; from vramplan.runner.worker import serve; serve()"
+)
+_EXIT_SECONDS = 2.0
+_LOG_TAIL_BYTES = 500
+
+
+class _Process:
+    def __init__(self, env: dict[str, str]) -> None:
+        self.socket, far_end = connection.Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with far_end:
+            descriptor = far_end.fileno()
+            self.tree = Supervised(
+                [sys.executable, "-c", _PROGRAM, str(descriptor), *map(os.path.abspath, sys.path)],
+                env=env,
+                pass_fds=[descriptor],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+
+    def call(self, *message: object) -> None:
+        with suppress(ConnectionError):  # The closed socket reports the death.
+            self.socket.send(message)
+
+    def cause_of_death(self) -> str:
+        status = self.tree.wait(_EXIT_SECONDS)
+        if status is not None and status < 0:
+            return f"ended by signal {-status} ({signal.strsignal(-status)})"
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([f"exit status {status}", *last_lines])
+
+    def stop(self) -> None:
+        self.tree.stop(grace_seconds=0)  # A worker holds nothing worth a tidy exit.
+        self.socket.close()
+        self._log.close()
+
+
+class LocalPool:
+    """Make it early: its processes start at once, and take seconds to import torch."""
+
+    def __init__(self, hardware: Hardware, devices_per_replica: int = 1) -> None:
+        self._hardware = hardware
+        self._processes: dict[int, _Process] = {}
+        self._groups: list[range] = []
+        self._watching = ExitStack()
+        self._start_groups(devices_per_replica)
+        self.device_names = [
+            f"cpu:{index}" if hardware.is_cpu else name
+            for index, name in enumerate(hardware.devices)
+        ]
+
+    def arrange(self, devices_per_replica: int) -> int:
+        self._start_groups(devices_per_replica)
+        self.memory = self._watching.enter_context(Monitor(self._hardware))
+        return len(self._groups)
+
+    def load(self, worker: int, job: Job) -> None:
+        group = self._groups[worker]
+        if worker not in self._processes:
+            self._start(worker)
+        self.memory.watch(group[0], self._processes[worker].tree.pid)
+        devices = ["cpu"] if self._hardware.is_cpu else [f"cuda:{i}" for i in range(len(group))]
+        self._processes[worker].call("load", job, devices, self._hardware.memory_mib)
+
+    def advance(self, worker: int, requests: list[Request]) -> None:
+        self._processes[worker].call("advance", requests)
+
+    def wait(self, timeout_seconds: float) -> list[tuple[int, Event]]:
+        sockets = {worker: process.socket for worker, process in self._processes.items()}
+        ready = connection.wait(list(sockets.values()), timeout_seconds)
+        return [(worker, self._receive(worker)) for worker in sockets if sockets[worker] in ready]
+
+    def close(self) -> None:
+        try:
+            self._watching.close()  # Its last sample needs the workers alive.
+        finally:
+            self._stop_all()
+
+    def _start_groups(self, devices_per_replica: int) -> None:
+        last_start = len(self._hardware.devices) - devices_per_replica
+        starts = range(0, last_start + 1, devices_per_replica)
+        groups = [range(start, start + devices_per_replica) for start in starts]
+        if groups != self._groups:
+            self._stop_all()
+            self._groups = groups
+            for worker in range(len(groups)):
+                self._start(worker)
+
+    def _start(self, worker: int) -> None:
+        self._processes[worker] = _Process(worker_env(self._hardware, self._groups[worker]))
+
+    def _stop_all(self) -> None:
+        while self._processes:
+            self._processes.popitem()[1].stop()
+
+    def _receive(self, worker: int) -> Event:
+        try:
+            event: Event = self._processes[worker].socket.recv()
+        except (EOFError, OSError):
+            event = self._death(worker)
+        if isinstance(event, Report):
+            for index, peak_mib in zip(self._groups[worker], event.gpu_peaks_mib, strict=False):
+                self.memory.report(index, peak_mib)
+        else:
+            self._processes.pop(worker).stop()
+        return event
+
+    def _death(self, worker: int) -> Death:
+        if self.memory.exceeded(self._groups[worker][0]):
+            cap = format_mib(self._hardware.capacity_mib)
+            return Death(f"it passed the memory cap of {cap}", out_of_memory=True)
+        return Death(self._processes[worker].cause_of_death())

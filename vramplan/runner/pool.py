@@ -1,0 +1,75 @@
+"""What the dispatcher needs from a set of workers, on this machine or on a cluster."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from vramplan.core.errors import VramplanError
+from vramplan.core.job import Job
+from vramplan.core.plan import Timeline
+from vramplan.core.work import Request, Result
+
+
+@dataclass
+class Report:
+    """A worker's answer to one call. Token counts are for that call alone."""
+
+    wants: int
+    """Rows that it would take now."""
+    results: list[Result] = field(default_factory=list)
+    model_tokens: int = 0
+    generated_tokens: int = 0
+    notes: list[str] = field(default_factory=list)
+    has_shrunk: bool = False
+    """The engine ran out of memory, and went on with smaller settings than it was given."""
+    gpu_peaks_mib: list[float] = field(default_factory=list)
+    """By torch's own counters, for each of the worker's GPUs."""
+
+
+@dataclass
+class Death:
+    """The worker is gone, with whatever rows it held."""
+
+    cause: str
+    out_of_memory: bool = False
+    error: VramplanError | None = None
+    """A fault of the job itself, which another worker would meet too."""
+
+
+Event = Report | Death
+
+
+class Memory(Protocol):
+    """Lists have an item for each device."""
+
+    @property
+    def current_mib(self) -> list[float]: ...
+
+    @property
+    def peaks_mib(self) -> list[float]: ...
+
+    @property
+    def timeline(self) -> Timeline: ...
+
+
+class Pool(Protocol):
+    """Workers numbered from 0. Each takes one call at a time and answers it with one event."""
+
+    @property
+    def device_names(self) -> list[str]: ...
+
+    @property
+    def memory(self) -> Memory: ...
+
+    def arrange(self, devices_per_replica: int) -> int:
+        """Share the devices out, begin to watch them, and return the number of workers."""
+
+    def load(self, worker: int, job: Job) -> None:
+        """Load the model, in a new process if the last one died."""
+
+    def advance(self, worker: int, requests: list[Request]) -> None:
+        """Add rows, and compute for a moment."""
+
+    def wait(self, timeout_seconds: float) -> list[tuple[int, Event]]: ...
+
+    def close(self) -> None:
+        """End every worker. It may be called again."""

@@ -1,0 +1,213 @@
+"""The third step: running a plan, or planning and running in one go."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from vramplan import planner, prober
+from vramplan.core.errors import DoesNotFitError, InputError
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.plan import Plan
+from vramplan.core.settings.declare import BUILTIN
+from vramplan.core.units import format_mib, parse_seconds
+from vramplan.runner.batch import Batch
+from vramplan.runner.dispatch import Tally
+from vramplan.runner.local import LocalPool
+from vramplan.runner.pool import Pool
+from vramplan.runner.records import record_run
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_ENDINGS = {"generate": ".generated.jsonl", "precompute": ".precomputed"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """What `vramplan.run` returns. A field that does not apply to the job is None."""
+
+    exit_status: int
+    """The command's own; for a built-in job, 1 if some rows failed."""
+    seconds: float
+    peak_mib: float | None
+    predicted_peak_mib: float
+    out: Path | None = None
+    rows: int | None = None
+    """In the output, the failed ones and those of an earlier invocation included."""
+    failed: int | None = None
+    resumed_rows: int | None = None
+    model_tokens: int | None = None
+    """Passed through the model by this invocation."""
+    generated_tokens: int | None = None
+    """In the output."""
+
+
+@dataclass(frozen=True)
+class Probing:
+    """Whether to confirm a plan before running it, and for how long at most."""
+
+    wanted: bool = True
+    budget: str | float | None = None
+
+    def __post_init__(self) -> None:
+        if self.budget is not None:
+            parse_seconds(self.budget)
+
+
+def run(
+    plan: Plan,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    command: Sequence[str] | None = None,
+    overwrite: bool = False,
+    probe: bool = True,
+    budget: str | float | None = None,
+    ray: str | None = None,
+) -> RunResult:
+    """Execute the plan, and record the run in it and in the user's measurements.
+
+    A `generate` or `precompute` plan runs on its data and writes `out` (by default named after
+    the input, in the current folder); the same call resumes a broken run. Unless it is confirmed
+    here, it is probed first, within `budget`. `ray` is the address of a cluster to run on.
+    Any other plan needs the trainer's `command`, which gets the plan's overrides.
+    """
+    if plan.job.kind not in BUILTIN:
+        return run_command(plan, command or ())
+    if command:
+        raise InputError(f"A {plan.job.kind} plan runs by itself and takes no command. Drop it.")
+    if plan.data is None:
+        raise InputError(
+            "The plan has no input. Make it again with `vramplan suggest --data FILE`."
+        )
+    started, probing = time.monotonic(), Probing(probe, budget)
+    if out is None:
+        out = plan.data.name.partition(".")[0] + _DEFAULT_ENDINGS[plan.job.kind]
+    with Batch(plan.tuned_job, plan.data, Path(out), overwrite=overwrite) as batch:
+        pool, hardware = _pool_for(plan, ray)
+        with closing(pool):
+            if hardware.card.name != plan.hardware.card.name:
+                _plan_again(plan, hardware)
+            return _execute(plan, hardware, batch, pool, probing, started)
+
+
+def run_command(plan: Plan, command: Sequence[str], *, quiet_stdout: bool = False) -> RunResult:
+    """Launch the user's own trainer or server. `quiet_stdout` sends its stdout to stderr."""
+    if not command:
+        raise InputError(
+            f"A {plan.job.kind} plan runs through your own command: "
+            "`vramplan run PLAN.yaml -- bash train.sh`."
+        )
+    launched = prober.launch(plan, command, quiet_stdout=quiet_stdout)
+    return RunResult(
+        exit_status=launched.exit_status,
+        seconds=round(launched.seconds, 2),
+        peak_mib=launched.peak_mib,
+        predicted_peak_mib=launched.predicted_peak_mib,
+    )
+
+
+def plan_and_run(
+    job: Job,
+    data: Path,
+    out: Path,
+    start_pool: Callable[[], tuple[Pool, Hardware]],
+    *,
+    overwrite: bool = False,
+    probing: Probing,
+) -> RunResult:
+    """All three steps. The workers start first, so that they import while this process plans."""
+    started = time.monotonic()
+    with Batch(job, data, out, overwrite=overwrite) as batch:
+        pool, hardware = start_pool()
+        with closing(pool):
+            plan = planner.suggest(job, hardware, data=batch.tables[0].path)
+            return _execute(plan, hardware, batch, pool, probing, started)
+
+
+def _pool_for(plan: Plan, ray: str | None) -> tuple[Pool, Hardware]:
+    if ray is None:
+        hardware = prober.hardware_here(plan)
+        return LocalPool(hardware, plan.tuned_job.settings.devices_per_replica), hardware
+
+    from vramplan.runner.cluster import join_cluster
+
+    planned = plan.hardware
+    pool, node = join_cluster(
+        ray, planned.gpu_count if planned.is_cpu else None, planned.memory_mib
+    )
+    return pool, node.replace(margin_mib=planned.to_spec().margin_mib)
+
+
+def _plan_again(plan: Plan, hardware: Hardware) -> None:
+    logger.warning("The plan was made for %s; planning again for %s.", plan.hardware, hardware)
+    fresh = planner.suggest(plan.base_job, hardware)
+    plan.hardware, plan.candidates, plan.ways_out = hardware, fresh.candidates, fresh.ways_out
+    plan.confirmed = None
+
+
+def _execute(
+    plan: Plan, hardware: Hardware, batch: Batch, pool: Pool, probing: Probing, started: float
+) -> RunResult:
+    _refuse_what_cannot_fit(plan)
+    rows_left = batch.resume(_job_to_run(plan, hardware))
+    if rows_left and probing.wanted:
+        if hardware.devices:
+            prober.probe_before_run(plan, rows_left, probing.budget)
+        elif plan.confirmed is None:
+            logger.info(
+                "No probe on a cluster: `vramplan probe` on one of its nodes confirms a plan."
+            )
+    job = _job_to_run(plan, hardware)
+    tally = Tally(job, rows_left)
+    if rows_left:
+        logger.info("%s", _describe(plan, hardware))
+        batch.compute(pool, tally)
+    pool.close()  # The devices are free while the output is written.
+    failed, generated_tokens = batch.write(job)
+    seconds = round(time.monotonic() - started, 2)
+    peak_mib = round(max(pool.memory.peaks_mib), 1) if rows_left else None
+    if rows_left:
+        record_run(plan, hardware, tally, pool.memory, seconds, rows=batch.rows, failed=failed)
+    return RunResult(
+        exit_status=int(failed > 0),
+        seconds=seconds,
+        peak_mib=peak_mib,
+        predicted_peak_mib=plan.best.prediction.peak_mib,
+        out=batch.output.path,
+        rows=batch.rows,
+        failed=failed,
+        resumed_rows=batch.rows - rows_left,
+        model_tokens=tally.model_tokens,
+        generated_tokens=generated_tokens if job.kind == "generate" else None,
+    )
+
+
+def _job_to_run(plan: Plan, hardware: Hardware) -> Job:
+    """With the precision spelled out, since the journal and the output must record it."""
+    job = plan.tuned_job
+    if job.settings.dtype != "auto":
+        return job
+    half = "bfloat16" if hardware.card.bf16 else "float16"
+    return job.replace(dtype="float32" if hardware.is_cpu else half)
+
+
+def _refuse_what_cannot_fit(plan: Plan) -> None:
+    """A close call runs: workers that run out of memory shrink their batch."""
+    prediction = plan.best.prediction
+    if prediction.label == "memory_failure" and plan.confirmed is None:
+        need = f"about {format_mib(prediction.peak_mib)} for {prediction.limiting_stage}"
+        ways_out = " ".join(plan.ways_out)
+        raise DoesNotFitError(
+            f"{plan.job.model} does not fit {plan.hardware}: it needs {need}. {ways_out}".strip()
+        )
+
+
+def _describe(plan: Plan, hardware: Hardware) -> str:
+    where = str(hardware) if hardware.devices else f"each node's {hardware}"
+    settings = ", ".join(f"{name}={plan.settings[name]}" for name in plan.best.tuned)
+    peak = format_mib(plan.best.prediction.peak_mib)
+    return f"Running on {where}{f' ({settings})' if settings else ''}; predicted peak {peak}."
