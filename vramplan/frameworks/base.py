@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from vramplan.core.hardware import Hardware
-    from vramplan.core.job import Job
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +31,12 @@ class Reading:
     host_memory_mib: int | None = None
     unresolved: dict[str, str] = field(default_factory=dict)
     """A setting's name, "model" or "gpu_count", and why its value is not known."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """A setting that the framework demands and the file lacks, and the problem to report."""
+    late_defaults: Callable[[Job, Hardware], dict[str, Any]] | None = None
+    """The framework's defaults that depend on the model or the card."""
+    repairs: dict[str, Any] = field(default_factory=dict)
+    """By the framework's keys: what to write into the file to end its `problems`."""
     problems: list[str] = field(default_factory=list)
     """Broken rules that only the file shows, such as a required key left out."""
     unmodelled: list[str] = field(default_factory=list)
@@ -58,6 +63,3 @@ class Framework(Protocol):
 
     def trial_doubt(self, job: Job, log: Path, scratch: Path) -> str | None:
         """Why the log does not prove that the overrides took effect and steps ran, if so."""
-
-    def read(self, path: Path, env: Mapping[str, str]) -> Reading:
-        """Read a user's file without running it; raise CannotJudgeError if it is not modelled."""

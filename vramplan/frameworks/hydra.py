@@ -6,9 +6,7 @@ from typing import Any
 
 _BARE = re.compile(r"[A-Za-z0-9_/.@+-]+")
 _INTEGER = re.compile(r"[+-]?(0|[1-9](_?[0-9])*)")
-_FLOAT = re.compile(
-    r"[+-]?((\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?|inf|nan)", re.IGNORECASE | re.ASCII
-)
+_FLOAT = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?|inf|nan)", re.IGNORECASE | re.ASCII)
 _WORDS = {"true": True, "false": False, "null": None}
 _OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w.@/-]*)(?:=(.*))?", re.DOTALL)
 
@@ -26,9 +24,9 @@ def _spell(value: Any) -> str:
     if isinstance(value, bool | int | float):
         return str(value)
     text = str(value)
-    if _BARE.fullmatch(text) and not _FLOAT.fullmatch(text.replace("_", "")):
-        if text.lower() not in _WORDS:
-            return text
+    reads_as_another_type = text.lower() in _WORDS or _FLOAT.fullmatch(text.replace("_", ""))
+    if _BARE.fullmatch(text) and not reads_as_another_type:
+        return text
     # Two layers, each of which doubles only the backslashes that precede what it escapes:
     # OmegaConf's interpolations, then Hydra's quotes.
     text = re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)

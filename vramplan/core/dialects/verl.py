@@ -43,6 +43,8 @@ _KEYS = {
     "layered_summon": f"{_ROLLOUT}.layered_summon",
     "update_weights_bucket_mib": f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
     "ref_logprob_micro_batch": f"{_REF}.log_prob_micro_batch_size_per_gpu",
+    "adv_estimator": "algorithm.adv_estimator",
+    "use_kl_in_reward": "algorithm.use_kl_in_reward",
     "total_training_steps": "trainer.total_training_steps",
 }
 _CRITIC_KEYS = {

@@ -1,0 +1,79 @@
+"""Whether arguments appended to a command reach the trainer that it starts."""
+
+import os
+import shlex
+from collections.abc import Sequence
+
+from vramplan.core.errors import InputError
+from vramplan.frameworks.hydra import split_override
+from vramplan.frameworks.launches import Launch, find_launches, written_words
+from vramplan.frameworks.shell.syntax import Source
+from vramplan.frameworks.shell.trace import Call, Trace, trace
+from vramplan.frameworks.shell.unknowns import without_marks
+
+# Several, so that a script which takes its own `$1` and shifts is seen to swallow one.
+_APPENDED = ("vramplan.first=1", "vramplan.last=1")
+
+
+def trace_command(command: Sequence[str]) -> Trace:
+    """Follows a command in this process's environment, in which it would really run."""
+    return trace(Source(shlex.join(command), "the command"), os.environ)
+
+
+def refusal(command: Sequence[str]) -> str | None:
+    """Why appended overrides would be lost, with the line to change.
+
+    None also for a script that cannot be followed: the trial's log must then prove it.
+    """
+    try:
+        calls = trace_command([*command, *_APPENDED]).calls
+    except InputError:
+        return None
+    launches = find_launches(calls)
+    trainers = [launch for launch in launches if launch.framework != "vllm"] or launches
+    for launch in trainers:
+        if not _forwards(launch.call):
+            return _lost(launch.call)
+        if _is_overruled(launch):
+            return (
+                f'{launch.span} passes "$@" before settings of its own, and the last of a key '
+                f'wins. Move "$@" to the end:\n{_appended_line(launch.call)}'
+            )
+    if trainers or any(_forwards(call) for call in calls):
+        return None
+    programs = [call for call in calls if _runs_python(call)]
+    return _lost(programs[-1]) if programs else None
+
+
+def _forwards(call: Call) -> bool:
+    text = " ".join(argument.text for argument in call.arguments)
+    return all(appended in text for appended in _APPENDED)
+
+
+def _runs_python(call: Call) -> bool:
+    names = {argument.text.rpartition("/")[2] for argument in call.arguments}
+    return any(name.startswith(("python", "torchrun", "accelerate", "deepspeed")) for name in names)
+
+
+def _is_overruled(launch: Launch) -> bool:
+    texts = [without_marks(argument.text) for argument in launch.arguments]
+    last = max((at for at, text in enumerate(texts) if _APPENDED[-1] in text), default=len(texts))
+    return any(split_override(text) or text.startswith("--") for text in texts[last + 1 :])
+
+
+def _lost(call: Call) -> str:
+    """Blames the outermost function or script call that drops the arguments."""
+    while call.caller and not _forwards(call.caller) and call.caller.command.span.source.path:
+        call = call.caller
+    return (
+        f'{call.command.span} starts the trainer without passing on "$@". The overrides would be '
+        f"lost, and the real job would start as it is written. Change one line:\n"
+        f"{_appended_line(call)}"
+    )
+
+
+def _appended_line(call: Call) -> str:
+    last = written_words(call)[-1].span
+    before = last.source.text[: last.end].rpartition("\n")[2]
+    after = last.source.text[last.end :].partition("\n")[0]
+    return f'- {before}{after}\n+ {before} "$@"{after}'

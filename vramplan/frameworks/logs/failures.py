@@ -1,0 +1,121 @@
+"""The wordings of failures, and the frames of a traceback that tell its stage."""
+
+import re
+from dataclasses import dataclass
+
+NUMBER = r"\d{1,9}(?:\.\d{1,30})?"
+
+
+@dataclass(frozen=True)
+class Wording:
+    kind: str
+    phrase: bytes
+    """Every match holds it, so that a block without it is skipped unread."""
+    pattern: re.Pattern[str]
+
+
+def _wording(kind: str, phrase: str, pattern: str | None = None) -> Wording:
+    return Wording(kind, phrase.encode(), re.compile(pattern or re.escape(phrase)))
+
+
+MEMORY_FAILURES = (
+    _wording(
+        "startup_refusal",
+        "on startup is less than",
+        rf"Free memory on device (?:\S+ )?\((?P<free>{NUMBER})/(?P<total>{NUMBER}) GiB\) on startup is "
+        rf"less than desired GPU memory utilization \((?P<asked>{NUMBER}), (?P<need>{NUMBER}) GiB\)",
+    ),
+    _wording("empty_kv_pool", "No available memory for the cache blocks"),
+    _wording(
+        "context_too_long",
+        "seq len (",
+        rf"max seq len \((?P<length>\d+)\)(?:, \((?P<need>{NUMBER}) GiB KV cache is needed.{{0,80}}?"
+        rf"KV cache memory \((?P<free>{NUMBER}) GiB\)| is larger than the maximum number of tokens)",
+    ),
+    _wording("warmup_oom", "of memory", r"out of memory occurred when warming up"),
+    _wording("wakeup_oom", "of memory", r"(?:CUDA|HIP) Error: out of memory at \S*cumem_allocator"),
+    _wording(
+        "device_oom",
+        "of memory",
+        rf"(?:CUDA|HIP) out of memory\. Tried to allocate (?P<size>{NUMBER} [KMG]iB)"
+        r"|(?:Error|error|failure(?: 2)?):? '?(?:CUDA |HIP |Triton Error \[CUDA\]: )?"
+        r"(?:error: )?out of memory|\[CUDA\]: out of memory",
+    ),
+    _wording("device_oom", "_STATUS_ALLOC_FAILED"),
+    _wording("host_oom", "low on memory", r"killed due to the node running low on memory"),
+    _wording("host_oom", "memory pressure (OOM)"),
+    _wording("host_oom", "kill event", r"Detected \d+ oom[-_]kill event"),
+    _wording("host_oom", "of memory", r"[Oo]ut of memory: Kill(?:ed)? process"),
+    _wording("host_oom", "Out Of Memory", r"task \d+: Out Of Memory"),
+    _wording("host_oom", "OOMKilled", r"OOMKilled(?!\W{1,3}false)"),
+    _wording(
+        "host_allocation",
+        "allocate memory",
+        r"DefaultCPUAllocator: can't allocate memory|(?:Error|Errno 12\]).{0,200}Cannot allocate memory",
+    ),
+    _wording("host_allocation", "CPUAllocator: not enough memory"),
+    _wording("host_allocation", "MemoryError", r"(?:^|[\s._])(?:Array)?MemoryError(?::|$)"),
+    _wording("host_allocation", "std::bad_alloc"),
+)
+"""Where one error is raised from another, the earlier entry here is the better account."""
+
+OTHER_FAILURES = (
+    _wording(
+        "length_above_model", "max_model_len (", r"User-specified max_model_len \(\d+\) is greater"
+    ),
+    _wording("neighbour", "Error in memory profiling"),
+    _wording("neighbour", "Memory usage increased after sleeping"),
+    _wording("shared_memory", "shared memory", r"insufficient shared memory|out of shared memory"),
+    _wording("time_limit", "DUE TO TIME LIMIT"),
+)
+
+KILLED = re.compile(r"\bKilled\b|SIGKILL|exit ?code\s*:?\s*(?:137|-9)\b|signal 9\b")
+EXCEPTION = re.compile(
+    r"(?:^|[\s\]])((?:\w{1,40}\.){0,8}[A-Z]\w{0,60}(?:Error|Exception)(?::.*|$))"
+)
+CONSEQUENCE = re.compile(
+    r"ChildFailedError|CalledProcessError|RayTaskError|EngineDeadError|ActorDiedError"
+    r"|Engine core initialization failed|BrokenPipeError"
+)
+"""Errors that only report that another process failed."""
+
+_FRAME = re.compile(r'File "[^"\n]{0,400}", line \d+, in (\w+)|ray::\w+\.(\w+)\(\)')
+_STAGE_OF_FUNCTION = (
+    ("sync", r"update_weights|wake_up|rollout_mode|get_per_tensor_param|summon|collect_lora"),
+    ("critic", r"update_critic|compute_values"),
+    ("actor", r"update_actor|update_policy"),
+    ("ref", r"compute_(ref_|old_)?log_prob|precompute_ref|get_(reference_policy_)?logprobs"),
+    ("checkpoint", r"save_checkpoint|save_model"),
+    ("validation", r"^_?validate$|evaluation_loop"),
+    ("init", r"init_model|init_workers|load_model|from_pretrained|profile_run|capture_model"),
+    ("init", r"initialize_(kv_cache|from_config)|determine_available_memory|launch_server"),
+    ("rollout", r"generate_sequences|execute_model|^_?generate(_|$)|sample_tokens"),
+)
+# The actor and the critic share these, so they count only where no other frame tells.
+_STAGE_OF_SHARED_FUNCTION = (
+    ("actor", r"train_(mini_)?batch|training_step|optimizer_step|_inner_training_loop|^backward$"),
+    ("ref", r"infer_batch"),
+)
+
+
+def match_failure(line: str, wordings: tuple[Wording, ...]) -> tuple[str, re.Match[str]] | None:
+    found = ((wording.kind, wording.pattern.search(line)) for wording in wordings)
+    return next(((kind, match) for kind, match in found if match), None)
+
+
+def is_memory_failure(line: str) -> bool:
+    """Whether the line proves that device or host memory ran out. A bare `Killed` does not."""
+    raw = line.encode(errors="replace")
+    return any(each.phrase in raw and each.pattern.search(line) for each in MEMORY_FAILURES)
+
+
+def stage_of(before: str, after: str) -> str | None:
+    """From the frames nearest to a failure: those before it, else those after it."""
+    for text, order in ((before, -1), (after, 1)):
+        functions = [in_file or in_ray for in_file, in_ray in _FRAME.findall(text)][::order]
+        for table in (_STAGE_OF_FUNCTION, _STAGE_OF_SHARED_FUNCTION):
+            for function in functions:
+                for stage, pattern in table:
+                    if re.search(pattern, function):
+                        return stage
+    return None

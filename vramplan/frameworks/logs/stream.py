@@ -1,0 +1,76 @@
+"""A log in blocks. Searching bytes for a phrase is many times faster than looping over lines."""
+
+import gzip
+import re
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from io import BufferedIOBase
+from pathlib import Path
+from typing import BinaryIO
+
+from vramplan.core.errors import InputError
+
+BLOCK_BYTES = 2**22
+LINE_BYTES = 2**14
+"""Of a longer line, only this much on each side of a phrase is looked at."""
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_PREFIX = re.compile(r"^(?:\([^()\n]{0,200}\) ?|\[rank\d+\]: ?|\d{1,4}: )+", re.M)
+_STEP = re.compile(rb"step:(\d{1,9}) - ")
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """Each ends at a line's end, unless the line is very long. `-` is standard input."""
+    try:
+        with _open(path) as file:
+            while block := file.read(BLOCK_BYTES):
+                yield block + file.readline(BLOCK_BYTES)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {cause}. Give the log of a run.") from error
+
+
+def _open(path: Path) -> AbstractContextManager[BinaryIO | BufferedIOBase]:
+    if str(path) == "-":
+        return nullcontext(sys.stdin.buffer)
+    return gzip.open(path) if path.suffix == ".gz" else path.open("rb")
+
+
+def clean(raw: bytes) -> str:
+    """Text without colours, or the prefixes of Ray, torchrun and srun."""
+    text = _COLOUR.sub("", raw.decode("utf-8-sig", errors="replace"))
+    return _PREFIX.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def lines_with(block: bytes, phrase: bytes) -> Iterator[tuple[int, int]]:
+    """The start and end of each line that holds the phrase."""
+    end = 0
+    while (at := block.find(phrase, end)) >= 0:
+        earliest = max(end, at - LINE_BYTES)
+        start = block.rfind(b"\n", earliest, at) + 1 or earliest
+        end = block.find(b"\n", at, at + LINE_BYTES) + 1 or min(len(block), at + LINE_BYTES)
+        yield start, end
+
+
+def matching_lines(path: Path, phrases: Sequence[str]) -> Iterator[str]:
+    """The cleaned lines that hold any of the phrases, in order."""
+    for block in blocks(path):
+        found = {line for phrase in phrases for line in lines_with(block, phrase.encode())}
+        yield from (clean(block[start:end]).strip() for start, end in sorted(found))
+
+
+def last_step(block: bytes) -> int:
+    """The number of the last of verl's `step:N - ...` lines, or 0."""
+    end = len(block)
+    while (end := block.rfind(b"step:", 0, end)) >= 0:
+        found = _STEP.match(block, end)
+        # Metrics such as `timing_s/step:9` and `training/global_step:9` end in the same word.
+        if found and (end == 0 or block[end - 1] in b" \n\r)m\xbf"):
+            return int(found[1])
+    return 0
+
+
+def finished_steps(path: Path) -> int:
+    return max(map(last_step, blocks(path)), default=0)

@@ -1,0 +1,229 @@
+"""Control flow. A condition that cannot be decided sends the reader down both branches."""
+
+from __future__ import annotations
+
+import glob
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
+
+from vramplan.core.errors import InputError
+from vramplan.frameworks.shell import conditions, syntax
+from vramplan.frameworks.shell.conditions import Operand, Truth
+from vramplan.frameworks.shell.expansion import Expander
+from vramplan.frameworks.shell.state import COMMAND_WORK, OUTPUT, POSITIONAL, State, Values
+from vramplan.frameworks.shell.unknowns import Unknown, first_mark, is_known
+
+MAX_DEPTH = 60
+_BRACE_RANGE = re.compile(r"\{(\d{1,4})\.\.(\d{1,4})\}")
+_BRACE_LIST = re.compile(r"\{[\w.-]+(,[\w.-]+)+\}")
+
+
+class JumpError(Exception):
+    """`exit`, `return`, `break` or `continue` on its way to what it leaves."""
+
+    def __init__(self, keyword: str, status: Truth = True) -> None:
+        self.keyword = keyword
+        self.status = status
+
+
+def undecided(span: syntax.Span) -> str:
+    return Unknown("", f"depends on a condition that cannot be decided ({span})").mark
+
+
+class Flow(ABC):
+    """Runs compound commands; a subclass runs the simple ones."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.expand = Expander(state, self._output_of)
+        self.functions: dict[str, syntax.Command] = {}
+        self._depth = 0
+        self.in_doubt = False
+        """Inside a branch that may not be taken."""
+        self._possible_jumps: list[tuple[str, Values, str]] = []
+
+    @abstractmethod
+    def simple(self, command: syntax.Simple) -> Truth: ...
+
+    def run(self, command: syntax.Command) -> Truth:
+        self.state.spend(COMMAND_WORK // 2)
+        if self._depth >= MAX_DEPTH:
+            raise InputError(f"The script nests or recurses over {MAX_DEPTH} deep; simplify it.")
+        self._depth += 1
+        try:
+            return self._dispatch(command)
+        finally:
+            self._depth -= 1
+
+    def _dispatch(self, command: syntax.Command) -> Truth:
+        match command:
+            case syntax.Simple():
+                return self.simple(command)
+            case syntax.Block(commands, subshell=True):
+                return self.in_subshell(partial(self.run, syntax.Block(commands)))
+            case syntax.Block(commands):
+                return reduce(lambda _, each: self.run(each), commands, True)
+            case syntax.Pipeline():
+                return self._pipeline(command)
+            case syntax.Chain():
+                return self._chain(command)
+            case syntax.If(condition, then, otherwise):
+                branches = partial(self.run, then), partial(self.run, otherwise)
+                return self._branch(self.run(condition), *branches)
+            case syntax.Case(subject):
+                return self._case(self.expand.text(subject), command)
+            case syntax.For() | syntax.While():
+                return self.until_jump("break", partial(self._loop, command))
+            case syntax.Function(name, body):
+                self.functions[name] = body
+                return True
+            case syntax.Conditional():
+                return self._conditional(command)
+            case syntax.Arithmetic(expression):
+                value = self.expand.number(expression)
+                return value != "0" if is_known(value) else value
+
+    def until_jump(self, keyword: str, action: Callable[[], Truth]) -> Truth:
+        """Runs `action` as the thing that `keyword` leaves."""
+        earlier = len(self._possible_jumps)
+        try:
+            status = action()
+        except JumpError as jump:
+            if jump.keyword != keyword:
+                raise
+            status = jump.status
+        jumps = self._possible_jumps[earlier:]
+        self._possible_jumps[earlier:] = [jump for jump in jumps if jump[0] != keyword]
+        for jumped_by, values, doubt in jumps:
+            if jumped_by == keyword:
+                self.state.merge(values, doubt)
+                status = doubt
+        return status
+
+    def in_subshell(self, action: Callable[[], Truth]) -> Truth:
+        """Only what `action` prints outlives it."""
+        before = self.state.snapshot()
+        try:
+            return self.until_jump("exit", action)
+        finally:
+            if OUTPUT in before:
+                before[OUTPUT] = self.state.values.get(OUTPUT, "")
+            self.state.values = before
+
+    @contextmanager
+    def output_to(self, start: str | None) -> Iterator[None]:
+        """Collects output apart, after `start`, or discards it."""
+        outer = self.state.values.pop(OUTPUT, None)
+        if start is not None:
+            self.state.values[OUTPUT] = start
+        try:
+            yield
+        finally:
+            self.state.values.pop(OUTPUT, None)
+            if outer is not None:
+                self.state.values[OUTPUT] = outer
+
+    def _output_of(self, body: syntax.Block) -> str:
+        with self.output_to(""):
+            self.in_subshell(partial(self.run, body))
+            text = self.state.scalar(OUTPUT) or ""
+        return text.rstrip("\n") if is_known(text) else first_mark(text)
+
+    def _branch(
+        self, condition: Truth, then: Callable[[], Truth], otherwise: Callable[[], Truth]
+    ) -> Truth:
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        before = self.state.snapshot()
+        outcomes: list[tuple[Values, Truth]] = []
+        jumps: list[tuple[JumpError, Values]] = []
+        was_in_doubt, self.in_doubt = self.in_doubt, True
+        for action in (then, otherwise):
+            self.state.values = dict(before)
+            try:
+                status = action()
+                outcomes.append((self.state.values, status))
+            except JumpError as jump:
+                jumps.append((jump, self.state.values))
+        self.in_doubt = was_in_doubt
+        for taken, values in jumps:
+            if taken.keyword != "exit":
+                self._possible_jumps.append((taken.keyword, values, condition))
+        if not outcomes:
+            raise jumps[-1][0]
+        self.state.values, status = outcomes[0]
+        for values, other_status in outcomes[1:]:
+            self.state.merge(values, condition)
+            status = status if status == other_status else condition
+        return status
+
+    def _pipeline(self, pipeline: syntax.Pipeline) -> Truth:
+        *feeders, last = pipeline.commands
+        for command in feeders:
+            with self.output_to(None):
+                self.in_subshell(partial(self.run, command))
+        status = self.in_subshell(partial(self.run, last)) if feeders else self.run(last)
+        return conditions.negate(status) if pipeline.negated else status
+
+    def _chain(self, chain: syntax.Chain) -> Truth:
+        status = self.run(chain.first)
+        for sign, command in chain.rest:
+            if sign == "&&":
+                status = self._branch(status, partial(self.run, command), lambda: False)
+            else:
+                status = self._branch(status, lambda: True, partial(self.run, command))
+        return status
+
+    def _case(self, subject: str, case: syntax.Case) -> Truth:
+        for position, (patterns, body) in enumerate(case.arms):
+            answers = (conditions.matches(subject, self.expand.pattern(each)) for each in patterns)
+            truth = reduce(conditions.either, answers)
+            if truth is not False:
+                rest = partial(self.run, syntax.Case(case.subject, case.arms[position + 1 :]))
+                return self._branch(truth, partial(self.run, body), rest)
+        return True
+
+    def _conditional(self, command: syntax.Conditional) -> Truth:
+        operands = [
+            Operand(self.expand.text(word), self.expand.pattern(word)) for word in command.words
+        ]
+        doubt = undecided(command.words[0].span) if operands else ""
+        return conditions.decide(operands, self.state, doubt)
+
+    def test(self, arguments: list[str], span: syntax.Span) -> Truth:
+        operands = [Operand(text, glob.escape(text)) for text in arguments]
+        return conditions.decide(operands, self.state, undecided(span))
+
+    def _loop(self, loop: syntax.For | syntax.While) -> Truth:
+        iterate = partial(self.until_jump, "continue", partial(self.run, loop.body))
+        if isinstance(loop, syntax.For):
+            for item in self._items(loop):
+                self.state.assign(loop.name, item)
+                # An unknown item may be any number of words, none included.
+                self._branch(is_known(item) or first_mark(item), iterate, lambda: True)
+            return True
+        while (condition := self.run(loop.condition)) is not False:
+            before, jumps = self.state.snapshot(), len(self._possible_jumps)
+            self._branch(condition, iterate, lambda: True)
+            if loop.step:
+                self.run(loop.step)
+            may_have_ended = condition is not True or len(self._possible_jumps) > jumps
+            if may_have_ended or before == self.state.values:
+                break
+        return True
+
+    def _items(self, loop: syntax.For) -> Iterator[str]:
+        if loop.words is None:
+            yield from (element.text for element in self.state.elements(POSITIONAL))
+        for word in loop.words or ():
+            if limits := _BRACE_RANGE.fullmatch(word.span.text):
+                first, last = int(limits[1]), int(limits[2])
+                step = 1 if first <= last else -1
+                yield from map(str, range(first, last + step, step))
+            elif _BRACE_LIST.fullmatch(word.span.text):
+                yield from word.span.text[1:-1].split(",")
+            else:
+                yield from (argument.text for argument in self.expand.arguments([word]))

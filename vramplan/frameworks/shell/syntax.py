@@ -1,0 +1,176 @@
+"""The tree of a parsed script."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A script's text. It has no path when it is the argument of `eval` or `bash -c`."""
+
+    text: str
+    name: str
+    path: Path | None = None
+
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [match.start() for match in re.finditer("\n", self.text)]
+
+    def line(self, offset: int) -> int:
+        return bisect_left(self._line_ends, offset) + 1
+
+
+@dataclass(frozen=True)
+class Span:
+    source: Source
+    start: int
+    end: int
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+    def __str__(self) -> str:
+        if self.source.path is None:
+            return self.source.name
+        return f"{self.source.name}, line {self.source.line(self.start)}"
+
+
+@dataclass(frozen=True)
+class Literal:
+    text: str
+    quoted: bool
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """`${<prefix><name>[<index>]<operator><operand>/<second>}`, of which `$name` is the least."""
+
+    name: str
+    quoted: bool
+    prefix: str = ""
+    index: Word | None = None
+    operator: str = ""
+    operand: Word | None = None
+    second: Word | None = None
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """`$((...))` in a word, or `((...))` as a command."""
+
+    expression: Word
+    quoted: bool = False
+
+
+@dataclass(frozen=True)
+class Substitution:
+    body: Block
+    quoted: bool
+
+
+Part = Literal | Parameter | Arithmetic | Substitution
+
+
+@dataclass(frozen=True)
+class Word:
+    parts: tuple[Part, ...]
+    span: Span
+
+
+@dataclass(frozen=True)
+class Assignment:
+    name: str
+    index: Word | None
+    append: bool
+    value: Word | tuple[Word, ...]
+
+
+@dataclass(frozen=True)
+class Simple:
+    """Assignments appear among the words only after `export`, `local` and their like."""
+
+    assignments: tuple[Assignment, ...]
+    words: tuple[Word | Assignment, ...]
+    redirects_output: bool
+    span: Span
+
+
+@dataclass(frozen=True)
+class Block:
+    commands: tuple[Command, ...]
+    subshell: bool = False
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    commands: tuple[Command, ...]
+    negated: bool
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`first && a || b`."""
+
+    first: Command
+    rest: tuple[tuple[str, Command], ...]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Block
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True)
+class Case:
+    subject: Word
+    arms: tuple[tuple[tuple[Word, ...], Block], ...]
+
+
+@dataclass(frozen=True)
+class For:
+    name: str
+    words: tuple[Word, ...] | None
+    body: Block
+
+
+@dataclass(frozen=True)
+class While:
+    condition: Command
+    body: Block
+    step: Arithmetic | None = None
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    body: Command
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """`[[ ... ]]`."""
+
+    words: tuple[Word, ...]
+
+
+Command = (
+    Simple
+    | Block
+    | Pipeline
+    | Chain
+    | If
+    | Case
+    | For
+    | While
+    | Function
+    | Conditional
+    | Arithmetic
+)

@@ -1,0 +1,106 @@
+"""A few steps of the user's own verl command, and the proof that they were ours."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from vramplan.core import dialects
+from vramplan.core.files import load_yaml
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.frameworks.hydra import override
+from vramplan.frameworks.logs import finished_steps
+from vramplan.frameworks.verl import keys
+from vramplan.frameworks.verl.export import config
+
+TRIAL_STEPS = 2
+"""The second step is the first that runs with optimizer state and after a trained weight sync."""
+
+TRIAL_ENV = {"VLLM_LOGGING_LEVEL": "INFO", "PYTHONUNBUFFERED": "1"}
+"""verl hides vLLM's memory lines unless the level is already exported."""
+
+# The legacy trainer splits a step's samples evenly over this many agent workers.
+_AGENT_WORKERS = 8
+_NO_SIDE_EFFECTS = {
+    "trainer.logger": ["console"],
+    "trainer.resume_mode": "disable",
+    "trainer.val_before_train": False,
+    "trainer.val_only": False,
+    "trainer.save_freq": -1,
+    "trainer.test_freq": -1,
+    "trainer.rollout_data_dir": None,
+    "trainer.validation_data_dir": None,
+    "trainer.default_hdfs_dir": None,
+    f"{keys.ROLLOUT}.trace.backend": None,
+    "global_profiler.steps": None,
+}
+
+
+def trial_overrides(job: Job, hardware: Hardware, scratch: Path) -> list[str]:
+    """Responses are forced to the planned length. verl has no way to lengthen prompts."""
+    settings = job.settings
+    planned_tokens = settings.mean_response_length or settings.max_response_length
+    values = config(job, hardware) | _NO_SIDE_EFFECTS
+    values |= {
+        "data.train_batch_size": _smallest_batch(job, hardware),
+        "data.gen_batch_size": None,
+        "data.max_response_length": min(math.ceil(planned_tokens), settings.max_response_length),
+        f"{keys.ROLLOUT}.ignore_eos": True,
+        "trainer.total_training_steps": TRIAL_STEPS,
+        "trainer.total_epochs": TRIAL_STEPS,
+        "trainer.critic_warmup": 0,
+        "trainer.default_local_dir": str(scratch / "checkpoints"),
+        "hydra.run.dir": str(scratch / "hydra"),
+    }
+    return [override(key, value) for key, value in values.items()]
+
+
+def trial_doubt(job: Job, log: Path, scratch: Path) -> str | None:
+    """The run must stop at our step limit, and Hydra's record of it must hold our values.
+
+    That record is missing where the driver ran on another machine, as under `ray job submit`.
+    """
+    steps = finished_steps(log)
+    if steps == 0:
+        return "the log has no `step:N` line, so no training step is known to have run"
+    if steps > TRIAL_STEPS:
+        return (
+            f"it ran {steps} steps, not the {TRIAL_STEPS} that were asked for, so the overrides "
+            'did not reach the trainer; end its command with "$@"'
+        )
+    if steps < TRIAL_STEPS:
+        return f"it ended after {steps} of {TRIAL_STEPS} steps"
+    record = scratch / "hydra" / ".hydra" / "config.yaml"
+    return _overruled(job, load_yaml(record)) if record.is_file() else None
+
+
+def _overruled(job: Job, composed: Any) -> str | None:
+    # The keys that depend on hardware are not settings, so any card does.
+    planned = config(job, Hardware("80GiB"))
+    changed_by_trial = ("train_batch_size", "max_response_length", "total_training_steps")
+    for name, (key, *_) in dialects.keys(job.kind, "verl").items():
+        found = composed
+        for part in key.split("."):
+            found = found.get(part) if isinstance(found, dict) else None
+        is_ours = key not in planned or override(key, found) == override(key, planned[key])
+        if not is_ours and name not in changed_by_trial:
+            return (
+                f"verl ran with {override(key, found)}, not {planned[key]}: a later argument "
+                'overrules it; put "$@" last'
+            )
+    return None
+
+
+def _smallest_batch(job: Job, hardware: Hardware) -> int:
+    """One mini-batch, or the fewest that the log-prob micro-batches still divide."""
+    settings = job.settings
+    mini_batch = settings.ppo_mini_batch_size or settings.train_batch_size
+    replicas = max(1, hardware.gpu_count // settings.sequence_parallel_size)
+    micro_batches = (settings.rollout_logprob_micro_batch, settings.ref_logprob_micro_batch)
+    samples_multiple = math.lcm(
+        math.gcd(_AGENT_WORKERS, settings.train_batch_size * settings.rollout_n),
+        *(replicas * size for size in micro_batches if size and not settings.use_dynamic_bsz),
+    )
+    mini_samples = mini_batch * settings.rollout_n
+    mini_batches = samples_multiple // math.gcd(samples_multiple, mini_samples)
+    return min(settings.train_batch_size, mini_batch * mini_batches)
