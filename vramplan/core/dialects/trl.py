@@ -1,4 +1,4 @@
-"""TRL 1.20's field names."""
+"""TRL 1.20's field names and defaults."""
 
 from vramplan.core.settings import Value
 
@@ -27,6 +27,9 @@ def defaults(kind: str) -> dict[str, Value]:
         "dtype": "float32",
         "strategy": "ddp",
         "actor_micro_batch": 8,
+        # TRL has no such key: see `vramplan.core.trainer_batch`.
+        "train_batch_size": None,
+        "lora_target_modules": ("q_proj", "v_proj"),
         "rollout_n": 8,
         "use_kl_reference": False,
         "free_cache_engine": False,

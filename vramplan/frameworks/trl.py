@@ -1,0 +1,194 @@
+"""TRL 1.20: a job as its flat YAML or as flags of `trl dpo`, `reward`, `sft` and `grpo`."""
+
+import json
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from vramplan.core import dialects, trainer_batch
+from vramplan.core import trainer_recipe as recipe
+from vramplan.core.errors import InputError
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.frameworks.launch_text import shell_text
+from vramplan.frameworks.trl_reading import COMMANDS, read
+from vramplan.frameworks.trl_trial import TRIAL_STEPS, trial_config, trial_doubt
+
+__all__ = [
+    "TRIAL_STEPS",
+    "config",
+    "launch_text",
+    "overrides",
+    "read",
+    "trial_doubt",
+    "trial_overrides",
+]
+
+# These change what is learned, so they are written only where given: a default of ours must
+# never override the user's own config.
+_WHERE_GIVEN = (
+    "dtype",
+    "bf16",
+    "fp16",
+    "optim",
+    "attn_implementation",
+    "trust_remote_code",
+    "max_length",
+    "total_training_steps",
+    "per_device_eval_batch_size",
+    "activation_offload",
+    "dataloader_num_workers",
+    "rollout_n",
+    "max_response_length",
+    "use_vllm",
+    "vllm_mode",
+    "beta",
+)
+_PEFT_ADAPTS_Q_AND_V = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2"}
+_USUAL_KL_WEIGHT = 0.001
+
+
+def config(job: Job, hardware: Hardware) -> dict[str, Any]:
+    """The flat mapping that `trl dpo --config` takes. It lacks only the data and the output."""
+    settings, keys = job.settings, dialects.keys(job.kind, "trl")
+    given = {
+        keys.get(name, [name])[0]: job.given[name] for name in _WHERE_GIVEN if name in job.given
+    }
+    written = {
+        "model_name_or_path": job.model,
+        "per_device_train_batch_size": settings.actor_micro_batch,
+        "gradient_accumulation_steps": trainer_batch.accumulation_steps(job, hardware),
+        _checkpointing_key(): settings.gradient_checkpointing,
+        **given,
+        **_adapter(job),
+        **_sharding(job),
+    }
+    if recipe.mixed_precision(job, hardware) == "fp16":
+        written |= {"bf16": False, "fp16": True}
+    if hardware.is_cpu:
+        written["use_cpu"] = True
+    if job.kind == "dpo":
+        written |= _reference(job)
+    if job.kind == "grpo":
+        written |= _generation(job, hardware)
+    return written
+
+
+def overrides(job: Job, hardware: Hardware) -> list[str]:
+    return _flags(config(job, hardware))
+
+
+def trial_overrides(job: Job, hardware: Hardware, scratch: Path) -> list[str]:
+    return _flags(config(job, hardware) | trial_config(job, hardware, scratch))
+
+
+def launch_text(job: Job, hardware: Hardware) -> str:
+    launcher = [] if hardware.is_cpu else ["--nproc_per_node", str(hardware.gpus_per_node)]
+    comment = ""
+    if hardware.nodes > 1:
+        launcher += ["--nnodes", str(hardware.nodes)]
+        comment = "# On each node; add torchrun's --node_rank and --master_addr.\n"
+    head = ["trl", COMMANDS[job.kind], "--config", f"{job.kind}.yaml", *launcher]
+    return comment + shell_text(head, overrides(job, hardware))
+
+
+@cache
+def _checkpointing_key() -> str:
+    """transformers 5.23 renamed it, and where a config has both names, the new one wins."""
+    is_older = Version(version("transformers")) < Version("5.23")
+    return "gradient_checkpointing" if is_older else "activation_checkpointing"
+
+
+def _adapter(job: Job) -> dict[str, Any]:
+    settings, rank = job.settings, recipe.lora_rank(job)
+    if not rank:
+        return {"use_peft": False} if {"lora_rank", "use_peft"} & job.given.keys() else {}
+    written: dict[str, Any] = {"use_peft": True, "lora_r": rank}
+    if "lora_target_modules" in job.given or job.shape.model_type not in _PEFT_ADAPTS_Q_AND_V:
+        written["lora_target_modules"] = list(settings.lora_target_modules or ["all-linear"])
+    if "lora_dropout" in job.given:
+        written["lora_dropout"] = settings.lora_dropout
+    if job.kind == "rm":
+        # The default, CAUSAL_LM, would leave the new score head frozen.
+        written["lora_task_type"] = "SEQ_CLS"
+    stored = recipe.quantization(job)
+    if stored != job.shape.quantization and stored != "none":
+        written["load_in_8bit" if stored == "int8" else "load_in_4bit"] = True
+    return written
+
+
+def _sharding(job: Job) -> dict[str, Any]:
+    settings = job.settings
+    if settings.strategy == "ddp":
+        return {}
+    if settings.strategy.startswith("fsdp"):
+        generation = 2 if settings.strategy == "fsdp2" else 1
+        accumulation = {"sync_each_batch": settings.sync_each_batch}
+        return {
+            "fsdp": True,
+            "fsdp_config": {"version": generation, "cpu_offload": settings.parameter_offload},
+            "accelerator_config": {"gradient_accumulation_kwargs": accumulation},
+        }
+    zero: dict[str, Any] = {"stage": int(settings.strategy[-1])}
+    if settings.optimizer_offload:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if settings.parameter_offload:
+        zero["offload_param"] = {"device": "cpu"}
+    if settings.strategy == "zero3":
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
+    from_trainer = (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    precision = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
+    return {
+        "deepspeed": {"zero_optimization": zero, **precision, **dict.fromkeys(from_trainer, "auto")}
+    }
+
+
+def _reference(job: Job) -> dict[str, Any]:
+    settings = job.settings
+    if settings.ref_logps_given:
+        return {}
+    written: dict[str, Any] = {"precompute_ref_log_probs": settings.precompute_ref_log_probs}
+    if settings.precompute_ref_log_probs and settings.precompute_ref_batch_size:
+        written["precompute_ref_batch_size"] = settings.precompute_ref_batch_size
+    return written
+
+
+def _generation(job: Job, hardware: Hardware) -> dict[str, Any]:
+    settings = job.settings
+    written: dict[str, Any] = {}
+    if settings.beta is None and "use_kl_reference" in job.given:
+        written["beta"] = _USUAL_KL_WEIGHT if settings.use_kl_reference else 0.0
+    generated = trainer_batch.generated_completions(job, hardware)
+    # In micro-batches, as the user's config may have it, it would shrink with the micro-batch.
+    written |= {"generation_batch_size": generated, "steps_per_generation": None}
+    if recipe.colocates_vllm(job):
+        written |= {
+            "vllm_gpu_memory_utilization": settings.vllm_gpu_memory_utilization,
+            "vllm_enable_sleep_mode": settings.free_cache_engine,
+            "vllm_tensor_parallel_size": settings.rollout_tp_size,
+            "vllm_max_model_length": settings.max_model_len or recipe.sequence_tokens(job),
+        }
+    return written
+
+
+def _flags(values: dict[str, Any]) -> list[str]:
+    return [word for key, value in values.items() for word in (f"--{key}", *_words(key, value))]
+
+
+def _words(key: str, value: Any) -> list[str]:
+    if key == "fsdp":
+        return []  # A word after it would be read as the name of a sharding strategy.
+    if isinstance(value, dict | bool) or value is None:
+        return [json.dumps(value, separators=(",", ":"))]
+    words = list(map(str, value)) if isinstance(value, list) else [str(value)]
+    if any(word.startswith("-") and isinstance(value, str | list) for word in words):
+        raise InputError(f"TRL would read {key} {value!r} as a flag. Start a path with ./")
+    return words

@@ -1,0 +1,212 @@
+"""What one decoder layer of transformers holds for each token, in training and without gradients.
+
+Checked against transformers 5.27 and peft 0.22 by benchmarks/trl_memory.py.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from vramplan.core.shape import Linear, ModelShape
+
+FP32 = 4
+
+_ATTENTION_OUTPUTS = {"o_proj", "out_proj", "dense", "c_proj"}
+_MLP_INPUTS = {"gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "dense_h_to_4h"}
+_MLP_OUTPUTS = {"down_proj", "c_proj", "fc2", "dense_4h_to_h"}
+_QUERY_KEY_NORMS = {"qwen3", "qwen3_moe", "gemma3", "gemma3_text", "olmo2", "olmo3"}
+_FOUR_FP32_NORMS = {"gemma2", "gemma3", "gemma3_text"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """LoRA as peft applies it."""
+
+    rank: int
+    targets: tuple[Linear, ...]
+    element_bytes: int
+    dropout: bool
+
+    @property
+    def parameters(self) -> int:
+        return self.rank * sum(
+            each.count * (each.in_features + each.out_features) for each in self.targets
+        )
+
+
+def _role(linear: Linear, shape: ModelShape) -> str:
+    """Which tensor a projection reads. GPT-2 gives two of them one name, so widths decide too."""
+    if linear.name in _MLP_INPUTS:
+        return "up"
+    if linear.name in _ATTENTION_OUTPUTS and linear.in_features != shape.intermediate_size:
+        return "output"
+    if linear.name in _MLP_OUTPUTS:
+        return "down"
+    return "output" if linear.name in _ATTENTION_OUTPUTS else "heads"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """A decoder layer as it is run. Sizes are bytes for each token unless named otherwise."""
+
+    shape: ModelShape
+    length: int
+    """Of the padded rows."""
+    stream_bytes: int
+    """An element of the residual stream, which has the weights' type."""
+    compute_bytes: int
+    """An element of a projection's output: smaller than the stream's under autocast."""
+    attention: str
+    adapter: Adapter | None
+    on_cpu: bool
+
+    @property
+    def query_width(self) -> int:
+        return self.shape.attention_heads * self.shape.head_dim
+
+    @property
+    def key_width(self) -> int:
+        return self.shape.kv_heads * self.shape.head_dim
+
+    @property
+    def eager(self) -> bool:
+        """SDPA cannot cap scores, so transformers gives such a model eager attention instead."""
+        capped_sdpa = self.attention == "sdpa" and self.shape.attention_softcap
+        return self.attention == "eager" or capped_sdpa
+
+    @property
+    def autocast(self) -> bool:
+        return self.compute_bytes < self.stream_bytes
+
+    @cached_property
+    def _trained(self) -> Counter[str]:
+        """How many projections with a gradient read each tensor."""
+        linears = self.adapter.targets if self.adapter else self.shape.linears
+        return Counter(_role(linear, self.shape) for linear in linears)
+
+    @property
+    def saved(self) -> int:
+        """Kept from the forward pass for the backward pass."""
+        return self._attention_saved + self._mlp_saved
+
+    @property
+    def norm_saved(self) -> int:
+        return self._norm_saved(self.shape.hidden_size, self.stream_bytes)
+
+    @cached_property
+    def backward_peak(self) -> int:
+        """What is saved, plus the gradients in flight at the MLP or at the attention scores."""
+        stream = 2 * self.shape.hidden_size * self.stream_bytes
+        inner = self.shape.intermediate_size * self._mlp_bytes
+        # The product's backward makes two gradients from one, once down_proj's input is freed.
+        mlp = self.saved + max(3 * inner - self._product_saved, self._down_adapter_scratch)
+        scores = self._attention_saved + 2 * self._scores * FP32 - self._cast_scores
+        return stream + max(mlp, scores)
+
+    @cached_property
+    def inference_peak(self) -> int:
+        """Without gradients: the embeddings, the stream, its norm and the widest operation."""
+        stream = 4 * self.shape.hidden_size * self.stream_bytes
+        mlp = 3 * self.shape.intermediate_size * self._mlp_bytes + self._routed_saved
+        heads = 4 * self.query_width * self.stream_bytes
+        scores = self._scores * (
+            2 * FP32 + (self.compute_bytes if self.compute_bytes < FP32 else 0)
+        )
+        return stream + max(mlp, heads + scores + self._mask)
+
+    @cached_property
+    def _attention_saved(self) -> int:
+        query, key = self.query_width, self.key_width
+        # Given a padding mask, SDPA and eager attention repeat keys and values for every head.
+        repeated = key if self.attention == "flash" else query
+        heads = (query + 2 * repeated) * self.compute_bytes
+        inputs = self._inputs_saved("heads", self.shape.hidden_size, self.stream_bytes)
+        output = self._inputs_saved("output", query, self.compute_bytes, held=not self.eager)
+        if self.eager:
+            capped = self._scores * self.compute_bytes if self.shape.attention_softcap else 0
+            kernel = self._scores * FP32 + self._cast_scores + capped
+        else:
+            kernel = query * self.compute_bytes + self._mask
+        head_norms = 0
+        if self.shape.model_type in _QUERY_KEY_NORMS:
+            head_norms = self._norm_saved(query + key, self.compute_bytes)
+        return self._half_layer_norms + inputs + head_norms + heads + kernel + output
+
+    @cached_property
+    def _mlp_saved(self) -> int:
+        gate_activation_up = 3 * self.shape.intermediate_size * self._mlp_bytes
+        inputs = self._inputs_saved("up", self.shape.hidden_size, self.stream_bytes)
+        mlp = inputs + self._routed_saved + gate_activation_up + self._product_saved
+        return self._half_layer_norms + mlp
+
+    @property
+    def _product_saved(self) -> int:
+        if self.shape.experts:
+            return 0 if self.adapter else self.shape.intermediate_size * self._mlp_bytes
+        return self._inputs_saved("down", self.shape.intermediate_size, self.compute_bytes)
+
+    @property
+    def _half_layer_norms(self) -> int:
+        return self.norm_saved * (2 if self.shape.model_type in _FOUR_FP32_NORMS else 1)
+
+    def _norm_saved(self, width: int, element_bytes: int) -> int:
+        """RMSNorm keeps its input in fp32, and its normalised output if the weight is trained."""
+        if self.adapter:
+            return width * FP32
+        output_bytes = FP32 if self.shape.model_type in _FOUR_FP32_NORMS else element_bytes
+        return width * (FP32 + output_bytes)
+
+    def _inputs_saved(self, role: str, width: int, element_bytes: int, held: bool = False) -> int:
+        """A trained projection keeps its input: the shared tensor, or a cast copy of its own.
+
+        `held` says that an earlier operation keeps the shared tensor anyway.
+        """
+        readers = self._trained[role]
+        shared = width * element_bytes if readers and not held else 0
+        if self.adapter is None:
+            own = readers * width * self.compute_bytes
+            return shared if element_bytes == self.compute_bytes else own
+        noise_bytes = (self.adapter.element_bytes if self.on_cpu else 1) * self.adapter.dropout
+        low_rank = readers * self.adapter.rank * self.compute_bytes
+        uncast = element_bytes == self.adapter.element_bytes == self.compute_bytes
+        if uncast and not noise_bytes:
+            return low_rank + shared
+        return low_rank + readers * width * (self.compute_bytes + noise_bytes)
+
+    @property
+    def _down_adapter_scratch(self) -> int:
+        """The product, and the copies of it that an adapter on down_proj makes and drops."""
+        if self.adapter is None or not self._trained["down"]:
+            return 0
+        cast = self.adapter.element_bytes != self.compute_bytes
+        copies = cast * (1 + self.adapter.dropout) * self.adapter.element_bytes
+        return self.shape.intermediate_size * (self.compute_bytes + copies)
+
+    @property
+    def _mlp_bytes(self) -> int:
+        """Autocast leaves the experts' grouped products in the weights' type."""
+        return self.stream_bytes if self.shape.experts else self.compute_bytes
+
+    @property
+    def _routed_saved(self) -> int:
+        """A token's copy for each of its experts (if they are trained), and their outputs."""
+        if not self.shape.experts:
+            return 0
+        copies = (
+            self.shape.experts_per_token if self.adapter else 2 * self.shape.experts_per_token + 1
+        )
+        return copies * self.shape.hidden_size * self.stream_bytes
+
+    @property
+    def _scores(self) -> int:
+        """Elements of the attention matrix, which only eager attention builds."""
+        return self.shape.attention_heads * self.length if self.eager else 0
+
+    @property
+    def _cast_scores(self) -> int:
+        return self._scores * self.compute_bytes if self.compute_bytes < FP32 else 0
+
+    @property
+    def _mask(self) -> int:
+        """SDPA turns the boolean mask into an additive one in every layer."""
+        return self.length * self.compute_bytes if self.attention == "sdpa" else 0

@@ -1,0 +1,231 @@
+"""The moments of a training step at which memory can peak, each a sum of named terms.
+
+A step's peak is not its terms added up: activations shrink as gradients grow, and the output
+head's buffers are gone before the first layer is recomputed.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from vramplan.core import trainer_recipe as recipe
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import DTYPE_BYTES
+from vramplan.core.shape import ModelShape
+from vramplan.core.trainer_batch import accumulation_steps
+from vramplan.predictor.terms.trl_layers import FP32, Adapter, Layer
+from vramplan.predictor.terms.trl_state import State, Terms, Weights, training_state
+
+# Four bits, and an fp32 scale for each block of 64.
+_QUANTISED_BYTES = {"nf4": 0.5 + FP32 / 64, "int4": 0.5 + FP32 / 64, "int8": 1}
+
+
+class Head(Protocol):
+    """An output head and its loss: bytes in flight for a batch of that many tokens."""
+
+    def forward(self, tokens: int) -> float: ...
+
+    def backward(self, tokens: int) -> float: ...
+
+
+def highest(*moments: Terms) -> Terms:
+    return max(moments, key=lambda terms: sum(terms.values()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer:
+    """A model as a trainer holds it on one device."""
+
+    layer: Layer
+    weights: Weights
+    state: State
+    checkpointing: bool
+    accumulates: bool
+    offloads_activations: bool
+    head_parameters: int
+    """Of the output head, if it is trained."""
+    dequantised_bytes: int
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.layer.shape
+
+    @property
+    def cached_casts(self) -> float:
+        """Autocast keeps its copy of every weight that is not frozen until the pass returns."""
+        return self._layer_casts * (1 if self.layer.adapter else self.shape.layers)
+
+    def held(self) -> Terms:
+        """What is there before a micro-batch starts, and through it."""
+        return self.state.resident | {
+            "gradients": self.state.gradients if self.accumulates else 0,
+            "gathered weights": self.state.gathered + self.dequantised_bytes,
+        }
+
+    def saved(self, tokens: int) -> Terms:
+        """What a forward pass leaves behind for the backward pass."""
+        kept_casts = 0 if self.checkpointing else self._layer_casts * self.shape.layers
+        return {"activations": self._activations(tokens), "cast weights": kept_casts}
+
+    def inference(self, tokens: int, head: Head) -> Terms:
+        """A pass without gradients, beyond the weights."""
+        stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
+        working = max(tokens * self.layer.inference_peak, stream + head.forward(tokens))
+        return {"inference pass": working + self.cached_casts}
+
+    def forward(self, tokens: int, head: Head) -> Terms:
+        in_layer = tokens * self.layer.inference_peak if self.checkpointing else 0
+        terms = self.held() | self.saved(tokens)
+        terms["cast weights"] = max(terms["cast weights"], self.cached_casts)
+        return highest(
+            terms | {"output head": head.forward(tokens)}, terms | {"layer in use": in_layer}
+        )
+
+    def backward(self, tokens: int, head: Head) -> Terms:
+        held = self.held() | {"gradients in transit": self.state.reducing}
+        return highest(
+            held | self.saved(tokens) | {"output head": head.backward(tokens)},
+            self._in_layer(held, tokens, self.shape.layers - 1),
+            self._in_layer(held, tokens, 0),
+            self._in_embedding(held, tokens),
+        )
+
+    def optimizer_step(self) -> Terms:
+        scratch = {"gradients": self.state.gradients, "optimizer scratch": self.state.step_scratch}
+        return self.state.resident | scratch
+
+    def _activations(self, tokens: int, layers: int | None = None) -> int:
+        """Of the lowest `layers` layers; by default of all, and of the final norm."""
+        stream = self.shape.hidden_size * self.layer.stream_bytes
+        each = stream if self.checkpointing else self.layer.saved
+        count = self.shape.layers if layers is None else layers
+        top = self.layer.norm_saved + stream if layers is None else 0
+        # TRL's offloading keeps about one layer's tensors on their way to and from the host.
+        return tokens * (each * (min(count, 1) if self.offloads_activations else count) + top)
+
+    def offloaded_activation_bytes(self, tokens: int) -> int:
+        kept_here = replace(self, offloads_activations=False)
+        return kept_here._activations(tokens) - self._activations(tokens)
+
+    def _in_layer(self, held: Terms, tokens: int, below: int) -> Terms:
+        """Midway through the layer that has `below` layers under it."""
+        layers = self.shape.layers
+        embedding_share = self._embedding_parameters / self.weights.trained
+        made_share = 1 - embedding_share - self._layer_share * (below + 2 / 3)
+        if self.shape.tied_embeddings:
+            made_share += self.head_parameters / self.weights.trained
+        # A tied head's gradient waits for the embedding's before it joins the accumulated one.
+        waiting = self._waiting_head_bytes if self.accumulates else 0
+        casts = self._layer_casts * (1 if self.checkpointing else min(layers, below + 1))
+        return held | {
+            "gradients": max(held["gradients"], made_share * self.state.gradients) + waiting,
+            "activations": self._activations(tokens, below),
+            "cast weights": casts,
+            "layer in use": tokens * self.layer.backward_peak,
+        }
+
+    def _in_embedding(self, held: Terms, tokens: int) -> Terms:
+        """The embedding's gradient is dense, and is added to others out of place."""
+        dense = self._embedding_parameters * self.layer.stream_bytes
+        extra_copies = (2 if self._waiting_head_bytes else 0) + self.accumulates
+        stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
+        return held | {
+            "gradients": self.state.gradients,
+            "embedding gradient": extra_copies * dense + stream,
+        }
+
+    @property
+    def _embedding_parameters(self) -> int:
+        return 0 if self.layer.adapter else self.shape.vocab_size * self.shape.hidden_size
+
+    @property
+    def _waiting_head_bytes(self) -> int:
+        return self.head_parameters * self.layer.stream_bytes if self.shape.tied_embeddings else 0
+
+    @property
+    def _layer_share(self) -> float:
+        """Of the trained parameters."""
+        if self.layer.adapter:
+            return 1 / self.shape.layers
+        in_layers = self.shape.parameters - self.shape.embedding_parameters
+        return in_layers / self.shape.layers / self.weights.trained
+
+    @property
+    def _layer_casts(self) -> float:
+        """Autocast's copies of one layer's projections."""
+        if not self.layer.autocast or self.dequantised_bytes:
+            return 0
+        return _linear_parameters(self.shape) / self.shape.layers * self.layer.compute_bytes
+
+
+def build_trainer(job: Job, hardware: Hardware) -> Trainer:
+    settings, shape = job.settings, job.shape
+    stored_bytes = DTYPE_BYTES[shape.dtype if settings.dtype == "auto" else settings.dtype]
+    compute_bytes = 2 if recipe.mixed_precision(job, hardware) else stored_bytes
+    # FSDP and DeepSpeed cast the weights themselves; under DDP only autocast's operations are.
+    stream_bytes = stored_bytes if settings.strategy == "ddp" else compute_bytes
+    is_quantised = recipe.quantization(job) != "none"
+    adapter = _adapter(
+        job, FP32 if settings.strategy == "ddp" and not is_quantised else compute_bytes
+    )
+    weights = _weights(job, adapter, stored_bytes, compute_bytes)
+    accumulates = accumulation_steps(job, hardware) > 1
+    attention = settings.attn_implementation
+    widest_linear = max((each.in_features * each.out_features for each in shape.linears), default=0)
+    has_trained_head = adapter is None and job.kind != "rm"
+    return Trainer(
+        layer=Layer(
+            shape=shape,
+            length=recipe.sequence_tokens(job),
+            stream_bytes=stream_bytes,
+            compute_bytes=compute_bytes,
+            attention=attention if attention in ("sdpa", "eager") else "flash",
+            adapter=adapter,
+            on_cpu=hardware.is_cpu,
+        ),
+        weights=weights,
+        state=training_state(weights, settings, hardware.gpu_count, accumulates, hardware.is_cpu),
+        checkpointing=settings.gradient_checkpointing,
+        accumulates=accumulates,
+        offloads_activations=settings.activation_offload,
+        head_parameters=shape.vocab_size * shape.hidden_size if has_trained_head else 0,
+        dequantised_bytes=widest_linear * (stored_bytes + compute_bytes) if is_quantised else 0,
+    )
+
+
+def _adapter(job: Job, element_bytes: int) -> Adapter | None:
+    rank = recipe.lora_rank(job)
+    if not rank:
+        return None
+    # TRL's DPO and reward trainers switch every dropout off.
+    dropout = job.settings.lora_dropout > 0 and job.kind in ("sft", "grpo")
+    return Adapter(
+        rank, job.shape.lora_targets(job.settings.lora_target_modules), element_bytes, dropout
+    )
+
+
+def _weights(job: Job, adapter: Adapter | None, stored_bytes: int, compute_bytes: int) -> Weights:
+    shape = job.shape
+    vocabulary = shape.vocab_size * shape.hidden_size
+    # A reward model has a one-column head in place of the vocabulary's.
+    dropped = vocabulary if job.kind == "rm" and not shape.tied_embeddings else 0
+    parameters = shape.parameters - dropped
+    linear = _linear_parameters(shape)
+    linear_bytes = _QUANTISED_BYTES.get(recipe.quantization(job), stored_bytes)
+    base_bytes = linear * linear_bytes + (parameters - linear) * stored_bytes
+    return Weights(
+        frozen_bytes=base_bytes if adapter else 0,
+        trained=adapter.parameters if adapter else parameters,
+        trained_element_bytes=adapter.element_bytes if adapter else stored_bytes,
+        compute_element_bytes=compute_bytes,
+        parameters=parameters,
+        layer_parameters=shape.largest_layer_parameters,
+        embedding_parameters=shape.embedding_parameters - dropped,
+        largest_trained_tensor=(
+            adapter.rank * shape.intermediate_size if adapter else shape.largest_tensor_parameters
+        ),
+    )
+
+
+def _linear_parameters(shape: ModelShape) -> int:
+    return sum(each.count * each.in_features * each.out_features for each in shape.linears)
