@@ -35,13 +35,28 @@ def load_yaml(path: Path) -> Any:
     text = read_text(path)
     try:
         _check_yaml_limits(text, path)
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
+    except InputError:
+        raise
     except (yaml.YAMLError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else str(path)
-        raise InputError(f"{where}: not valid YAML: {getattr(error, 'problem', error)}") from error
+        raise InputError(f"{where}: {getattr(error, 'problem', error)}: not valid YAML.") from error
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the last of a repeated key win, which would drop a user's edit in silence."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"{key.value} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
 
 
 def _check_yaml_limits(text: str, path: Path) -> None:

@@ -7,8 +7,8 @@ from vramplan.core.settings.declare import RL
 
 
 def sequences_per_step(job: Job) -> int:
-    """What micro-batches count, over all GPUs: samples in RL, else examples or pairs."""
-    return job.settings.train_batch_size * (job.settings.rollout_n if job.kind in RL else 1)
+    """verl's samples in one step, over all GPUs."""
+    return job.settings.train_batch_size * job.settings.rollout_n
 
 
 def sequences_per_update(job: Job) -> int:
@@ -18,11 +18,8 @@ def sequences_per_update(job: Job) -> int:
 
 
 def cap_tokens(job: Job) -> int:
-    """The longest sequence that training may meet."""
-    settings = job.settings
-    if job.kind in RL:
-        return settings.max_prompt_length + settings.max_response_length
-    return settings.max_length
+    """The longest sequence that an RL job may meet."""
+    return job.settings.max_prompt_length + job.settings.max_response_length
 
 
 def response_tokens(job: Job) -> float:

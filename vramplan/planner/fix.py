@@ -7,7 +7,7 @@ from typing import Any
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS, Tuning
-from vramplan.planner.batches import sequences_per_step
+from vramplan.core.trainer_batch import accumulation_steps
 from vramplan.planner.rules import problems
 from vramplan.planner.search import Search, cost
 from vramplan.planner.spaces import space_for
@@ -90,9 +90,7 @@ def _changed(job: Job, hardware: Hardware, changes: Tuning) -> Job:
     changed = without_accumulation(job.replace(**changes))
     if not job.applies("gradient_accumulation_steps"):
         return changed
-    pass_sequences = changed.settings.actor_micro_batch * hardware.gpu_count
-    passes = max(1, sequences_per_step(job) // pass_sequences)
-    return changed.replace(gradient_accumulation_steps=passes)
+    return changed.replace(gradient_accumulation_steps=accumulation_steps(changed, hardware))
 
 
 def _difference(before: Job, after: Job) -> Tuning:

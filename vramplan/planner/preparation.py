@@ -9,6 +9,7 @@ from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import Tuning
 from vramplan.core.settings.declare import OFFLINE, RL, TRAINING
+from vramplan.core.trainer_batch import pin_batch
 from vramplan.planner.batches import round_up
 
 _MOST_DATALOADER_WORKERS = 8
@@ -21,7 +22,7 @@ def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = 
     if job.kind in RL:
         known["assume_lengths"] = "cap"
     if job.kind in TRAINING:
-        known |= _effective_batch(job, hardware)
+        job = _with_effective_batch(job, hardware)
         known["dataloader_num_workers"] = _dataloader_workers(hardware)
     return _unless_given(job, known)
 
@@ -38,7 +39,10 @@ def assumptions(job: Job, prepared: Job) -> list[str]:
         names += ["rollout_n", "max_prompt_length", "max_response_length"]
     elif job.kind in OFFLINE:
         names += ["max_length", "dtype"]
-    assumed = [f"{name}={prepared.to_dict()[name]}" for name in names if name not in job.given]
+    if job.given.keys() >= {"actor_micro_batch", "gradient_accumulation_steps"}:
+        names.remove("train_batch_size")
+    values = prepared.to_dict()
+    assumed = [f"{name}={values[name]}" for name in names if name in values.keys() - job.given]
     return [f"Assumed {', '.join(assumed)}. Give your own with --set."] if assumed else []
 
 
@@ -62,25 +66,15 @@ def _from_data(job: Job, data: Path) -> Tuning:
     return dict(inputs.measure_lengths(job, data))
 
 
-def _effective_batch(job: Job, hardware: Hardware) -> Tuning:
-    """TRL's follows from the micro-batch. A default is rounded up to split over the GPUs."""
+def _with_effective_batch(job: Job, hardware: Hardware) -> Job:
+    """Fixed, so that the search cannot move it. A default is rounded up to split over the GPUs."""
     settings = job.settings
-    samples = settings.rollout_n if job.kind in RL else 1
-    sequences = settings.train_batch_size * samples
-    if job.framework == "trl":
-        passes = settings.gradient_accumulation_steps or 1
-        sequences = settings.actor_micro_batch * passes * hardware.gpu_count
-        is_pinned = job.given.keys() >= {"actor_micro_batch", "gradient_accumulation_steps"}
-        if is_pinned and sequences % samples and "train_batch_size" not in job.given:
-            raise InputError(
-                f"rollout_n ({samples}) must divide the {sequences} completions of a step: "
-                "actor_micro_batch x gradient_accumulation_steps x GPUs."
-            )
-    micro_batch = job.given.get("actor_micro_batch", 1)
-    accumulation = job.given.get("gradient_accumulation_steps", 1)
-    unit = math.lcm(hardware.gpu_count * micro_batch * accumulation, samples) // samples
-    multiple = settings.ppo_mini_batch_size or unit
-    return {"train_batch_size": round_up(sequences / samples, multiple)}
+    if settings.train_batch_size and "train_batch_size" not in job.given:
+        samples = settings.rollout_n if job.kind in RL else 1
+        one_pass = hardware.gpu_count * job.given.get("actor_micro_batch", 1)
+        multiple = settings.ppo_mini_batch_size or math.lcm(one_pass, samples) // samples
+        job = job.replace(train_batch_size=round_up(settings.train_batch_size, multiple))
+    return job if job.framework == "verl" else pin_batch(job, hardware)
 
 
 def _dataloader_workers(hardware: Hardware) -> int | None:

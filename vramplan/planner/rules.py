@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.core.settings.declare import RL, TRAINING
+from vramplan.core.settings.declare import RL
+from vramplan.core.trainer_recipe import trainer_problems
 from vramplan.planner.batches import cap_tokens, sequences_per_step, sequences_per_update
 
 MAX_VLLM_LORA_RANK = 512
@@ -12,20 +13,11 @@ MAX_VLLM_LORA_RANK = 512
 
 def problems(job: Job, hardware: Hardware) -> list[str]:
     """Every rule that these settings break, whatever the memory."""
-    found: list[str] = []
-    if uses_vllm(job):
-        found += _engine_problems(job, hardware)
+    if job.framework in ("trl", "nemo-rl"):
+        return trainer_problems(job, hardware)
     if job.framework == "verl":
-        found += _verl_problems(job, hardware)
-    elif job.kind in TRAINING:
-        found += _trainer_problems(job, hardware)
-    return found
-
-
-def uses_vllm(job: Job) -> bool:
-    if job.kind == "grpo" and job.framework == "trl":
-        return job.settings.use_vllm
-    return job.kind in RL or job.kind == "serve"
+        return [*_engine_problems(job, hardware), *_verl_problems(job, hardware)]
+    return list(_engine_problems(job, hardware)) if job.framework == "vllm" else []
 
 
 def splits_heads(job: Job, tensor_parallel: int) -> bool:
@@ -53,7 +45,7 @@ def _engine_problems(job: Job, hardware: Hardware) -> Iterator[str]:
             f"max_model_len ({request_tokens}) is above the model's context of "
             f"{shape.max_positions} tokens. Shorten it, or the prompt and response caps."
         )
-    if job.framework == "verl" and settings.lora_rank > MAX_VLLM_LORA_RANK:
+    if settings.lora_rank > MAX_VLLM_LORA_RANK:
         yield f"lora_rank ({settings.lora_rank}) is above vLLM's limit of {MAX_VLLM_LORA_RANK}."
 
 
@@ -110,27 +102,3 @@ def _verl_micro_batch_problems(job: Job, step_share: int, update_share: int) -> 
         size = getattr(settings, name)
         if size and share % size:
             yield f"{name} ({size}) must divide the {share} sequences that each GPU gets."
-
-
-def _trainer_problems(job: Job, hardware: Hardware) -> Iterator[str]:
-    settings, gpus = job.settings, hardware.gpu_count
-    total, micro_batch = sequences_per_step(job), settings.actor_micro_batch
-    batch = f"train_batch_size ({settings.train_batch_size})"
-    if job.kind in RL:
-        batch = f"{batch} x rollout_n ({settings.rollout_n})"
-    accumulation = settings.gradient_accumulation_steps
-    if total % gpus:
-        yield f"{batch} does not split over {gpus} GPUs. Change the batch or the GPU count."
-    elif total % (gpus * micro_batch):
-        yield f"actor_micro_batch ({micro_batch}) x {gpus} GPUs must divide {batch}."
-    elif accumulation and total != micro_batch * accumulation * gpus:
-        yield (
-            f"actor_micro_batch ({micro_batch}) x gradient_accumulation_steps ({accumulation}) x "
-            f"{gpus} GPUs must equal {batch}."
-        )
-    if job.kind == "grpo" and settings.rollout_n < 2:
-        yield "GRPO compares the samples of a prompt: rollout_n must be at least 2."
-    if settings.quantization in ("int8", "int4", "nf4") and not settings.lora_rank:
-        yield "Quantised weights cannot be trained. Set lora_rank, for QLoRA."
-    if job.framework == "nemo-rl" and settings.parameter_offload and gpus == 1:
-        yield "NeMo RL refuses cpu_offload on one GPU."

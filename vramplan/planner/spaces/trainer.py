@@ -1,11 +1,14 @@
 """TRL's and NeMo RL's trainers: micro-batch, checkpointing, sharding and the reference pass."""
 
+import math
+
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import Tuning
+from vramplan.core.trainer_batch import generated_completions, step_examples
+from vramplan.core.trainer_recipe import colocates_vllm, lora_rank, needs_reference
 from vramplan.planner import roofline
-from vramplan.planner.batches import batch_sizes, mean_tokens, response_tokens, sequences_per_step
-from vramplan.planner.rules import uses_vllm
+from vramplan.planner.batches import batch_sizes, mean_tokens, response_tokens
 from vramplan.planner.spaces import axes
 
 _REFERENCE_BATCHES = [2**power for power in range(9)]
@@ -16,7 +19,7 @@ _WAKE_UP_SECONDS_PER_GIB = 0.2
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     engines: list[Tuning] = [{}]
-    if uses_vllm(job):
+    if colocates_vllm(job):
         sleeps = axes.grid(
             job, free_cache_engine=[False, True] if job.framework == "trl" else [True]
         )
@@ -50,17 +53,17 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
 
 def cost(job: Job, hardware: Hardware) -> float:
     settings = job.settings
-    items = sequences_per_step(job) / hardware.gpu_count
+    items = step_examples(job, hardware) / hardware.gpu_count
     seconds = items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=True)
     if job.kind == "dpo" and settings.precompute_ref_log_probs:
         size = settings.precompute_ref_batch_size or settings.actor_micro_batch
         seconds += items * _item_seconds(job, hardware, size, trains=False)
         seconds *= 1 + _PRECOMPUTE_MUST_GAIN
-    elif _scores_with_reference(job):
+    elif needs_reference(job):
         seconds += items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=False)
-    if uses_vllm(job):
+    if colocates_vllm(job):
         seconds += roofline.rollout_seconds(
-            job, hardware, sequences_per_step(job), mean_tokens(job), response_tokens(job)
+            job, hardware, step_examples(job, hardware), mean_tokens(job), response_tokens(job)
         )
         weights_gib = roofline.engine_weights_mib(job, settings.rollout_tp_size) / 1024
         seconds += settings.free_cache_engine * weights_gib * _WAKE_UP_SECONDS_PER_GIB
@@ -90,7 +93,7 @@ def _reference_reason(job: Job) -> str:
     if settings.precompute_ref_log_probs:
         size = settings.precompute_ref_batch_size or settings.actor_micro_batch
         return f"precompute the reference, {size} pairs at a time for train and eval"
-    if settings.lora_rank:
+    if lora_rank(job):
         return "no need to precompute: the reference is the model with its adapter off"
     return "no need to precompute: the reference fits beside the policy"
 
@@ -102,7 +105,7 @@ def _layouts(job: Job, hardware: Hardware) -> list[Tuning]:
         return [{}]
     strategies = [job.settings.strategy]
     if job.framework == "trl" and "strategy" not in job.given:
-        strategies = ["fsdp"] if job.settings.parameter_offload else ["ddp", "fsdp"]
+        strategies = ["ddp", "fsdp2"]
     layouts = []
     for strategy in strategies:
         layouts += axes.grid(
@@ -117,13 +120,16 @@ def _layouts(job: Job, hardware: Hardware) -> list[Tuning]:
 def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
     """Accumulation takes up whatever the micro-batch leaves, so the effective batch stays."""
     settings = job.settings
-    share = max(1, sequences_per_step(job) // hardware.gpu_count)
+    examples = step_examples(job, hardware)
+    share = max(1, examples // hardware.gpu_count)
     if "actor_micro_batch" in job.given:
         sizes = [settings.actor_micro_batch]
     elif settings.gradient_accumulation_steps:
         sizes = [max(1, share // settings.gradient_accumulation_steps)]
     else:
-        sizes = batch_sizes(share, axes.largest_micro_batch(_item_tokens(job)))
+        generated = generated_completions(job, hardware) if job.kind == "grpo" else examples
+        common_share = max(1, math.gcd(examples, generated) // hardware.gpu_count)
+        sizes = batch_sizes(common_share, axes.largest_micro_batch(_item_tokens(job)))
     rungs: list[Tuning] = []
     for size in sizes:
         rung = {"actor_micro_batch": size, "gradient_accumulation_steps": max(1, share // size)}
@@ -135,12 +141,6 @@ def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
 
 def _shards_weights(strategy: str) -> bool:
     return strategy in ("fsdp", "fsdp2", "zero3")
-
-
-def _scores_with_reference(job: Job) -> bool:
-    if job.kind == "grpo":
-        return job.settings.use_kl_reference
-    return job.kind == "dpo" and not job.settings.ref_logps_given
 
 
 def _item_tokens(job: Job) -> float:
