@@ -1,0 +1,90 @@
+"""Trials of the user's own trainer: their command, with overrides for a few steps appended."""
+
+import logging
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from vramplan import frameworks
+from vramplan.core.errors import CannotJudgeError
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.devices import trainer_env
+from vramplan.frameworks import logs, verl, vllm
+from vramplan.predictor import Predictor
+from vramplan.prober.budget import Budget
+from vramplan.prober.commands import trainer_monitor, trainers_in_tree
+from vramplan.prober.ending import Ending
+from vramplan.prober.observation import Observation
+from vramplan.prober.supervision import supervise
+
+logger = logging.getLogger(__name__)
+
+_HOST_FAILURES = ("host_oom", "host_allocation")
+_SMALL_POOL_FAILURES = ("empty_kv_pool", "context_too_long")
+
+
+class CommandTrials:
+    def __init__(
+        self, command: Sequence[str], hardware: Hardware, predictor: Predictor, budget: Budget
+    ) -> None:
+        if not trainer_monitor(hardware, enforce=False).sees_devices:
+            raise CannotJudgeError(
+                f"The memory of {hardware.card.name} cannot be read from outside a trainer on "
+                "this machine, so a trial could confirm nothing. See `vramplan devices`."
+            )
+        self._command = command
+        self._hardware = hardware
+        self._predictor = predictor
+        self._budget = budget
+        _say_what_is_sampled(hardware)
+
+    def __call__(self, job: Job, scratch: Path) -> Observation:
+        framework, hardware, log = frameworks.get(job.framework), self._hardware, scratch / "log"
+        ending = supervise(
+            [*self._command, *framework.trial_overrides(job, hardware, scratch)],
+            trainer_env(hardware) | (verl.TRIAL_ENV if job.framework == "verl" else {}),
+            trainer_monitor(hardware, enforce=True),
+            self._budget,
+            log,
+            vllm.is_ready if job.kind == "serve" else None,
+        )
+        ending = ending.with_peak(ending.peak_mib / trainers_in_tree(hardware))
+        short_job = job
+        if job.applies("total_training_steps"):
+            short_job = job.replace(total_training_steps=framework.TRIAL_STEPS)
+        if ending.out_of_memory:
+            return self._out_of_memory(ending, short_job, log)
+        if not ending.finished:
+            return ending.unfinished()
+        if doubt := framework.trial_doubt(job, log, scratch):
+            return ending.error(f"It ended well, but that confirms nothing: {doubt.rstrip('.')}.")
+        return ending.completed(short_job, hardware, self._growth_mib(job, short_job))
+
+    def _out_of_memory(self, ending: Ending, job: Job, log: Path) -> Observation:
+        """Not every failure of memory says that the device's peak was too high."""
+        diagnosis = logs.diagnose(log)
+        if diagnosis.kind in _HOST_FAILURES and not self._hardware.is_cpu:
+            return ending.error(diagnosis.cause)
+        kv_cache_mib = 0.0 if diagnosis.kind in _SMALL_POOL_FAILURES else None
+        stage = diagnosis.stage if diagnosis.memory else None
+        return ending.memory_failure(
+            job, self._hardware, failure_stage=stage, kv_cache_mib=kv_cache_mib
+        )
+
+    def _growth_mib(self, job: Job, short_job: Job) -> float:
+        long, short = (self._predictor.predict(each, self._hardware) for each in (job, short_job))
+        return max(0.0, long.peak_mib - short.peak_mib)
+
+
+def _say_what_is_sampled(hardware: Hardware) -> None:
+    here = f"{', '.join(hardware.devices)} on {socket.gethostname()}"
+    if hardware.nodes == 1:
+        logger.info("Sampling memory of %s.", here)
+    else:
+        logger.warning(
+            "Sampling memory of %s only: 1 of %d nodes. On the others, only an out-of-memory "
+            "error that reaches the log is seen.",
+            here,
+            hardware.nodes,
+        )

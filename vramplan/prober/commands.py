@@ -1,0 +1,77 @@
+"""The user's own command: whether overrides can be appended to it, and how it is measured."""
+
+import os
+import shutil
+from collections.abc import Sequence
+
+from vramplan.core.errors import InputError
+from vramplan.core.hardware import Hardware
+from vramplan.core.plan import Plan
+from vramplan.devices import Monitor
+from vramplan.frameworks.forwarding import refusal, trace_command
+
+# Each hands the job to a scheduler or a daemon: the program, then words that must follow it.
+_DETACHING = (
+    *(("sbatch",), ("qsub",), ("bsub",), ("condor_submit",), ("tmux",), ("screen",)),
+    *(("kubectl", "apply"), ("kubectl", "create"), ("sky", "launch"), ("sky", "exec")),
+    *(
+        ("ray", "job", "submit", "--no-wait"),
+        ("docker", "run", "-d"),
+        ("docker", "run", "--detach"),
+    ),
+)
+_WRAPPERS = ("env", "nohup", "nice", "time", "exec", "sudo", "command", "setsid")
+
+
+def check_command(plan: Plan, command: Sequence[str]) -> None:
+    """Raise InputError rather than start a job that could be neither steered nor stopped."""
+    job = plan.job
+    if job.framework == "builtin":
+        raise InputError(f"{job.kind} runs on vramplan's own engine. Leave out the command.")
+    if isinstance(command, str):
+        raise InputError("Give the command as a list of arguments: ['bash', 'train.sh'].")
+    if not command:
+        raise InputError(
+            f"{job.kind} runs in {job.framework}, so it needs your own command after two dashes: "
+            "`vramplan probe plan.yaml -- bash train.sh`."
+        )
+    if launcher := _detaching_launcher(command):
+        raise InputError(
+            f"`{launcher}` starts the job somewhere that vramplan can neither measure nor stop. "
+            "Run vramplan inside the allocation or container instead: in the batch script, write "
+            "`vramplan probe plan.yaml -- bash train.sh`."
+        )
+    if shutil.which(command[0]) is None:
+        raise InputError(
+            f"Cannot start {command[0]}: there is no such program, or it is not executable. "
+            "For a script, write `-- bash train.sh`."
+        )
+    if reason := refusal(command):
+        raise InputError(reason)
+
+
+def trainers_in_tree(hardware: Hardware) -> int:
+    """What a reading is divided by. On the CPU, one process tree holds every worker."""
+    return hardware.gpus_per_node if hardware.is_cpu else 1
+
+
+def trainer_monitor(hardware: Hardware, *, enforce: bool) -> Monitor:
+    if hardware.is_cpu:
+        tree_mib = hardware.capacity_mib * trainers_in_tree(hardware)
+        hardware = hardware.replace(gpu_count=1, nodes=1, devices=("cpu",), memory_mib=tree_mib)
+    return Monitor(hardware, enforce=enforce)
+
+
+def _detaching_launcher(command: Sequence[str]) -> str | None:
+    """In the command itself, or in a script that it runs."""
+    try:
+        calls = [[each.text for each in call.arguments] for call in trace_command(command).calls]
+    except InputError:
+        calls = []
+    for words in (command, *calls):
+        names = [os.path.basename(word) for word in words if "=" not in word]
+        program, *rest = [name for name in names if name not in _WRAPPERS] or [""]
+        for launcher in _DETACHING:
+            if program == launcher[0] and set(launcher[1:]) <= set(rest):
+                return " ".join(launcher)
+    return None

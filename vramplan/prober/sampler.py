@@ -1,0 +1,94 @@
+"""An Optuna sampler whose model of the search space is the memory predictor.
+
+Optuna's own samplers need tens of trials to learn where memory ends. Here a trial costs minutes
+on every GPU, and the predictor knows roughly where before the first one.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from vramplan.core.prediction import Prediction
+
+PARAMETER = "candidate"
+MIN_CHANCE = 0.05
+"""A candidate less likely than this to fit is ruled out."""
+MIN_CHANCE_TO_IMPROVE = 0.2
+MIN_EXPECTED_SAVING = 0.005
+"""The share of the run's time that one more launch must be expected to save."""
+BACK_OFF = 0.9
+
+
+class PredictorSampler(optuna.samplers.BaseSampler):
+    """Picks the index of the candidate to try, or None where no launch is worth it.
+
+    `costs` rises with the index. A complete trial kept the margin; a pruned one did not.
+    """
+
+    def __init__(self, costs: Sequence[float], predict: Callable[[int], Prediction]) -> None:
+        self._costs = costs
+        self._predict = predict
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return {}
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        return {}
+
+    def sample_independent(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> int | None:
+        confirmed = _indices(study, TrialState.COMPLETE)
+        missed = _indices(study, TrialState.PRUNED)
+        untried = [i for i in range(len(self._costs)) if i not in confirmed and i not in missed]
+        if confirmed:
+            return self._best_bet(untried, self._costs[min(confirmed)])
+        return self._safe_pick(untried, missed)
+
+    def _safe_pick(self, untried: list[int], missed: list[int]) -> int | None:
+        """The fastest that the predictor approves, else the likeliest to fit.
+
+        A failure tells only that the need is above the capacity, not by how much. So from the
+        second one on, each step down is twice as long as the last.
+        """
+        ceiling_mib = float("inf")
+        if len(missed) > 1:
+            lowest_miss_mib = min(self._predict(index).peak_mib for index in missed)
+            ceiling_mib = lowest_miss_mib * BACK_OFF ** (2 ** min(len(missed) - 1, 8))
+        for index in untried:
+            prediction = self._predict(index)
+            if prediction.approved and prediction.peak_mib <= ceiling_mib:
+                return index
+        possible = [index for index in untried if self._predict(index).p_fit >= MIN_CHANCE]
+        return max(possible, key=self._safety, default=None)
+
+    def _safety(self, index: int) -> tuple[float, float]:
+        prediction = self._predict(index)
+        return prediction.p_fit, -prediction.peak_mib
+
+    def _best_bet(self, untried: list[int], confirmed_cost: float) -> int | None:
+        """Expected improvement: the chance of fitting times the share of time saved."""
+        choice, highest = None, MIN_EXPECTED_SAVING
+        for index in untried:
+            saving = 1 - self._costs[index] / confirmed_cost
+            if saving <= highest:
+                break
+            p_fit = self._predict(index).p_fit
+            if p_fit >= MIN_CHANCE_TO_IMPROVE and p_fit * saving > highest:
+                choice, highest = index, p_fit * saving
+        return choice
+
+
+def _indices(study: optuna.Study, state: TrialState) -> list[int]:
+    return [trial.params[PARAMETER] for trial in study.get_trials(False, (state,))]
