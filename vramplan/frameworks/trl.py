@@ -14,7 +14,8 @@ from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.frameworks.launch_text import shell_text
-from vramplan.frameworks.trl_reading import COMMANDS, read
+from vramplan.frameworks.trl_fields import COMMANDS
+from vramplan.frameworks.trl_reading import read
 from vramplan.frameworks.trl_trial import TRIAL_STEPS, trial_config, trial_doubt
 
 __all__ = [

@@ -39,7 +39,7 @@ def trial_config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
         "gradient_accumulation_steps": min(2, trainer_batch.accumulation_steps(job, hardware)),
         "max_length": length,
         "pad_to_multiple_of": length,
-        "include_num_input_tokens_seen": "all",
+        "include_num_input_tokens_seen": True,
     }
 
 
@@ -65,8 +65,8 @@ def trial_doubt(job: Job, log: Path, scratch: Path) -> str | None:
         )
     if steps != TRIAL_STEPS:
         return (
-            f"The log shows {steps} training steps, where the trial asked for {TRIAL_STEPS}. If the "
-            "config sets resume_from_checkpoint, take it out: no flag can."
+            f"The log shows {steps} training steps, where the trial asked for {TRIAL_STEPS}. "
+            "If the config sets resume_from_checkpoint, take it out: no flag can."
         )
     if job.kind == "grpo":
         return None

@@ -28,7 +28,7 @@ OPTIMIZERS = {
 }
 """Tensors of state for each weight, and their bytes an element (None: the weight's own)."""
 
-attention_kind = choice(
+ATTENTION_KERNELS = (
     "sdpa",
     "eager",
     "flash_attention_2",
@@ -62,7 +62,7 @@ class TrainerSettings:
     )
     fp16: bool | None = _both(None, flag, "Compute in fp16. Default: where the card lacks bf16.")
     optim: str = _trl("adamw_torch_fused", choice(*OPTIMIZERS), "The optimizer.")
-    attn_implementation: str = _trl("sdpa", attention_kind, "The attention kernel.")
+    attn_implementation: str = _trl("sdpa", choice(*ATTENTION_KERNELS), "The attention kernel.")
     use_peft: bool | None = _trl(
         None, flag, "Train an adapter, of rank 16 if none is given. Default: if `lora_rank` is set."
     )

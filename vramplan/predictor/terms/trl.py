@@ -37,7 +37,7 @@ def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
     if recipe.needs_reference(job):
         stages["reference"] = _reference_pass(job, trainer, tokens, head)
     stages["training"] = highest(trainer.forward(tokens, head), trainer.backward(tokens, head))
-    stages["optimizer step"] = trainer.optimizer_step()
+    stages["optimizer_step"] = trainer.optimizer_step()
     if settings.per_device_eval_batch_size:
         eval_tokens = _tokens(job, settings.per_device_eval_batch_size)
         stages["evaluation"] = _idle(trainer) | trainer.inference(eval_tokens, head)
@@ -67,7 +67,7 @@ def _reference_pass(job: Job, trainer: Trainer, tokens: int, head: Head) -> Term
     """DPO scores with the reference while the policy's graph is alive; GRPO does so beforehand."""
     policy = trainer.held() | trainer.saved(tokens) if job.kind == "dpo" else _idle(trainer)
     if _has_reference_model(job, trainer):
-        policy["gathered weights"] += trainer.state.reference_gathered
+        policy["gathered_weights"] += trainer.state.reference_gathered
     return policy | trainer.inference(tokens, head)
 
 
@@ -79,7 +79,7 @@ def _precompute(job: Job, trainer: Trainer, head: Head) -> Terms:
     )
     return {
         "weights": sum(state.reference.values()),
-        "gathered weights": state.reference_gathered + trainer.dequantised_bytes,
+        "gathered_weights": state.reference_gathered + trainer.dequantised_bytes,
         **trainer.inference(_tokens(job, pairs), head),
     }
 
@@ -96,13 +96,13 @@ def _generation(job: Job, hardware: Hardware, trainer: Trainer) -> Terms:
     repeated = 2 * layer.query_width * layer.stream_bytes * layer.eager
     idle = _idle(trainer)
     if job.settings.strategy in ("fsdp", "zero3"):
-        idle["gathered weights"] = trainer.weights.gathered_bytes
+        idle["gathered_weights"] = trainer.weights.gathered_bytes
     prefill = {
-        "KV cache": prompt_tokens * kv_bytes,
-        "inference pass": prompt_tokens * layer.inference_peak,
+        "kv_cache": prompt_tokens * kv_bytes,
+        "inference_pass": prompt_tokens * layer.inference_peak,
     }
     decode = {
-        "KV cache": all_tokens * (kv_bytes + regrown + repeated),
+        "kv_cache": all_tokens * (kv_bytes + regrown + repeated),
         "sampling": rows * shape.vocab_size * FP32 * _SAMPLING_COPIES,
     }
-    return idle | {"cast weights": trainer.cached_casts} | highest(prefill, decode)
+    return idle | {"cast_weights": trainer.cached_casts} | highest(prefill, decode)

@@ -29,7 +29,7 @@ class ChunkedHead:
         tile = self._tile(tokens, _TORCH_BACKWARD_BYTES + softcap_bytes)
         # The weight's gradient is summed in fp32, then copied into a narrower weight's type.
         narrowed = trainer.head_parameters * (trainer.layer.stream_bytes % FP32)
-        folding = max(tile, self._tile(tokens, 0) + narrowed)
+        folding = max(tile, self._tile(tokens, 0) + narrowed, self._widened_product(tokens))
         return self._hidden_copies(tokens) + hidden_gradient + weight_gradient + folding
 
     def untouched(self, tokens: int) -> float:
@@ -43,6 +43,14 @@ class ChunkedHead:
         buffer = rows * _TILE_COLUMNS * layer.compute_bytes
         cast_weight = columns * layer.shape.hidden_size * layer.compute_bytes * layer.autocast
         return buffer + cast_weight + rows * columns * torch_bytes * layer.on_cpu
+
+    def _widened_product(self, tokens: int) -> int:
+        """The CPU has no 16-bit product with an fp32 result, so both factors are widened first."""
+        layer = self.trainer.layer
+        if not layer.on_cpu or layer.compute_bytes == FP32:
+            return 0
+        columns = min(layer.shape.vocab_size, _TILE_COLUMNS)
+        return self._tile(tokens, FP32) + columns * layer.shape.hidden_size * FP32
 
     def _hidden_copies(self, tokens: int) -> int:
         """One tile's hidden states in the compute type."""

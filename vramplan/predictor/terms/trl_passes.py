@@ -59,39 +59,39 @@ class Trainer:
         """What is there before a micro-batch starts, and through it."""
         return self.state.resident | {
             "gradients": self.state.gradients if self.accumulates else 0,
-            "gathered weights": self.state.gathered + self.dequantised_bytes,
+            "gathered_weights": self.state.gathered + self.dequantised_bytes,
         }
 
     def saved(self, tokens: int) -> Terms:
         """What a forward pass leaves behind for the backward pass."""
         kept_casts = 0 if self.checkpointing else self._layer_casts * self.shape.layers
-        return {"activations": self._activations(tokens), "cast weights": kept_casts}
+        return {"activations": self._activations(tokens), "cast_weights": kept_casts}
 
     def inference(self, tokens: int, head: Head) -> Terms:
         """A pass without gradients, beyond the weights."""
         stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
         working = max(tokens * self.layer.inference_peak, stream + head.forward(tokens))
-        return {"inference pass": working + self.cached_casts}
+        return {"inference_pass": working + self.cached_casts}
 
     def forward(self, tokens: int, head: Head) -> Terms:
         in_layer = tokens * self.layer.inference_peak if self.checkpointing else 0
         terms = self.held() | self.saved(tokens)
-        terms["cast weights"] = max(terms["cast weights"], self.cached_casts)
+        terms["cast_weights"] = max(terms["cast_weights"], self.cached_casts)
         return highest(
-            terms | {"output head": head.forward(tokens)}, terms | {"layer in use": in_layer}
+            terms | {"output_head": head.forward(tokens)}, terms | {"layer_in_use": in_layer}
         )
 
     def backward(self, tokens: int, head: Head) -> Terms:
-        held = self.held() | {"gradients in transit": self.state.reducing}
+        held = self.held() | {"gradients_in_transit": self.state.reducing}
         return highest(
-            held | self.saved(tokens) | {"output head": head.backward(tokens)},
+            held | self.saved(tokens) | {"output_head": head.backward(tokens)},
             self._in_layer(held, tokens, self.shape.layers - 1),
             self._in_layer(held, tokens, 0),
             self._in_embedding(held, tokens),
         )
 
     def optimizer_step(self) -> Terms:
-        scratch = {"gradients": self.state.gradients, "optimizer scratch": self.state.step_scratch}
+        scratch = {"gradients": self.state.gradients, "optimizer_scratch": self.state.step_scratch}
         return self.state.resident | scratch
 
     def _activations(self, tokens: int, layers: int | None = None) -> int:
@@ -120,8 +120,8 @@ class Trainer:
         return held | {
             "gradients": max(held["gradients"], made_share * self.state.gradients) + waiting,
             "activations": self._activations(tokens, below),
-            "cast weights": casts,
-            "layer in use": tokens * self.layer.backward_peak,
+            "cast_weights": casts,
+            "layer_in_use": tokens * self.layer.backward_peak,
         }
 
     def _in_embedding(self, held: Terms, tokens: int) -> Terms:
@@ -131,7 +131,7 @@ class Trainer:
         stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
         return held | {
             "gradients": self.state.gradients,
-            "embedding gradient": extra_copies * dense + stream,
+            "embedding_gradient": extra_copies * dense + stream,
         }
 
     @property

@@ -90,13 +90,13 @@ def _replicated(weights: Weights, settings: Settings, devices: int, on_cpu: bool
     return State(
         resident={
             "weights": weights.total_bytes,
-            "optimizer state": _optimizer_bytes(weights, settings.optim, element_bytes),
-            "DDP buckets": weights.trained_bytes if devices > 1 else 0,
+            "optimizer_state": _optimizer_bytes(weights, settings.optim, element_bytes),
+            "ddp_buckets": weights.trained_bytes if devices > 1 else 0,
         },
         gradients=weights.trained_bytes,
         step_scratch=scratch.get(settings.optim, 0) * element_bytes,
         host=0 if on_cpu or devices == 1 else weights.total_bytes,
-        reference={"reference weights": weights.total_bytes},
+        reference={"reference_weights": weights.total_bytes},
     )
 
 
@@ -122,15 +122,15 @@ def _fsdp(weights: Weights, settings: Settings, devices: int, accumulates: bool)
     return State(
         resident={
             "weights": on_device * weight_shard,
-            "optimizer state": on_device * optimizer_shard,
-            "unreduced gradients": unreduced * compute_bytes,
+            "optimizer_state": on_device * optimizer_shard,
+            "unreduced_gradients": unreduced * compute_bytes,
         },
         gradients=on_device * trained_shard,
         gathered=gathered,
         reducing=2 * widest_unit * compute_bytes,
         step_scratch=on_device * trained_shard if settings.optim == "adamw_torch" else 0,
         host=max(weights.total_bytes, (1 - on_device) * shards),
-        reference={"reference weights": on_device * reference_shard},
+        reference={"reference_weights": on_device * reference_shard},
         reference_gathered=one_unit if settings.strategy == "fsdp2" else gathered,
         host_reference=weights.total_bytes,
     )
@@ -158,14 +158,14 @@ def _zero(weights: Weights, settings: Settings, devices: int) -> State:
     return State(
         resident={
             "weights": weights_here * weight_shard,
-            "optimizer state": optimizer_here * optimizer_shard,
+            "optimizer_state": optimizer_here * optimizer_shard,
         },
         gradients=gradient_shard * (optimizer_here if stage > 1 else 1),
         gathered=gathered,
         reducing=_ZERO_BUCKET_ELEMENTS * compute_bytes,
         step_scratch=optimizer_here * step_gradients,
         host=max(weights.total_bytes if stage < 3 else 0, offloaded),
-        reference={"reference weights": weights_here * weight_shard},
+        reference={"reference_weights": weights_here * weight_shard},
         reference_gathered=gathered,
         host_reference=(1 - weights_here) * weight_shard,
     )
