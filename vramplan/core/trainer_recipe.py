@@ -68,6 +68,11 @@ def sequence_tokens(job: Job) -> int:
     return prompt_tokens(job) + settings.max_response_length
 
 
+def pass_tokens(job: Job, examples: int) -> int:
+    """A pair is two rows."""
+    return examples * (2 if job.kind in ("dpo", "rm") else 1) * sequence_tokens(job)
+
+
 def trainer_problems(job: Job, hardware: Hardware) -> list[str]:
     """Every rule of TRL or NeMo RL that this job breaks on this hardware."""
     own = _trl_rules if job.framework == "trl" else _nemo_rules
@@ -78,7 +83,11 @@ def trainer_problems(job: Job, hardware: Hardware) -> list[str]:
 def _shared_rules(job: Job, hardware: Hardware) -> list[tuple[object, str]]:
     settings = job.settings
     tensor_parallel, has_engine = settings.rollout_tp_size, colocates_vllm(job)
-    heads, positions = job.shape.attention_heads, job.shape.max_positions
+    heads, kv_heads = job.shape.attention_heads, job.shape.kv_heads
+    splits_kv_heads = kv_heads % tensor_parallel == 0 or tensor_parallel % kv_heads == 0
+    splits = hardware.gpu_count % tensor_parallel == heads % tensor_parallel == 0
+    positions = job.shape.max_positions
+    request_tokens = settings.max_model_len or sequence_tokens(job)
     return [
         (settings.bf16 and settings.fp16, "bf16 and fp16 are both on. Keep one."),
         (
@@ -87,13 +96,14 @@ def _shared_rules(job: Job, hardware: Hardware) -> list[tuple[object, str]]:
         ),
         (has_engine and hardware.is_cpu, "A colocated vLLM needs GPUs. Give --gpu."),
         (
-            has_engine and (hardware.gpu_count % tensor_parallel or heads % tensor_parallel),
+            has_engine and not (splits and splits_kv_heads),
             f"vLLM's tensor parallel size {tensor_parallel} must divide the {hardware.gpu_count} "
-            f"GPUs and the model's {heads} attention heads.",
+            f"GPUs and the model's {heads} attention heads, and divide or be a multiple of its "
+            f"{kv_heads} KV heads.",
         ),
         (
-            has_engine and positions and (settings.max_model_len or 0) > positions,
-            f"vLLM refuses a length of {settings.max_model_len}: the model has {positions} "
+            has_engine and positions and request_tokens > positions,
+            f"vLLM refuses a length of {request_tokens}: the model has {positions} "
             "positions. Lower it.",
         ),
     ]

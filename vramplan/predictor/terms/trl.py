@@ -1,36 +1,54 @@
 """Memory of TRL 1.20's DPO, reward, SFT and GRPO trainers, by stage."""
 
+from dataclasses import replace
+
 from vramplan.core import trainer_recipe as recipe
 from vramplan.core.footprint import Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.trainer_batch import generated_completions
+from vramplan.core.units import MIB
+from vramplan.predictor.terms import trl_process, trl_rollout, vllm
 from vramplan.predictor.terms.trl_heads import ChunkedHead, ScoreHead
 from vramplan.predictor.terms.trl_layers import FP32
 from vramplan.predictor.terms.trl_passes import Head, Trainer, build_trainer, highest
-from vramplan.predictor.terms.trl_process import as_footprint, refuse_unmodelled
 from vramplan.predictor.terms.trl_state import Terms
 
 # The logits, their fp32 copy, the tempered scores, the probabilities and the sampler's noise.
 _SAMPLING_COPIES = 5
+_ERROR_COMPARED = 0.06
+_ERROR_UNCOMPARED = 0.1
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
-    refuse_unmodelled(job)
+    trl_process.refuse_unmodelled(job)
     trainer = build_trainer(job, hardware)
-    tokens = _tokens(job, job.settings.actor_micro_batch)
+    stages = {
+        name: trl_process.device_mib(job, hardware, tensors)
+        for name, tensors in _tensor_stages(job, hardware, trainer).items()
+    }
+    tokens = recipe.pass_tokens(job, job.settings.actor_micro_batch)
     host_bytes = trainer.state.host + trainer.offloaded_activation_bytes(tokens)
     if _has_reference_model(job, trainer):
         host_bytes += trainer.state.host_reference
-    return as_footprint(job, hardware, trainer, tensor_stages(job, hardware), host_bytes)
+    alone = Footprint(
+        stages,
+        host_mib=None if hardware.is_cpu else trl_process.host_mib(job, hardware, host_bytes),
+        relative_error=_ERROR_COMPARED if _was_compared(job) else _ERROR_UNCOMPARED,
+        notes=_notes(job),
+    )
+    return _with_engine(job, hardware, trainer, alone) if recipe.colocates_vllm(job) else alone
 
 
 def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
     """Bytes of torch's tensors alone: what benchmarks/trl_memory.py compares with the trainers."""
+    return _tensor_stages(job, hardware, build_trainer(job, hardware))
+
+
+def _tensor_stages(job: Job, hardware: Hardware, trainer: Trainer) -> dict[str, Terms]:
     settings = job.settings
-    trainer = build_trainer(job, hardware)
     head: Head = ScoreHead(trainer) if job.kind == "rm" else ChunkedHead(trainer)
-    tokens = _tokens(job, settings.actor_micro_batch)
+    tokens = recipe.pass_tokens(job, settings.actor_micro_batch)
     stages: dict[str, Terms] = {}
     if job.kind == "grpo" and not settings.use_vllm:
         stages["generation"] = _generation(job, hardware, trainer)
@@ -39,8 +57,8 @@ def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
     stages["training"] = highest(trainer.forward(tokens, head), trainer.backward(tokens, head))
     stages["optimizer_step"] = trainer.optimizer_step()
     if settings.per_device_eval_batch_size:
-        eval_tokens = _tokens(job, settings.per_device_eval_batch_size)
-        stages["evaluation"] = _idle(trainer) | trainer.inference(eval_tokens, head)
+        eval_tokens = recipe.pass_tokens(job, settings.per_device_eval_batch_size)
+        stages["evaluation"] = trainer.idle() | trainer.inference(eval_tokens, head)
     if _has_reference_model(job, trainer):
         stages = {name: terms | trainer.state.reference for name, terms in stages.items()}
     if settings.precompute_ref_log_probs and not settings.ref_logps_given:
@@ -48,9 +66,41 @@ def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
     return stages
 
 
-def _tokens(job: Job, examples: int) -> int:
-    rows = examples * (2 if job.kind in ("dpo", "rm") else 1)
-    return rows * recipe.sequence_tokens(job)
+def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprint) -> Footprint:
+    """vLLM lives in the trainer's process. It starts after the weights load, before all else."""
+    engine = trl_rollout.colocated_engine(job, hardware)
+    sleeps = job.settings.free_cache_engine
+    beside = trl_rollout.asleep_mib(engine) if sleeps else trl_rollout.idle_mib(engine)
+    reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
+    syncing = trl_process.device_mib(job, hardware, trainer.idle() | reference)
+    if not sleeps:
+        # Nothing empties torch's cache then, so training's blocks stay reserved.
+        syncing = highest(*alone.terms.values())
+    stages = {"generation": syncing | trl_rollout.generating_mib(engine)}
+    stages |= {name: terms | beside for name, terms in alone.terms.items()}
+    loaded_mib = (trainer.state.resident["weights"] + sum(reference.values())) / MIB
+    return replace(
+        alone,
+        terms=stages,
+        admissions=engine.admissions(vllm.CONTEXT_MIB + loaded_mib + hardware.occupied_mib),
+        kv_cache_mib=max(0.0, engine.kv_cache_mib),
+    )
+
+
+def _was_compared(job: Job) -> bool:
+    """Whether benchmarks/trl_memory.py covers this way of training."""
+    settings = job.settings
+    is_plain = recipe.quantization(job) == "none" and not settings.activation_offload
+    return is_plain and settings.strategy == "ddp" and not job.shape.experts
+
+
+def _notes(job: Job) -> list[str]:
+    notes = []
+    if job.settings.use_vllm and not recipe.colocates_vllm(job):
+        notes.append("vLLM's server has GPUs of its own: plan them with `vramplan suggest serve`.")
+    if job.shape.attention_layers < job.shape.layers:
+        notes.append("Layers without attention are counted as if they had it.")
+    return notes
 
 
 def _has_reference_model(job: Job, trainer: Trainer) -> bool:
@@ -58,14 +108,9 @@ def _has_reference_model(job: Job, trainer: Trainer) -> bool:
     return recipe.needs_reference(job) and trainer.layer.adapter is None
 
 
-def _idle(trainer: Trainer) -> Terms:
-    """Between optimizer steps, when the gradients have been dropped."""
-    return trainer.held() | {"gradients": 0}
-
-
 def _reference_pass(job: Job, trainer: Trainer, tokens: int, head: Head) -> Terms:
     """DPO scores with the reference while the policy's graph is alive; GRPO does so beforehand."""
-    policy = trainer.held() | trainer.saved(tokens) if job.kind == "dpo" else _idle(trainer)
+    policy = trainer.held() | trainer.saved(tokens) if job.kind == "dpo" else trainer.idle()
     if _has_reference_model(job, trainer):
         policy["gathered_weights"] += trainer.state.reference_gathered
     return policy | trainer.inference(tokens, head)
@@ -80,7 +125,7 @@ def _precompute(job: Job, trainer: Trainer, head: Head) -> Terms:
     return {
         "weights": sum(state.reference.values()),
         "gathered_weights": state.reference_gathered + trainer.dequantised_bytes,
-        **trainer.inference(_tokens(job, pairs), head),
+        **trainer.inference(recipe.pass_tokens(job, pairs), head),
     }
 
 
@@ -94,7 +139,7 @@ def _generation(job: Job, hardware: Hardware, trainer: Trainer) -> Terms:
     # Each step concatenates one layer's cache anew, and eager attention repeats it for every head.
     regrown = kv_bytes / max(1, shape.attention_layers)
     repeated = 2 * layer.query_width * layer.stream_bytes * layer.eager
-    idle = _idle(trainer)
+    idle = trainer.idle()
     if job.settings.strategy in ("fsdp", "zero3"):
         idle["gathered_weights"] = trainer.weights.gathered_bytes
     prefill = {

@@ -62,6 +62,10 @@ class Trainer:
             "gathered_weights": self.state.gathered + self.dequantised_bytes,
         }
 
+    def idle(self) -> Terms:
+        """Between optimizer steps, when the gradients have been dropped."""
+        return self.held() | {"gradients": 0}
+
     def saved(self, tokens: int) -> Terms:
         """What a forward pass leaves behind for the backward pass."""
         kept_casts = 0 if self.checkpointing else self._layer_casts * self.shape.layers

@@ -1,12 +1,25 @@
 """From a trainer's tensors to what its device shows: the runtime's own memory, and the host's."""
 
 from vramplan.core.errors import CannotJudgeError
-from vramplan.core.footprint import Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.units import MIB
-from vramplan.predictor.terms.trl_passes import Trainer
+from vramplan.predictor.terms import vllm
 from vramplan.predictor.terms.trl_state import Terms
+
+# Resident sizes with torch 2.13 for the CPU: the trainer, and the `trl` command that waits for it.
+_TRAINER_PROCESS_MIB = 520
+_TRL_COMMAND_MIB = 385
+_CPU_SLACK = 0.3
+
+# Not measured: usual sizes on CUDA.
+_CUBLAS_MIB = 150
+_NCCL_MIB = 600
+_GPU_SLACK = 0.15
+_HOST_PROCESS_MIB = 2048
+_DATALOADER_WORKER_MIB = 200
+
+_LONG_LIVED = {"weights", "reference_weights", "optimizer_state", "ddp_buckets"}
 
 
 def refuse_unmodelled(job: Job) -> None:
@@ -14,11 +27,22 @@ def refuse_unmodelled(job: Job) -> None:
         raise CannotJudgeError(f"Sequence parallelism is not modelled for {job.framework}.")
 
 
-def as_footprint(
-    job: Job, hardware: Hardware, trainer: Trainer, stages: dict[str, Terms], host_bytes: float
-) -> Footprint:
-    terms = {
-        stage: {name: size / MIB for name, size in tensors.items() if size} | {"runtime": 900.0}
-        for stage, tensors in stages.items()
+def device_mib(job: Job, hardware: Hardware, tensors: Terms) -> dict[str, float]:
+    """Slack is what the allocator keeps of tensors that come and go, in blocks that do not fit."""
+    terms = {name: size / MIB for name, size in tensors.items() if size}
+    passing_mib = sum(size for name, size in terms.items() if name not in _LONG_LIVED)
+    if hardware.is_cpu:
+        runtime_mib = _TRAINER_PROCESS_MIB + _TRL_COMMAND_MIB
+        return {"runtime": runtime_mib, **terms, "allocator_slack": _CPU_SLACK * passing_mib}
+    return {
+        "driver_reserve": vllm.driver_reserve_mib(hardware),
+        "context": vllm.CONTEXT_MIB + _CUBLAS_MIB + _NCCL_MIB * (hardware.gpu_count > 1),
+        **terms,
+        "allocator_slack": _GPU_SLACK * passing_mib,
     }
-    return Footprint(terms, host_mib=host_bytes / MIB * hardware.gpus_per_node)
+
+
+def host_mib(job: Job, hardware: Hardware, process_bytes: float) -> float:
+    """One node's RAM, given the bytes of tensors that each GPU's process keeps there."""
+    workers_mib = (job.settings.dataloader_num_workers or 0) * _DATALOADER_WORKER_MIB
+    return hardware.gpus_per_node * (_HOST_PROCESS_MIB + workers_mib + process_bytes / MIB)
