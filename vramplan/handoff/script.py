@@ -79,7 +79,7 @@ def _launch(launcher_arguments: list[str], command: list[str]) -> bool:
     from accelerate.commands import config, launch
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from trl.accelerate_config import resolve_accelerate_config_argument
+    from trl.cli.accelerate_config import resolve_accelerate_config_argument
 
     _, not_torchruns = run.get_args_parser().parse_known_args([*launcher_arguments, *command])
     device_count = max(torch.accelerator.device_count(), 1)

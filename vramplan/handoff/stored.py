@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import datetime
 import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import datasets
 
@@ -106,10 +109,21 @@ def _examples(
             values = {name: row.fields.get(name) for name in (CHOSEN_COLUMN, REJECTED_COLUMN)}
             ids: tuple[list[int], ...] = ([], [], [])
             if values[CHOSEN_COLUMN] is not None:
-                pair = pair_of(row.fields, made.column)
-                ids = pair_ids(tokenizer, pair, strftime_now=made.computed_on.strftime)
+                with _templates_dated(made.computed_on):
+                    ids = pair_ids(tokenizer, pair_of(row.fields, made.column))
             key = _key_or_none(row.fields, made.column)
             yield {_KEY_COLUMN: key, **dict(zip(_ID_COLUMNS, ids, strict=True)), **values}
+
+
+def _templates_dated(day: datetime.date) -> AbstractContextManager[Any]:
+    """Templates such as Llama 3.2's write today's date, and the values hold for that day's."""
+
+    class Then(datetime.datetime):
+        @classmethod
+        def now(cls, tz: datetime.tzinfo | None = None) -> Then:
+            return cls(day.year, day.month, day.day, tzinfo=tz)
+
+    return patch("transformers.utils.chat_template_utils.datetime", Then)
 
 
 def _key_or_none(fields: Mapping[str, Any], column: str | None) -> str | None:

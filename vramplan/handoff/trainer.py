@@ -80,7 +80,7 @@ class DPOTrainer(trl.DPOTrainer):  # type: ignore[misc]
             self._provenance, self.model, self.accelerator.mixed_precision
         ):
             logger.warning(
-                "The values in %s were computed with %s, so the first loss will not be exactly ln 2.",
+                "The values in %s were computed with %s, so the first loss will be off ln 2.",
                 *(self._folder, difference),
             )
 

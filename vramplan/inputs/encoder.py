@@ -18,7 +18,7 @@ from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
 from vramplan.inputs.processes import map_in_order
 from vramplan.inputs.rows import BadRowError, Row
 from vramplan.inputs.table import Table
-from vramplan.inputs.tokens import pair_ids, prompt_ids, tokenizer_digests
+from vramplan.inputs.tokens import is_far_past, pair_ids, prompt_ids, tokenizer_digests
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,6 @@ class Encoder:
     column: str | None
     system: str | None
     max_length: int
-    max_new_tokens: int
     max_positions: int | None
 
     def encode(self, row: Row) -> Encoded:
@@ -67,15 +66,17 @@ class Encoder:
                 f"nothing to answer: the last message is the {messages[-1]['role']}'s"
             )
         options = template_options_of(row.fields) if tokenizer.chat_template else {}
-        ids = prompt_ids(tokenizer, messages, options, self.max_positions)
+        limit = self.max_positions
+        hopeless = limit and is_far_past(tokenizer, messages[-1].get("content"), limit)
+        ids = [] if hopeless else prompt_ids(tokenizer, messages, options)
+        if limit and (hopeless or len(ids) >= limit):
+            length = f"{len(ids):,}" if ids else f"more than {limit:,}"
+            raise BadRowError(
+                f"the prompt is too long: its {length} tokens leave none of the model's "
+                f"{limit:,} positions for an answer; shorten it"
+            )
         if not ids:
             raise BadRowError("the prompt has no tokens")
-        if self.max_positions and len(ids) + self.max_new_tokens > self.max_positions:
-            raise BadRowError(
-                f"the prompt is too long: at least {len(ids):,} tokens and {self.max_new_tokens:,} "
-                f"new ones exceed the model's {self.max_positions:,} positions; shorten it, or "
-                "lower --max-new-tokens"
-            )
         return PromptRequest(row.index, ids)
 
     def _pair(self, row: Row) -> PairRequest:
@@ -105,7 +106,6 @@ def make_encoder(job: Job) -> Encoder:
         column=settings.column,
         system=settings.system,
         max_length=settings.max_length,
-        max_new_tokens=settings.max_response_length,
         max_positions=job.shape.max_positions,
     )
 

@@ -71,8 +71,9 @@ def conversation_of(fields: Mapping[str, Any], column: str | None, system: str |
     if isinstance(prompt, str) and not prompt.strip():
         raise BadRowError("the prompt is empty")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    system = system or value_of(fields, "system")
-    if not system or not isinstance(system, str):
+    if system is None:
+        system = value_of(fields, "system") or None
+    if not isinstance(system, str):
         return messages
     turns = messages[1:] if messages[0]["role"] == "system" else messages
     return [{"role": "system", "content": system}, *turns]

@@ -50,6 +50,11 @@ def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
     table = open_table(path, job.settings.column)
     check_columns(job, table)
     sample, largest = _survey(table, LARGEST_ROWS)
+    row_count = table.count()
+    if job.settings.eval_data:  # The same engine scores it, so its longest row counts too.
+        evaluation = open_table(job.settings.eval_data, job.settings.column)
+        largest += evaluation.largest(LARGEST_ROWS)
+        row_count += evaluation.count()
     measure = functools.partial(_measure_all, make_encoder(job), job.kind, job.framework)
     results = [
         result
@@ -70,6 +75,7 @@ def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
         "mean_length": round(fmean(min(n, cap) for one in typical for n in one.sequences), 1),
         "longest_prompt_length": longest,
         "longest_length": longest,
+        "input_rows": row_count,
         "shared_prefix_length": tokens.shared_length([one.prompt_ids for one in usable]),
     }
     return {name: value for name, value in measured.items() if value and job.applies(name)}
@@ -166,11 +172,11 @@ def _rollout_prompt_ids(
 ) -> list[int]:
     prompt = examples.content_of(fields, *examples.prompt_names(column))
     if framework == "trl" and isinstance(prompt, str):  # TRL templates only conversations.
-        return tokens.content_ids(tokenizer, prompt)
+        return tokens.content_ids(tokenizer, prompt, {})
     messages = examples.conversation_of(fields, column, None)
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
-    return tokens.prompt_ids(tokenizer, messages, examples.template_options_of(fields), None)
+    return tokens.prompt_ids(tokenizer, messages, examples.template_options_of(fields))
 
 
 def _sft_lengths(tokenizer: Tokenizer, fields: dict[str, Any], column: str | None) -> _Lengths:
@@ -180,7 +186,7 @@ def _sft_lengths(tokenizer: Tokenizer, fields: dict[str, Any], column: str | Non
     has_answer = examples.value_of(fields, *_ANSWER_NAMES) is not None
     if not has_answer or (not column and examples.value_of(fields, "messages")):
         whole = examples.content_of(fields, *whole_names)
-        ids = tokens.content_ids(tokenizer, tokens.with_eos(tokenizer, whole), **options)
+        ids = tokens.content_ids(tokenizer, tokens.with_eos(tokenizer, whole), options)
         return _Lengths([], (len(ids),))
     prompt = examples.content_of(fields, *examples.prompt_names(column))
     answer = examples.content_of(fields, *_ANSWER_NAMES)

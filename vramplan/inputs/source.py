@@ -54,7 +54,7 @@ class Source:
             try:
                 while piece := text.readline(size):
                     if "\0" in piece:
-                        raise self.error("this is not UTF-8 text; save it as UTF-8", number)
+                        raise self.error("a NUL byte, which is no text; save it as UTF-8", number)
                     yield number, piece
                     number += piece.endswith("\n")
             except UnicodeDecodeError as error:

@@ -12,58 +12,54 @@ from vramplan.inputs.rows import BadRowError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_CHARACTERS_PER_TOKEN_AT_MOST = 16
+_CHARACTERS_PER_TOKEN_AT_MOST = 8
 """Of ordinary text. Only a shortcut rests on it, and that checks itself."""
+_QUIET = {"verbose": False}
+"""Else transformers warns of each text that is longer than the model's context."""
 _FINGERPRINT_TEXT = (
     " Two  spaces,\ttabs\n\nand CAPS; naïve café, 1234567.89, don't x_y(z)[0] += 1 "
     "Здравствуйте 你好 مرحبا 🙂 internationalisation"
 )
 
 
-def render(tokenizer: Tokenizer, messages: Messages, **options: Any) -> str:
-    if not tokenizer.chat_template and "chat_template" not in options:
-        raise BadRowError("the row is a conversation, but the model has no chat template")
-    try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise BadRowError(f"the chat template refuses the row: {error}") from None
-
-
 def text_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
     try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise BadRowError("the text holds half of a character (a lone surrogate)") from None
-    # Unless told not to, transformers warns of text longer than the model's context.
-    encoding = tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
-    return list(encoding["input_ids"])
+        return list(tokenizer(text, add_special_tokens=add_special_tokens, **_QUIET)["input_ids"])
+    except (TypeError, UnicodeError) as error:  # Half of a surrogate pair, in a Python string.
+        raise BadRowError(f"the tokenizer refuses the text: {error}") from None
 
 
-def content_ids(tokenizer: Tokenizer, content: Content, **options: Any) -> list[int]:
+def content_ids(tokenizer: Tokenizer, content: Content, options: dict[str, Any]) -> list[int]:
     """As TRL: plain text gets the tokenizer's special tokens, and a template writes its own."""
     if isinstance(content, str):
         return text_ids(tokenizer, content, add_special_tokens=True)
-    return text_ids(tokenizer, render(tokenizer, content, **options), add_special_tokens=False)
+    if not tokenizer.chat_template and "chat_template" not in options:
+        raise BadRowError("the row is a conversation, but the model has no chat template")
+    try:
+        encoding = tokenizer.apply_chat_template(
+            content, tokenize=True, return_dict=True, **{"tokenizer_kwargs": _QUIET, **options}
+        )
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise BadRowError(f"the chat template refuses the row: {error}") from None
+    return list(encoding["input_ids"])
 
 
-def prompt_ids(
-    tokenizer: Tokenizer, messages: Messages, options: dict[str, Any], limit_tokens: int | None
-) -> list[int]:
-    """The ids to continue from, with one BOS at most.
-
-    Of a prompt far past `limit_tokens` only a start is tokenised, itself past the limit.
-    """
+def prompt_ids(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]) -> list[int]:
+    """The ids to continue from, with one BOS at most."""
     if tokenizer.chat_template:
-        text = render(tokenizer, messages, **{**options, "add_generation_prompt": True})
-        add_special_tokens = False
-    else:
-        text = as_plain_text(messages)
-        add_special_tokens = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-    if limit_tokens and len(text) > (enough := 2 * limit_tokens * _CHARACTERS_PER_TOKEN_AT_MOST):
-        start = text_ids(tokenizer, text[:enough], add_special_tokens=add_special_tokens)
-        if len(start) > 2 * limit_tokens:
-            return start
-    return text_ids(tokenizer, text, add_special_tokens=add_special_tokens)
+        return content_ids(tokenizer, messages, options | {"add_generation_prompt": True})
+    text = as_plain_text(messages)
+    has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return text_ids(tokenizer, text, add_special_tokens=not has_bos)
+
+
+def is_far_past(tokenizer: Tokenizer, text: object, limit_tokens: int) -> bool:
+    """Whether a start of the text already has twice the limit, which spares tokenising the rest."""
+    start_characters = 2 * limit_tokens * _CHARACTERS_PER_TOKEN_AT_MOST
+    if not isinstance(text, str) or len(text) <= start_characters:
+        return False
+    start = text_ids(tokenizer, text[:start_characters], add_special_tokens=False)
+    return len(start) >= 2 * limit_tokens
 
 
 def with_eos(tokenizer: Tokenizer, content: Content) -> Content:
@@ -74,18 +70,16 @@ def with_eos(tokenizer: Tokenizer, content: Content) -> Content:
     return content if content.endswith(tokenizer.eos_token) else content + tokenizer.eos_token
 
 
-def pair_ids(
-    tokenizer: Tokenizer, pair: Pair, **options: Any
-) -> tuple[list[int], list[int], list[int]]:
+def pair_ids(tokenizer: Tokenizer, pair: Pair) -> tuple[list[int], list[int], list[int]]:
     """(prompt, chosen, rejected) before truncation, as in TRL 1.20's `DPOTrainer`.
 
     Tokens can merge across the end of the prompt, so prompt and answer are tokenised together
     and the answer starts where the prompt's own tokens stop matching.
     """
-    options = {**options, **pair.template_options}
-    prompt = content_ids(tokenizer, pair.prompt, **{**options, "add_generation_prompt": True})
+    options = pair.template_options
+    prompt = content_ids(tokenizer, pair.prompt, options | {"add_generation_prompt": True})
     chosen, rejected = (
-        content_ids(tokenizer, pair.prompt + with_eos(tokenizer, answer), **options)
+        content_ids(tokenizer, pair.prompt + with_eos(tokenizer, answer), options)
         for answer in (pair.chosen, pair.rejected)
     )
     shared = shared_length([prompt, chosen, rejected])

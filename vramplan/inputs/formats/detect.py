@@ -41,14 +41,22 @@ def _format_of(source: Source, column: str | None) -> Format:
     if suffix == ".txt" and column is None:
         return TextLines(source)
     is_table = suffix in (".csv", ".tsv")
-    filled = (piece for _, piece in source.pieces(_HEAD_CHARACTERS) if piece.strip())
-    head = list(islice(filled, _HEAD_LINES))
+    head = _first_lines(source)
     if suffix in _JSON_SUFFIXES or (not is_table and _JSON_OPENING.match("".join(head)[:1000])):
         return JsonLines(source) if _is_one_row_a_line(head, suffix) else JsonDocument(source)
     header = find_header(source, KNOWN_NAMES | {column_key(column or "prompt")})
     if header and (is_table or (header.recognised and _could_head(header.cells, header.last_line))):
         return Delimited(source, header, column)
     return TextLines(source)
+
+
+def _first_lines(source: Source) -> list[str]:
+    """The starts of the first lines that are not blank."""
+    filled = (piece for piece in source.pieces(_HEAD_CHARACTERS) if piece[1].strip())
+    starts: dict[int, str] = {}
+    for number, piece in islice(filled, _HEAD_LINES):
+        starts.setdefault(number, piece)
+    return list(starts.values())
 
 
 def _could_head(cells: list[str], line: int) -> bool:
