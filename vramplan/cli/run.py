@@ -237,6 +237,6 @@ def _summary(result: RunResult) -> str:
         f"; peak {format_mib(result.peak_mib)} (predicted {predicted})" if result.peak_mib else ""
     )
     if result.out is None:
-        return f"The command ended with status {result.exit_status} after {result.seconds:,.0f} s{peak}."
+        return f"Ended with status {result.exit_status} after {result.seconds:,.0f} s{peak}."
     failed = f" ({result.failed:,} with an `error`)" if result.failed else ""
     return f"Wrote {result.rows:,} rows{failed} to {result.out} in {result.seconds:,.1f} s{peak}."

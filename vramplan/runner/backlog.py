@@ -56,7 +56,7 @@ class Backlog:
         return taken
 
     def give_back(self, requests: Iterable[Request], *, suspected_of: str | None) -> None:
-        """Take the rows of a dead worker; `suspected_of` is the death, if they may have caused it."""
+        """Take a dead worker's rows; `suspected_of` is the death, if they may have caused it."""
         for request in requests:
             self._deaths[request.row] += suspected_of is not None
             deaths = self._deaths[request.row]

@@ -6,6 +6,7 @@ import os
 import time
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,6 +35,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._made_folder = not os.path.exists(path.parent)  # noqa: PTH110 (Path's can raise)
         self._file = _open_locked(path)
         self._offsets = array("q")  # For each row; 0, the header's own, stands for "not done".
         self._end = self._file.seek(0, os.SEEK_END)
@@ -48,6 +50,9 @@ class Journal:
         if not self._is_worth_keeping:
             self.path.unlink(missing_ok=True)
         self._file.close()
+        if self._made_folder:
+            with suppress(OSError):  # Unless it holds something by now.
+                self.path.parent.rmdir()
 
     def begin(self, identity: dict[str, Any], rows: int, *, overwrite: bool) -> None:
         """Take over what an equal run left. Another run's results go only with `overwrite`."""

@@ -1,4 +1,4 @@
-"""The two outputs. Each is written whole, from the input and the journal, when all rows are done."""
+"""The two outputs. Each is written whole, from the input and the journal, at the run's end."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ from vramplan.runner.journal import Journal
 
 logger = logging.getLogger(__name__)
 
-RESULT_FIELDS = frozenset({"completions", "completion_tokens", "finish_reasons", "error"})
+_RESULT_FIELDS = frozenset({"completions", "completion_tokens", "finish_reasons", "error"})
 _OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".gz"}
 _SPLIT_FILES = ("train.parquet", "eval.parquet")
 _JOURNAL_IN_FOLDER = "precompute.journal"
@@ -49,7 +49,7 @@ class GenerationFile:
             temporary.open("w", encoding="utf-8", errors="backslashreplace") as file,
         ):
             for row, result in zip(table, results, strict=True):
-                renamed |= RESULT_FIELDS & row.fields.keys()
+                renamed |= written_fields(job.settings.system) & row.fields.keys()
                 line = generated_row(row.fields, result, job.settings.system)
                 file.write(json.dumps(line, ensure_ascii=False, default=_plain) + "\n")
         for name in sorted(renamed):
@@ -104,11 +104,19 @@ def output_for(job: Job, path: Path) -> Output:
     return (GenerationFile if job.kind == "generate" else PrecomputeFolder)(path.expanduser())
 
 
+def written_fields(system: str | None) -> frozenset[str]:
+    """The names that generation takes for itself in an output row."""
+    return _RESULT_FIELDS if system is None else _RESULT_FIELDS | {"system"}
+
+
 def generated_row(fields: dict[str, Any], result: Result, system: str | None) -> dict[str, Any]:
     """The input's fields, then the result. A field in a result's way gets the prefix `input_`."""
-    row = {_free_name(name, fields): value for name, value in fields.items()}
+    ours = written_fields(system)
+    row = {
+        _free_name(name, fields) if name in ours else name: value for name, value in fields.items()
+    }
     if system is not None:
-        row.setdefault("system", system)
+        row["system"] = system
     if isinstance(result, RowError):
         return row | {"error": result.message}
     assert isinstance(result, Completions)
@@ -124,9 +132,8 @@ def _scores(journal: Journal, rows: range) -> Iterator[PairLogps | RowError]:
 
 
 def _free_name(name: str, taken: Collection[str]) -> str:
-    if name in RESULT_FIELDS:
-        while name in taken:
-            name = f"input_{name}"
+    while name in taken:
+        name = f"input_{name}"
     return name
 
 

@@ -12,7 +12,7 @@ from vramplan.core.units import parse_size_mib
 from vramplan.devices import local_hardware
 from vramplan.inputs import rows_of
 from vramplan.runner.local import LocalPool
-from vramplan.runner.outputs import RESULT_FIELDS
+from vramplan.runner.outputs import written_fields
 from vramplan.workflow.run import Probing, plan_and_run
 
 Prompt = str | Mapping[str, Any] | list[dict[str, Any]]
@@ -49,9 +49,10 @@ def generate(
         )
         with out.open(encoding="utf-8") as file:
             lines = [json.loads(line) for line in file]
+    ours = written_fields(job.settings.system)
     for row, line in zip(rows, lines, strict=True):
         # The caller's own objects, not what JSON made of them.
-        line |= {name: value for name, value in row.fields.items() if name not in RESULT_FIELDS}
+        line |= {name: value for name, value in row.fields.items() if name not in ours}
         if row.error:
             line["error"] = row.error
     return lines

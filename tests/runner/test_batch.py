@@ -1,0 +1,135 @@
+"""Whole runs with real workers, broken in the ways that real runs break."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.runner.running import (
+    BAD_ROW,
+    ROWS,
+    generate_arguments,
+    is_gone,
+    journalled,
+    read_rows,
+    started,
+    wait_until,
+    workers_of,
+)
+from vramplan.core.errors import InputError, RunError
+from vramplan.core.job import Job
+from vramplan.core.work import Completions
+from vramplan.runner.batch import Batch
+
+SLOWLY = ("--set", "max_num_seqs=2")
+
+
+def test_every_row_gets_a_line_in_order_and_a_bad_one_an_error(unbroken):
+    finished, rows = unbroken
+    assert (finished.status, finished.json["rows"], finished.json["failed"]) == (1, ROWS, 1)
+    assert f"line {BAD_ROW + 1}" in rows[BAD_ROW]["error"]
+    good = rows[:BAD_ROW] + rows[BAD_ROW + 1 :]
+    assert [row["id"] for row in good] == [f"{row:03}" for row in range(ROWS) if row != BAD_ROW]
+    assert list(good[0]) == ["id", "question", "completions", "completion_tokens", "finish_reasons"]
+    assert finished.json["generated_tokens"] == sum(sum(row["completion_tokens"]) for row in good)
+    assert finished.json["model_tokens"] > finished.json["generated_tokens"] / 2
+    assert finished.json["peak_mib"] == pytest.approx(finished.json["predicted_peak_mib"], rel=0.3)
+    assert "tokens/s" in finished.stderr
+
+
+def test_a_run_that_is_broken_again_and_again_ends_as_an_unbroken_one(
+    cli, questions, tiny_model, unbroken, tmp_path
+):
+    out = tmp_path / "out.jsonl"
+    arguments = generate_arguments(questions, tiny_model, out)
+
+    with started([*arguments, "--devices", "cpu:2", *SLOWLY]) as run:
+        wait_until(lambda: journalled(out), run)
+        second = cli(*arguments)
+        assert (second.status, "Another run" in second.stderr) == (2, True)
+        first_workers = workers_of(run)
+        assert len(first_workers) == 2
+        first_workers[0].kill()
+        before = journalled(out)
+        wait_until(lambda: journalled(out) > before + 10, run)
+        everyone = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+        wait_until(lambda: all(map(is_gone, everyone)), seconds=30)
+        assert "restarting" in run.stderr.read()
+    with Path(f"{out}.journal").open("ab") as journal:
+        journal.write(b'{"type":"compl')
+
+    before = journalled(out)
+    with started([*arguments, "--devices", "cpu", *SLOWLY]) as run:
+        wait_until(lambda: journalled(out) > before, run)
+        workers = workers_of(run)
+        run.send_signal(signal.SIGINT)
+        _, messages = run.communicate()
+    assert (run.returncode, "Traceback" in messages, "resumes" in messages) == (130, False, True)
+    assert all(map(is_gone, workers))
+    assert not out.exists()
+
+    before = journalled(out)
+    resumed = cli(*arguments, "--devices", "cpu")
+    assert resumed.json["resumed_rows"] == before
+    assert resumed.json["model_tokens"] < unbroken[0].json["model_tokens"]
+    assert read_rows(out) == unbroken[1]
+
+
+@pytest.fixture
+def unfinished(tiny_model, tmp_path):
+    """A run of two rows with the first in its journal; gives a function that reopens it."""
+    model, data = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "in.txt"
+    data.write_text("one\ntwo\n")
+
+    def rows_left(**settings):
+        job = Job("generate", model, **settings)
+        with Batch(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
+            return batch.resume(job)
+
+    job = Job("generate", model)
+    with Batch(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
+        batch.resume(job)
+        batch._journal.append([Completions(0, ["a"], [1], ["stop"])])
+    return rows_left
+
+
+def test_tunable_settings_may_change_on_resuming(unfinished):
+    assert unfinished(max_num_seqs=3, num_workers=0, mean_prompt_length=9) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"seed": 1}, {"rollout_n": 1}, {"system": "Be brief."}, {"dtype": "bf16"}, {"stop": "."}],
+    ids=str,
+)
+def test_a_setting_that_changes_results_is_noticed(unfinished, change):
+    with pytest.raises(InputError, match=next(iter(change))):
+        unfinished(**change)
+
+
+@pytest.mark.parametrize(
+    ("file", "named"),
+    [
+        ("in.txt", "the input changed"),
+        ("model/model.safetensors", "the model changed"),
+        ("model/chat_template.jinja", "chat_template"),
+    ],
+)
+def test_a_changed_file_is_noticed(unfinished, tmp_path, file, named):
+    with (tmp_path / file).open("a") as changed:
+        changed.write("x")
+    with pytest.raises(InputError, match=named):
+        unfinished()
+
+
+def test_an_input_that_changes_during_the_run_is_not_joined_to_its_results(tiny_model, tmp_path):
+    job, data = Job("generate", tiny_model), tmp_path / "in.txt"
+    data.write_text("one\n")
+    with Batch(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
+        batch.resume(job)
+        data.write_text("two\n")
+        with pytest.raises(RunError, match="changed during the run"):
+            batch.write(job)
