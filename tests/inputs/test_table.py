@@ -78,6 +78,7 @@ def test_standard_input_is_recognised_and_can_be_read_again(write, monkeypatch, 
     content = write(name, SAME_ROWS[name]).read_bytes()
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
     assert fields("-") == fields("-") == fields(open_table("-").path) == ROWS
+    assert open_table(open_table("-").path).name == "standard input"
 
 
 def test_a_named_pipe_is_read_once(tmp_path):

@@ -37,7 +37,8 @@ def command(
 ) -> None:
     """Make preference pairs from scored or ranked completions.
 
-    Add `scores` (higher is better) or a `ranking` to each row from `run generate`. Ties are dropped.
+    Add `scores` (higher is better) or a `ranking` to each row from `run generate`.
+    Ties are dropped.
 
     \b
     Example:

@@ -67,7 +67,7 @@ class Encoder:
             )
         options = template_options_of(row.fields) if tokenizer.chat_template else {}
         limit = self.max_positions
-        hopeless = limit and is_far_past(tokenizer, messages[-1].get("content"), limit)
+        hopeless = limit and is_far_past(tokenizer, messages, limit)
         ids = [] if hopeless else prompt_ids(tokenizer, messages, options)
         if limit and (hopeless or len(ids) >= limit):
             length = f"{len(ids):,}" if ids else f"more than {limit:,}"
@@ -81,12 +81,14 @@ class Encoder:
 
     def _pair(self, row: Row) -> PairRequest:
         pair = pair_of(row.fields, self.column)
-        prompt, chosen, rejected = pair_ids(load_tokenizer(self.source), pair)
+        tokenizer = load_tokenizer(self.source)
+        hopeless = is_far_past(tokenizer, pair.prompt, self.max_length)
+        prompt, chosen, rejected = ([], [], []) if hopeless else pair_ids(tokenizer, pair)
         room = self.max_length - len(prompt)
-        if room <= 0:
+        if hopeless or room <= 0:
             raise BadRowError(
-                f"the prompt is too long: its {len(prompt):,} tokens fill max_length "
-                f"({self.max_length:,}), so TRL drops the row; raise --max-length to keep it"
+                f"the prompt is too long: it fills max_length ({self.max_length:,} tokens), so TRL "
+                "drops the row; raise --max-length to keep it"
             )
         request = PairRequest(row.index, prompt, chosen[:room], rejected[:room])
         if self.max_positions and length_tokens(request) > self.max_positions:
@@ -160,6 +162,7 @@ def check_columns(job: Job, table: Table) -> None:
     if not readable:
         raise InputError(f"{table.where(head[0])}: {head[0].error}.")
     column = job.settings.column
+    wanted: list[tuple[str, ...]]
     if job.kind in PAIR_JOBS:
         wanted = [("chosen",), ("rejected",), *([(column,)] if column else [])]
     else:

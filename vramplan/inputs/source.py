@@ -21,6 +21,8 @@ from vramplan.inputs.rows import MAX_ROW_CHARACTERS
 
 STDIN = "-"
 _GZIP_MAGIC = b"\x1f\x8b"
+_names_of_copies: dict[str, str] = {}
+"""So that a pipe keeps its name in messages when its copy is opened again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,12 +83,12 @@ def locate(path: str | Path) -> Source:
     if name == STDIN:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("`-` means standard input, but nothing is piped in; name a file")
-        return Source(_spool_stream(sys.stdin.buffer), "standard input")
-    source = Source(Path(path).expanduser(), name)
+        return _spool(sys.stdin.buffer, "standard input")
+    source = Source(Path(path).expanduser(), _names_of_copies.get(name, name))
     try:
         source.path.stat()
         if source.path.is_fifo():
-            return Source(_spool_pipe(source.path), name)
+            return _spool_pipe(source)
     except FileNotFoundError:
         raise source.error("no such file or folder; check the path") from None
     except OSError as error:
@@ -95,13 +97,13 @@ def locate(path: str | Path) -> Source:
 
 
 @functools.cache
-def _spool_pipe(path: Path) -> Path:
-    with path.open("rb") as pipe:
-        return _spool_stream(pipe)
+def _spool_pipe(source: Source) -> Source:
+    with source.path.open("rb") as pipe:
+        return _spool(pipe, source.name)
 
 
 @functools.cache
-def _spool_stream(stream: IO[bytes]) -> Path:
+def _spool(stream: IO[bytes], name: str) -> Source:
     try:
         with tempfile.NamedTemporaryFile(prefix="vramplan-input-", delete=False) as copy:
             atexit.register(Path(copy.name).unlink, missing_ok=True)
@@ -111,4 +113,5 @@ def _spool_stream(stream: IO[bytes]) -> Path:
             f"piped input cannot be copied to {tempfile.gettempdir()} ({error.strerror}); "
             "name a file, or set TMPDIR to a folder with room"
         ) from None
-    return Path(copy.name)
+    _names_of_copies[copy.name] = name
+    return Source(Path(copy.name), name)

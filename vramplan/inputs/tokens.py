@@ -53,8 +53,10 @@ def prompt_ids(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]
     return text_ids(tokenizer, text, add_special_tokens=not has_bos)
 
 
-def is_far_past(tokenizer: Tokenizer, text: object, limit_tokens: int) -> bool:
-    """Whether a start of the text already has twice the limit, which spares tokenising the rest."""
+def is_far_past(tokenizer: Tokenizer, prompt: Content, limit_tokens: int) -> bool:
+    """Whether a start of the prompt has twice the limit, which spares tokenising the rest."""
+    # A template may leave out parts of earlier messages.
+    text = prompt if isinstance(prompt, str) else prompt[-1].get("content")
     start_characters = 2 * limit_tokens * _CHARACTERS_PER_TOKEN_AT_MOST
     if not isinstance(text, str) or len(text) <= start_characters:
         return False
