@@ -52,8 +52,9 @@ def _plan(
     job: Job, measured: Job, hardware: Hardware, data: Path | None, predictor: Predictor
 ) -> Plan:
     prepared = prepare(measured, hardware)
+    restated = job.given.keys() - prepared.given.keys()  # Now in terms that tuning cannot move.
     plan = Plan(
-        job=job,
+        job=job.replace(**dict.fromkeys(restated)),
         hardware=hardware,
         candidates=Search(prepared, hardware, predictor).candidates(),
         derived={name: value for name, value in prepared.given.items() if name not in job.given},

@@ -15,7 +15,7 @@ from vramplan.planner.search import Search
 from vramplan.predictor import Predictor
 
 MOST_GPUS = 512
-_GPU_COUNTS = [*range(1, 9), 16, 24, 32, 48, 64, 96, 128, 256, MOST_GPUS]
+GPU_COUNTS = [*range(1, 9), 16, 24, 32, 48, 64, 96, 128, 256, MOST_GPUS]
 _LORA_RANK = 32
 _SHORTEST_TOKENS = 128
 
@@ -24,7 +24,7 @@ def fewest_gpus(
     job: Job, hardware: Hardware, predictor: Predictor, at_least: int = 1
 ) -> Hardware | None:
     """The fewest of these cards on which some tuning is approved: 1 to 8, then whole nodes."""
-    for count in _GPU_COUNTS:
+    for count in GPU_COUNTS:
         if count >= at_least:
             resized = with_gpu_count(hardware, count)
             if _fits(prepare(job, resized), resized, predictor):
