@@ -24,7 +24,7 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
     trl_process.refuse_unmodelled(job)
     trainer = build_trainer(job, hardware)
     stages = {
-        name: trl_process.device_mib(job, hardware, tensors)
+        name: trl_process.device_mib(hardware, tensors)
         for name, tensors in _tensor_stages(job, trainer).items()
     }
     state = trainer.state
@@ -42,7 +42,7 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
     # The trainer goes to the host for generation, and vLLM's weights for training.
     host_bytes += sum(state.resident.values()) + engine.weights_mib * MIB
     return Footprint(
-        _with_engine(job, hardware, trainer, stages, engine),
+        _with_engine(hardware, trainer, stages, engine),
         admissions=engine.admissions(vllm.CONTEXT_MIB + hardware.occupied_mib),
         kv_cache_mib=max(0.0, engine.kv_cache_mib),
         host_mib=trl_process.host_mib(job, hardware, host_bytes),
@@ -68,16 +68,16 @@ def _tensor_stages(job: Job, trainer: Trainer) -> dict[str, Terms]:
 
 
 def _with_engine(
-    job: Job, hardware: Hardware, trainer: Trainer, stages: dict[str, Terms], engine: vllm.Engine
+    hardware: Hardware, trainer: Trainer, stages: dict[str, Terms], engine: vllm.Engine
 ) -> dict[str, Terms]:
     context = {"vllm_context": float(vllm.CONTEXT_MIB)}
     asleep = context | trl_rollout.asleep_mib(engine)
     shards = {"weights": trainer.state.resident["weights"]}
-    refit = trl_process.device_mib(job, hardware, shards) | asleep
+    refit = trl_process.device_mib(hardware, shards) | asleep
     refit["vllm_weights"] = engine.weights_mib
     free_mib = max(0.0, hardware.card.total_mib - sum(refit.values()))
     refit["refit_buffer"] = _REFIT_SHARE_OF_FREE * free_mib
-    offloaded = trl_process.device_mib(job, hardware, {})
+    offloaded = trl_process.device_mib(hardware, {})
     return {
         "refit": refit,
         "generation": offloaded | context | trl_rollout.generating_mib(engine),

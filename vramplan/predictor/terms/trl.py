@@ -24,8 +24,8 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
     trl_process.refuse_unmodelled(job)
     trainer = build_trainer(job, hardware)
     stages = {
-        name: trl_process.device_mib(job, hardware, tensors)
-        for name, tensors in _tensor_stages(job, hardware, trainer).items()
+        name: trl_process.device_mib(hardware, tensors)
+        for name, tensors in _tensor_stages(job, hardware, trainer, hardware.is_cpu).items()
     }
     tokens = recipe.pass_tokens(job, job.settings.actor_micro_batch)
     host_bytes = trainer.state.host + trainer.offloaded_activation_bytes(tokens)
@@ -42,12 +42,14 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
 
 def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
     """Bytes of torch's tensors alone: what benchmarks/trl_memory.py compares with the trainers."""
-    return _tensor_stages(job, hardware, build_trainer(job, hardware))
+    return _tensor_stages(job, hardware, build_trainer(job, hardware), written_only=False)
 
 
-def _tensor_stages(job: Job, hardware: Hardware, trainer: Trainer) -> dict[str, Terms]:
+def _tensor_stages(
+    job: Job, hardware: Hardware, trainer: Trainer, written_only: bool
+) -> dict[str, Terms]:
     settings = job.settings
-    head: Head = ScoreHead(trainer) if job.kind == "rm" else ChunkedHead(trainer)
+    head: Head = ScoreHead(trainer) if job.kind == "rm" else ChunkedHead(trainer, written_only)
     tokens = recipe.pass_tokens(job, settings.actor_micro_batch)
     stages: dict[str, Terms] = {}
     if job.kind == "grpo" and not settings.use_vllm:
@@ -72,7 +74,7 @@ def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprin
     sleeps = job.settings.free_cache_engine
     beside = trl_rollout.asleep_mib(engine) if sleeps else trl_rollout.idle_mib(engine)
     reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
-    syncing = trl_process.device_mib(job, hardware, trainer.idle() | reference)
+    syncing = trl_process.device_mib(hardware, trainer.idle() | reference)
     if not sleeps:
         # Nothing empties torch's cache then, so training's blocks stay reserved.
         syncing = highest(*alone.terms.values())

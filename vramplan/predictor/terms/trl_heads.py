@@ -17,6 +17,8 @@ class ChunkedHead:
     """TRL 1.20's fused head: logits exist one tile at a time, and are recomputed for backward."""
 
     trainer: Trainer
+    written_only: bool
+    """Leave out the buffer's columns beyond a small vocabulary: never written, never resident."""
 
     def forward(self, tokens: int) -> float:
         return self._tile(tokens, _TORCH_FORWARD_BYTES) + self._hidden_copies(tokens)
@@ -32,15 +34,10 @@ class ChunkedHead:
         folding = max(tile, self._tile(tokens, 0) + narrowed, self._widened_product(tokens))
         return self._hidden_copies(tokens) + hidden_gradient + weight_gradient + folding
 
-    def untouched(self, tokens: int) -> float:
-        """The part of the tile's buffer beyond a small vocabulary: allocated, never written."""
-        spare_columns = max(0, _TILE_COLUMNS - self.trainer.shape.vocab_size)
-        return min(tokens, _TILE_TOKENS) * spare_columns * self.trainer.layer.compute_bytes
-
     def _tile(self, tokens: int, torch_bytes: int) -> int:
         layer = self.trainer.layer
         rows, columns = min(tokens, _TILE_TOKENS), min(layer.shape.vocab_size, _TILE_COLUMNS)
-        buffer = rows * _TILE_COLUMNS * layer.compute_bytes
+        buffer = rows * (columns if self.written_only else _TILE_COLUMNS) * layer.compute_bytes
         cast_weight = columns * layer.shape.hidden_size * layer.compute_bytes * layer.autocast
         return buffer + cast_weight + rows * columns * torch_bytes * layer.on_cpu
 

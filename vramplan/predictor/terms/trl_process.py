@@ -10,7 +10,9 @@ from vramplan.predictor.terms.trl_state import Terms
 # Resident sizes with torch 2.13 for the CPU: the trainer, and the `trl` command that waits for it.
 _TRAINER_PROCESS_MIB = 520
 _TRL_COMMAND_MIB = 385
-_CPU_SLACK = 0.3
+# glibc returns large blocks at once; the layers' many small ones leave holes in its heap.
+_CPU_SLACK = 0.35
+_FROM_LAYERS = ("activations", "layer_in_use", "inference_pass")
 
 # Not measured: usual sizes on CUDA.
 _CUBLAS_MIB = 150
@@ -27,13 +29,17 @@ def refuse_unmodelled(job: Job) -> None:
         raise CannotJudgeError(f"Sequence parallelism is not modelled for {job.framework}.")
 
 
-def device_mib(job: Job, hardware: Hardware, tensors: Terms) -> dict[str, float]:
+def device_mib(hardware: Hardware, tensors: Terms) -> dict[str, float]:
     """Slack is what the allocator keeps of tensors that come and go, in blocks that do not fit."""
     terms = {name: size / MIB for name, size in tensors.items() if size}
-    passing_mib = sum(size for name, size in terms.items() if name not in _LONG_LIVED)
     if hardware.is_cpu:
-        runtime_mib = _TRAINER_PROCESS_MIB + _TRL_COMMAND_MIB
-        return {"runtime": runtime_mib, **terms, "allocator_slack": _CPU_SLACK * passing_mib}
+        return {
+            "runtime": _TRAINER_PROCESS_MIB,
+            "trl_command": _TRL_COMMAND_MIB,
+            **terms,
+            "allocator_slack": _CPU_SLACK * sum(terms.get(name, 0) for name in _FROM_LAYERS),
+        }
+    passing_mib = sum(size for name, size in terms.items() if name not in _LONG_LIVED)
     return {
         "driver_reserve": vllm.driver_reserve_mib(hardware),
         "context": vllm.CONTEXT_MIB + _CUBLAS_MIB + _NCCL_MIB * (hardware.gpu_count > 1),
