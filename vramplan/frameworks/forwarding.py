@@ -32,6 +32,12 @@ def refusal(command: Sequence[str]) -> str | None:
     launches = find_launches(calls)
     trainers = [launch for launch in launches if launch.framework != "vllm"] or launches
     for launch in trainers:
+        if _is_partly_swallowed(launch.call):
+            return (
+                f"{launch.span}: the script takes the first appended override for an argument of "
+                "its own. Give its own arguments in the command, and shift them off before "
+                '"$@" is passed on.'
+            )
         if not _forwards(launch.call):
             return _lost(launch.call)
         if _is_overruled(launch):
@@ -46,8 +52,16 @@ def refusal(command: Sequence[str]) -> str | None:
 
 
 def _forwards(call: Call) -> bool:
-    text = " ".join(argument.text for argument in call.arguments)
-    return all(appended in text for appended in _APPENDED)
+    return all(_holds(call, appended) for appended in _APPENDED)
+
+
+def _is_partly_swallowed(call: Call) -> bool:
+    return _holds(call, _APPENDED[-1]) and not _forwards(call)
+
+
+def _holds(call: Call, appended: str) -> bool:
+    """As a word of its own, also inside a quoted command for another shell."""
+    return any(appended in argument.text.split() for argument in call.arguments)
 
 
 def _runs_python(call: Call) -> bool:

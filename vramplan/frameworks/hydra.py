@@ -5,8 +5,12 @@ import re
 from typing import Any
 
 _BARE = re.compile(r"[A-Za-z0-9_/.@+-]+")
-_INTEGER = re.compile(r"[+-]?(0|[1-9](_?[0-9])*)")
-_FLOAT = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?|inf|nan)", re.IGNORECASE | re.ASCII)
+_UNSIGNED = r"(?:0|[1-9](?:_?[0-9])*)"
+_DIGITS = r"[0-9](?:_?[0-9])*"
+_INTEGER = re.compile(rf"[+-]?{_UNSIGNED}")
+_NUMBER = re.compile(
+    rf"[+-]?(?:(?:{_UNSIGNED}\.?|{_UNSIGNED}?\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf|nan)", re.I
+)
 _WORDS = {"true": True, "false": False, "null": None}
 _OVERRIDE = re.compile(r"(\+{0,2}|~)([A-Za-z_][\w.@/-]*)(?:=(.*))?", re.DOTALL)
 
@@ -24,7 +28,7 @@ def _spell(value: Any) -> str:
     if isinstance(value, bool | int | float):
         return str(value)
     text = str(value)
-    reads_as_another_type = text.lower() in _WORDS or _FLOAT.fullmatch(text.replace("_", ""))
+    reads_as_another_type = text.lower() in _WORDS or _NUMBER.fullmatch(text)
     if _BARE.fullmatch(text) and not reads_as_another_type:
         return text
     # Two layers, each of which doubles only the backslashes that precede what it escapes:
@@ -54,6 +58,6 @@ def parse_value(text: str) -> Any:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text) and len(text) < 100:
         return int(text)
-    if _FLOAT.fullmatch(text) and not text.isdigit():
+    if _NUMBER.fullmatch(text):
         return float(text)
     return text

@@ -106,7 +106,8 @@ def _numbered_blocks(path: Path) -> Iterator[_Block]:
     before, line, steps = b"", 1, 0
     for data, following in pairwise(chain(blocks(path), [b""])):
         yield _Block(data, before, following[:CONTEXT_BYTES], line, steps)
-        before, line = data[-CONTEXT_BYTES:], line + data.count(b"\n")
+        before = (before + data[-CONTEXT_BYTES:])[-CONTEXT_BYTES:]
+        line += data.count(b"\n")
         steps = last_step(data) or steps
 
 

@@ -16,6 +16,7 @@ BLOCK_BYTES = 2**22
 LINE_BYTES = 2**14
 """Of a longer line, only this much on each side of a phrase is looked at."""
 
+_LINE_END_BYTES = 2**20
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _PREFIX = re.compile(r"^(?:\([^()\n]{0,200}\) ?|\[rank\d+\]: ?|\d{1,4}: )+", re.M)
 _STEP = re.compile(rb"step:(\d{1,9}) - ")
@@ -26,7 +27,7 @@ def blocks(path: Path) -> Iterator[bytes]:
     try:
         with _open(path) as file:
             while block := file.read(BLOCK_BYTES):
-                yield block + file.readline(BLOCK_BYTES)
+                yield block + file.readline(_LINE_END_BYTES)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {cause}. Give the log of a run.") from error
@@ -49,7 +50,8 @@ def lines_with(block: bytes, phrase: bytes) -> Iterator[tuple[int, int]]:
     end = 0
     while (at := block.find(phrase, end)) >= 0:
         earliest = max(end, at - LINE_BYTES)
-        start = block.rfind(b"\n", earliest, at) + 1 or earliest
+        # A progress bar ends its lines with a carriage return.
+        start = max(block.rfind(byte, earliest, at) for byte in (b"\n", b"\r")) + 1 or earliest
         end = block.find(b"\n", at, at + LINE_BYTES) + 1 or min(len(block), at + LINE_BYTES)
         yield start, end
 

@@ -200,7 +200,7 @@ class Flow(ABC):
     def _loop(self, loop: syntax.For | syntax.While) -> Truth:
         iterate = partial(self.until_jump, "continue", partial(self.run, loop.body))
         if isinstance(loop, syntax.For):
-            for item in self._items(loop):
+            for item in list(self._items(loop)):
                 self.state.assign(loop.name, item)
                 # An unknown item may be any number of words, none included.
                 self._branch(is_known(item) or first_mark(item), iterate, lambda: True)
@@ -221,6 +221,7 @@ class Flow(ABC):
         for word in loop.words or ():
             if limits := _BRACE_RANGE.fullmatch(word.span.text):
                 first, last = int(limits[1]), int(limits[2])
+                self.state.spend(10 * abs(last - first))
                 step = 1 if first <= last else -1
                 yield from map(str, range(first, last + step, step))
             elif _BRACE_LIST.fullmatch(word.span.text):

@@ -43,7 +43,7 @@ def read_launch(launch: Launch) -> Reading:
         problems=composed.problems + problems,
         repairs=repairs,
         unmodelled=_unmodelled(composed, kind),
-        notes=composed.notes + _surprises(composed, kind),
+        notes=composed.notes + _surprises(composed, settings, kind),
     )
 
 
@@ -167,7 +167,7 @@ def _unmodelled(composed: Composed, kind: str) -> list[str]:
     return found
 
 
-def _surprises(composed: Composed, kind: str) -> list[str]:
+def _surprises(composed: Composed, settings: dict[str, Any], kind: str) -> list[str]:
     """Defaults that cost memory and that people seldom mean."""
     notes = []
     if kind == "ppo" and "algorithm.adv_estimator" not in composed.values:
@@ -176,6 +176,14 @@ def _surprises(composed: Composed, kind: str) -> list[str]:
         notes.append(
             "critic.model.path is not set. It was judged as the actor's model, but verl does not "
             "follow the actor: it looks for ~/models/deepseek-llm-7b-chat."
+        )
+    batch, mini_batch = (
+        settings.get(name, 1) for name in ("train_batch_size", "ppo_mini_batch_size")
+    )
+    if batch > mini_batch and batch % mini_batch:
+        notes.append(
+            f"The train batch ({batch}) is not a multiple of the mini-batch ({mini_batch}), so "
+            "verl pads every step with filler samples."
         )
     if composed.get(f"{keys.ROLLOUT}.max_model_len") is None:
         notes.append(

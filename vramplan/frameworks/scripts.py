@@ -1,0 +1,134 @@
+"""Reads a launch script, for whichever framework it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vramplan.core.cards import matching_cards
+from vramplan.core.errors import CannotJudgeError, InputError, VramplanError
+from vramplan.core.job import Job
+from vramplan.core.settings import DECLARATIONS
+from vramplan.frameworks import verl, vllm
+from vramplan.frameworks.base import Reading
+from vramplan.frameworks.config_launches import read_config_launch
+from vramplan.frameworks.forwarding import trace_command
+from vramplan.frameworks.launches import Launch, find_launches
+from vramplan.frameworks.shell.slurm import Allocation, read_allocation
+from vramplan.frameworks.shell.trace import Trace, read_source, trace
+from vramplan.frameworks.shell.unknowns import first_unknown, is_known
+
+MAX_LAUNCHES = 200
+
+
+def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
+    """The job, and the command that starts it. Of several jobs, the last kind is the one read."""
+    source = read_source(path)
+    allocation = read_allocation(source.text)
+    traced = trace(source, allocation.variables() | dict(env))
+    launches = find_launches(traced.calls)
+    if not launches:
+        raise _nothing_launched(path, traced)
+    main = ([launch for launch in launches if launch.framework != "vllm"] or launches)[-1]
+    alike = [launch for launch in launches if launch.entry == main.entry]
+    if len(alike) > MAX_LAUNCHES:
+        raise InputError(f"{path} starts over {MAX_LAUNCHES} jobs. Check one of them on its own.")
+    reading = _agreed([_read(launch, env) for launch in alike])
+    notes = [*reading.notes, *dict.fromkeys(traced.notes)]
+    for other in dict.fromkeys(each.entry for each in launches if each.entry != main.entry):
+        notes.append(f"The script also starts {other}; that and its memory were not judged.")
+    return _with_allocation(replace(reading, notes=notes), allocation), alike[0]
+
+
+def changed_by_plan(job: Job, command: Sequence[str]) -> list[str]:
+    """Where the plan's overrides would change what a verl script learns, as sentences.
+
+    Overrides spell out the whole planned job, so a plan made without the script may differ.
+    """
+    try:
+        launches = find_launches(trace_command(command).calls)
+        readings = [verl.read_launch(each) for each in launches if each.framework == "verl"]
+    except VramplanError:
+        return []
+    planned = {"ppo_mini_batch_size": job.settings.train_batch_size} | job.to_dict()
+    return [
+        f"The plan changes the script's {name} from {value} to {planned[name]}."
+        for reading in readings[:1]
+        for name, value in reading.settings.items()
+        if name in _LEARNED and planned.get(name, value) != value
+    ]
+
+
+_LEARNED = {
+    name
+    for name, declared in DECLARATIONS.items()
+    if not declared.tunable
+    and name not in ("total_training_steps", "layered_summon", "update_weights_bucket_mib")
+}
+
+
+def _read(launch: Launch, env: Mapping[str, str]) -> Reading:
+    if launch.framework == "verl":
+        return verl.read_launch(launch)
+    if launch.framework == "vllm":
+        return vllm.read_launch(launch)
+    return read_config_launch(launch, env)
+
+
+def _nothing_launched(path: Path, traced: Trace) -> VramplanError:
+    for call in traced.calls:
+        words = [argument.text for argument in call.arguments]
+        module = words[words.index("-m") + 1] if "-m" in words[:-1] else ""
+        if module.startswith(("sglang", "megatron")) or words[0] == "sglang":
+            return CannotJudgeError(
+                f"{call.command.span} starts {module or 'sglang'}, which is not modelled."
+            )
+        if not is_known(module):
+            return InputError(
+                f"{call.command.span}: the module is not known: {first_unknown(module)}."
+            )
+    return InputError(
+        f"{path} starts nothing that vramplan knows: verl.trainer.main_ppo, vllm serve, trl "
+        "dpo|grpo|sft|reward, or NeMo RL's examples/run_*.py. For a program of your own, check its "
+        "YAML, or describe the job to `vramplan suggest`."
+    )
+
+
+def _agreed(readings: list[Reading]) -> Reading:
+    """A sweep, or both sides of an undecided `if`: what differs is for the user to choose."""
+    facts: list[dict[str, Any]] = [
+        {**each.settings, "model": each.model, "gpu_count": each.gpu_count} for each in readings
+    ]
+    unresolved = {name: why for each in readings for name, why in each.unresolved.items()}
+    for name in dict.fromkeys(name for fact in facts for name in fact):
+        values = list(dict.fromkeys(str(fact.get(name)) for fact in facts))
+        if len(values) > 1:
+            choices = " or ".join(values[:6])
+            unresolved.setdefault(name, f"{name}: the script has launches with {choices}")
+    return replace(readings[0], unresolved=unresolved)
+
+
+def _with_allocation(reading: Reading, allocation: Allocation) -> Reading:
+    cards = matching_cards(allocation.gpu_type) if allocation.gpu_type else []
+    reading = replace(
+        reading,
+        card=cards[0].name if len(cards) == 1 else reading.card,
+        cpus=allocation.cpus or reading.cpus,
+        host_memory_mib=allocation.memory_mib or reading.host_memory_mib,
+    )
+    if not (allocation.gpus and allocation.nodes):
+        return reading
+    allocated = allocation.gpus * allocation.nodes
+    if reading.gpu_count is None:
+        return replace(reading, gpu_count=allocated, nodes=allocation.nodes)
+    per_node = reading.gpu_count // (reading.nodes or allocation.nodes)
+    if reading.gpu_count <= allocated and per_node <= allocation.gpus:
+        return reading
+    # A note, since sbatch's own flags overrule these lines.
+    warning = (
+        f"The job uses {reading.gpu_count} GPUs, but the #SBATCH lines ask for "
+        f"{allocation.nodes} x {allocation.gpus}. It will not start unless sbatch is given more."
+    )
+    return replace(reading, notes=[warning, *reading.notes])
