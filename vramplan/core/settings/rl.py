@@ -44,10 +44,22 @@ class RlSettings:
     free_cache_engine: bool = setting(
         True, flag, "Put vLLM to sleep while the trainer works.", jobs=RL, tunable=True
     )
+    adv_estimator: str | None = _verl(
+        None, text, "verl's advantage estimator. Default: grpo, or gae for ppo."
+    )
+    use_kl_in_reward: bool = _verl(
+        False, flag, "Put the KL penalty in the reward instead of the loss."
+    )
     use_remove_padding: bool = _verl(True, flag, "Compute real tokens only.")
     use_fused_kernels: bool = _verl(False, flag, "A fused output head that holds no full logits.")
     entropy_coeff: float = _verl(0.0, number(0), "Weight of the entropy bonus.")
     entropy_chunking: bool = _verl(False, flag, "Compute entropy over chunks of the logits.")
+    use_no_sync_for_gradient_accumulation: bool | None = _verl(
+        None,
+        flag,
+        "Hold unsharded gradients between micro-batches. Default: off, as in verl 0.9.1; on with "
+        "vLLM 0.18.0 or 0.25.1, since the runs measured with those always did.",
+    )
     layered_summon: bool = _verl(True, flag, "Gather LoRA weights layer by layer for a sync.")
     update_weights_bucket_mib: int = _verl(2048, whole(), "The buffer that a weight sync uses.")
 

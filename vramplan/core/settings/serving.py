@@ -10,7 +10,12 @@ _vllm = partial(setting, jobs=WITH_VLLM)
 
 @dataclass(frozen=True, kw_only=True)
 class ServingSettings:
-    vllm_version: str = _vllm("0.24.0", version, "vLLM's version; its accounting differs by it.")
+    vllm_version: str | None = _vllm(
+        None,
+        version,
+        "vLLM's version; its accounting differs by it. Default: 0.24.0, but under verl the "
+        "measured 0.18.0, which needs a little more.",
+    )
     vllm_gpu_memory_utilization: float = _vllm(
         0.5, number(0, 1, open_low=True), "Share of each GPU that vLLM takes.", tunable=True
     )

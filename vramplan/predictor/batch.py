@@ -1,0 +1,100 @@
+"""Predictions for every row of a table or a DataFrame."""
+
+from __future__ import annotations
+
+import csv
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from vramplan.core.errors import VramplanError
+from vramplan.core.files import atomic_path
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.prediction import Prediction
+from vramplan.inputs import Table
+from vramplan.predictor.rows import RowReader
+from vramplan.predictor.tables import located
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Predict = Callable[[Job, Hardware], Prediction]
+
+_SCALARS = tuple(
+    name for name in Prediction.__struct_fields__ if name not in {"stages", "terms", "notes"}
+)
+COLUMNS = tuple(f"predicted_{name}" for name in (*_SCALARS, "notes"))
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    approved: int = 0
+    labels: Counter[str] = field(default_factory=Counter)
+    bases: Counter[str] = field(default_factory=Counter)
+    assumed_lengths: int = 0
+    """Rows that gave only caps, and were judged at typical lengths."""
+
+    def add(self, job: Job, prediction: Prediction) -> None:
+        self.rows += 1
+        self.approved += prediction.approved
+        self.labels[prediction.label] += 1
+        self.bases[prediction.basis] += 1
+        settings = job.settings
+        if job.applies("assume_lengths") and settings.assume_lengths == "typical":
+            self.assumed_lengths += not (
+                settings.mean_prompt_length and settings.mean_response_length
+            )
+
+
+def predict_table(
+    predict: Predict, table: Table, out: Path, card: str | None, settings: Mapping[str, Any]
+) -> Summary:
+    """Write the CSV `out`, whole or not at all. Earlier predictions in the table are replaced."""
+    with located(table):
+        reader = RowReader(table.columns, card, settings)
+    kept = [column for column in table.columns if column not in COLUMNS]
+    summary = Summary()
+    with atomic_path(out) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow([*kept, *COLUMNS])
+        for row in table:
+            with located(table, row):
+                job, hardware = reader.read(row.fields)
+                prediction = predict(job, hardware)
+            writer.writerow([*(_flat(row.fields.get(name)) for name in kept), *_cells(prediction)])
+            summary.add(job, prediction)
+    return summary
+
+
+def predict_frame(
+    predict: Predict, frame: pd.DataFrame, card: str | None, settings: Mapping[str, Any]
+) -> pd.DataFrame:
+    import pandas as pd
+
+    reader = RowReader(frame.columns, card, settings)
+    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    cells = []
+    for label, fields in zip(frame.index, records, strict=True):
+        try:
+            cells.append(_cells(predict(*reader.read(fields))))
+        except VramplanError as error:
+            raise type(error)(f"Row {label!r}: {error}") from error
+    predicted = pd.DataFrame(cells, columns=COLUMNS)
+    kept = frame.drop(columns=list(COLUMNS), errors="ignore")
+    return kept.assign(**{name: predicted[name].to_numpy() for name in COLUMNS})
+
+
+def _cells(prediction: Prediction) -> list[Any]:
+    return [*(getattr(prediction, name) for name in _SCALARS), " ".join(prediction.notes)]
+
+
+def _flat(value: Any) -> Any:
+    """A list or an object from a JSON or parquet input goes into its cell as JSON."""
+    is_nested = isinstance(value, list | dict)
+    return msgspec.json.encode(value).decode() if is_nested else value

@@ -1,0 +1,134 @@
+"""A job's stages with their uncertainty, and the verdict that follows from them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from vramplan.core.footprint import Admission, Footprint
+from vramplan.core.hardware import Hardware
+from vramplan.core.prediction import Basis, Label, Prediction
+from vramplan.predictor.terms.vllm import EstimatedAdmission
+
+NORMAL_90 = 1.645
+"""Standard deviations in half of a 90% interval."""
+# Errors have heavier tails than a normal's, so chances come from a logistic of the same interval.
+_LOGISTIC_90 = math.log(0.95 / 0.05)
+
+# What approving costs, where running well gains 1.
+_CRASH_COST = 50
+_ABOVE_MARGIN_COST = 2
+# How often a setting that was seen to fit, or to fail, does so again.
+_P_REPEATS = 0.99
+
+
+@dataclass(slots=True, kw_only=True)
+class Estimate:
+    """Filled in step by step: by the physics, the fit, then the user's measurements."""
+
+    terms: dict[str, dict[str, float]]
+    deviations_mib: dict[str, float]
+    """One standard deviation of each stage."""
+    basis: Basis
+    admissions: tuple[Admission, ...]
+    kv_cache_mib: float | None
+    host_mib: float | None
+    notes: list[str] = field(default_factory=list)
+    seen: Label | None = None
+    """The label that a measurement proves, whatever the figures say."""
+
+    def stages(self) -> dict[str, float]:
+        return {stage: sum(terms.values()) for stage, terms in self.terms.items()}
+
+    def shift(self, stage: str, by_mib: float) -> None:
+        """Move a stage through a term of its own, so that the others keep their meaning."""
+        terms = self.terms[stage]
+        self.terms[stage] = terms | {"learned": terms.get("learned", 0.0) + by_mib}
+
+
+def analytic(footprint: Footprint) -> Estimate:
+    """An unfitted formula, with the error that its author states."""
+    return Estimate(
+        terms=dict(footprint.terms),
+        deviations_mib={
+            stage: footprint.relative_error * sum(terms.values())
+            for stage, terms in footprint.terms.items()
+        },
+        basis="analytic",
+        admissions=footprint.admissions,
+        kv_cache_mib=footprint.kv_cache_mib,
+        host_mib=footprint.host_mib,
+        notes=list(footprint.notes),
+    )
+
+
+def judge(estimate: Estimate, hardware: Hardware) -> Prediction:
+    stages, deviations = estimate.stages(), estimate.deviations_mib
+    highest = max(stages, key=stages.__getitem__)
+    peak_mib = stages[highest]
+    refusal = max(estimate.admissions, key=_excess_mib, default=None)
+    if refusal and _excess_mib(refusal) <= 0:
+        refusal = None
+    label = estimate.seen or ("memory_failure" if refusal else label_of(peak_mib, hardware))
+    p_fit, p_crash = _chances(estimate, stages, hardware)
+    risk = _CRASH_COST * p_crash + _ABOVE_MARGIN_COST * (1 - p_fit - p_crash)
+    half_widths = [(mib, NORMAL_90 * deviations[stage]) for stage, mib in stages.items()]
+    shortfall_mib = max(0, peak_mib - hardware.limit_mib, _excess_mib(refusal) if refusal else 0)
+    return Prediction(
+        label=label,
+        approved=label == "within_margin" and risk < p_fit,
+        p_fit=round(p_fit, 4),
+        peak_mib=round(peak_mib, 1),
+        peak_low_mib=round(max(0.0, *(mib - half for mib, half in half_widths)), 1),
+        peak_high_mib=round(max(mib + half for mib, half in half_widths), 1),
+        limiting_stage=refusal.stage if refusal else highest,
+        stages={stage: round(mib, 1) for stage, mib in stages.items()},
+        basis=estimate.basis,
+        kv_cache_mib=None if estimate.kv_cache_mib is None else round(estimate.kv_cache_mib, 1),
+        host_mib=None if estimate.host_mib is None else round(estimate.host_mib, 1),
+        refusal=refusal.message if refusal else None,
+        shortfall_mib=round(float(shortfall_mib), 1),
+        terms=estimate.terms,
+        notes=estimate.notes,
+    )
+
+
+def label_of(peak_mib: float, hardware: Hardware) -> Label:
+    if peak_mib <= hardware.limit_mib:
+        return "within_margin"
+    return "above_margin" if peak_mib <= hardware.capacity_mib else "memory_failure"
+
+
+def p_admitted(admission: Admission) -> float:
+    error_mib = admission.error_mib if isinstance(admission, EstimatedAdmission) else 0
+    return _p_below(admission.need_mib, admission.available_mib, error_mib)
+
+
+def _chances(
+    estimate: Estimate, stages: dict[str, float], hardware: Hardware
+) -> tuple[float, float]:
+    """Of finishing within the margin, and of a memory failure.
+
+    The stages share most of their terms, so the worst of them decides; their errors do not add.
+    """
+    p_fit = p_finish = min(map(p_admitted, estimate.admissions), default=1.0)
+    for stage, mib in stages.items():
+        deviation_mib = estimate.deviations_mib[stage]
+        p_fit = min(p_fit, _p_below(mib, hardware.limit_mib, deviation_mib))
+        p_finish = min(p_finish, _p_below(mib, hardware.capacity_mib, deviation_mib))
+    if estimate.seen == "within_margin":
+        p_fit, p_finish = max(p_fit, _P_REPEATS), max(p_finish, _P_REPEATS)
+    elif estimate.seen:
+        p_fit = min(p_fit, 1 - _P_REPEATS)
+    return p_fit, 1 - p_finish
+
+
+def _p_below(mib: float, bound_mib: float, deviation_mib: float) -> float:
+    if not deviation_mib:
+        return float(mib <= bound_mib)
+    logit = (bound_mib - mib) * _LOGISTIC_90 / (NORMAL_90 * deviation_mib)
+    return 0.5 + 0.5 * math.tanh(logit / 2)
+
+
+def _excess_mib(admission: Admission) -> float:
+    return admission.need_mib - admission.available_mib

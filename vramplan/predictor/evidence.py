@@ -1,0 +1,104 @@
+"""What a measurement says about a footprint: bounds on the highest of some sums of terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vramplan.core.footprint import Footprint
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.measurement import Measurement
+from vramplan.predictor.estimate import p_admitted
+from vramplan.predictor.footprints import footprint
+from vramplan.predictor.terms.verl import before_first_update
+
+Candidates = dict[str, dict[str, float]]
+
+# This close to a GPU's capacity the allocator gives cache back, so a reading understates demand.
+_SATURATED_SHARE = 0.997
+_SURELY_ADMITTED = 0.9
+
+
+class Reading(NamedTuple):
+    """The highest of `candidates` (stage to terms) lies between the bounds."""
+
+    candidates: Candidates
+    low_mib: float
+    high_mib: float
+
+
+class Case(NamedTuple):
+    """A measurement beside the physics of its job."""
+
+    measurement: Measurement
+    job: Job
+    hardware: Hardware
+    footprint: Footprint
+
+    @classmethod
+    def of(cls, measurement: Measurement) -> Case:
+        job, hardware = measurement.job(), measurement.hardware.build()
+        return cls(measurement, job, hardware, footprint(job, hardware))
+
+    @property
+    def failed(self) -> bool:
+        return self.measurement.outcome == "memory_failure"
+
+    @property
+    def may_be_refusal(self) -> bool:
+        """A run that an admission rule stopped says nothing about its peak."""
+        rules = self.footprint.admissions
+        return self.failed and any(p_admitted(rule) < _SURELY_ADMITTED for rule in rules)
+
+    def peak_bounds_mib(self) -> tuple[float, float]:
+        """A failure only shows that the demand was above the capacity."""
+        measurement, hardware = self.measurement, self.hardware
+        if self.failed:
+            return max(hardware.capacity_mib, measurement.peak_mib or 0), math.inf
+        if measurement.peak_mib is not None:
+            return measurement.peak_mib, measurement.peak_mib
+        if measurement.outcome == "above_margin":
+            return hardware.limit_mib, hardware.capacity_mib
+        # A start-up log shows that the engine started, not how close it came.
+        is_startup_log = measurement.kv_cache_mib is not None
+        return 0, hardware.capacity_mib if is_startup_log else hardware.limit_mib
+
+    def peak_reading(self) -> Reading | None:
+        if self.may_be_refusal:
+            return None
+        candidates = self.footprint.terms
+        if self.failed and self.measurement.failure_stage:
+            candidates = self._seen_during(self.measurement.failure_stage) or candidates
+        return self._reading(candidates, *self.peak_bounds_mib())
+
+    def stage_readings(self) -> Iterator[Reading]:
+        """A failed run's stage peaks are lower bounds."""
+        if self.may_be_refusal:
+            return
+        for stage, mib in self.measurement.stages.items():
+            if candidates := self._seen_during(stage):
+                yield self._reading(candidates, mib, math.inf if self.failed else mib)
+
+    def _reading(self, candidates: Candidates, low_mib: float, high_mib: float) -> Reading:
+        is_saturated = low_mib > _SATURATED_SHARE * self.hardware.capacity_mib
+        return Reading(candidates, low_mib, math.inf if is_saturated else high_mib)
+
+    def _seen_during(self, stage: str) -> Candidates:
+        """The stages whose memory a sampler can find on the device under this name."""
+        terms = self.footprint.terms
+        if self.job.framework != "verl":
+            return {stage: terms[stage]} if stage in terms else {}
+        if stage == "startup":
+            first = ("startup", "weight_sync", "wake_up")
+            return {name: before_first_update(terms[name]) for name in first}
+        # Only an offload with expandable segments empties the cache between two passes.
+        is_emptied = self.job.settings.parameter_offload and self.hardware.card.backend == "cuda"
+        update = ("update", "optimizer_step")
+        names = {
+            "update": update if is_emptied else (*update, "log_prob"),
+            "critic": ("critic", "critic_step"),
+            "weight_sync": ("weight_sync", "wake_up", *update),
+        }.get(stage, (stage,))
+        return {name: terms[name] for name in names if name in terms}

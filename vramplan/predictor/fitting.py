@@ -1,0 +1,181 @@
+"""Fitting verl's coefficients, a residual and the uncertainty, with scikit-learn.
+
+A reading is the highest of several linear sums, and a failure is an inequality. The fit therefore
+alternates: pick each reading's highest stage and drop the inequalities that hold, then solve a
+weighted least squares that is pulled toward the priors and keeps every coefficient at or above 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.linear_model import LinearRegression, QuantileRegressor, Ridge
+
+from vramplan.core.errors import InputError
+from vramplan.core.measurement import Measurement
+from vramplan.predictor import coverage
+from vramplan.predictor.calibration import BackendFit, Fit, calibrated, fingerprint, unfitted
+from vramplan.predictor.estimate import NORMAL_90, Estimate
+from vramplan.predictor.evidence import Case, Reading
+from vramplan.predictor.priors import PRIORS
+
+Array = NDArray[np.float64]
+
+_NAMES = tuple(PRIORS)
+_PRIOR_DEVIATIONS = np.array([prior.deviation for prior in PRIORS.values()])
+_IS_FREE = _PRIOR_DEVIATIONS > 0
+
+_ROUNDS = 8
+# Rows repeat one another's errors, so each counts as far noisier than a seed is.
+_PEAK_NOISE_MIB = 1000
+_STAGE_NOISE_MIB = 2000
+_OUTLIER_MIB = 700
+# However well a coefficient is fitted, another model differs by this share of its prior deviation.
+_BETWEEN_MODELS = 0.2
+_RESIDUAL_SHRINKAGE = 20
+_MIN_MODELS_TO_CALIBRATE = 3
+_DIGITS = 4
+
+
+class _Rows(NamedTuple):
+    """Readings as arrays. `terms` is [reading, candidate stage, term], padded with zeros."""
+
+    terms: Array
+    low_mib: Array
+    high_mib: Array
+    noise_mib: Array
+    case: NDArray[np.intp]
+
+    def of_cases(self, is_kept: NDArray[np.bool_]) -> _Rows:
+        return _Rows(*(column[is_kept[self.case]] for column in self))  # type: ignore[arg-type]
+
+
+def fit(measurements: Iterable[Measurement]) -> Fit:
+    """ROCm starts from CUDA's coefficients, which is all that it has where it has no runs."""
+    cases = [Case.of(each) for each in measurements if each.framework == "verl"]
+    if not cases:
+        raise InputError("There is no verl run (grpo or ppo) to fit on.")
+    backends, start = {}, unfitted()
+    for backend in ("cuda", "rocm"):
+        own = [case for case in cases if case.hardware.card.backend == backend]
+        backends[backend] = _fit_backend(own, start) if own else start
+        start = unfitted(backends[backend].coefficients)
+    return Fit(backends=backends)
+
+
+def _fit_backend(cases: Sequence[Case], start: BackendFit) -> BackendFit:
+    rows = _rows(cases)
+    shapes = list(dict.fromkeys(case.job.shape for case in cases))
+    left_out: list[tuple[Case, Estimate]] = []
+    for shape in shapes if len(shapes) >= _MIN_MODELS_TO_CALIBRATE else ():
+        is_kept = np.array([case.job.shape != shape for case in cases])
+        kept = [case for case in cases if case.job.shape != shape]
+        without = _fit_terms(kept, rows.of_cases(is_kept), start)
+        left_out += _estimates(without, (case for case in cases if case.job.shape == shape))
+    return msgspec.structs.replace(
+        _fit_terms(cases, rows, start),
+        error_scale=_error_scale(left_out),
+        measured=frozenset(fingerprint(case.footprint, case.hardware) for case in cases),
+    )
+
+
+def _fit_terms(cases: Sequence[Case], rows: _Rows, start: BackendFit) -> BackendFit:
+    coefficients, deviations = _solve(rows, np.array([start.coefficients[n] for n in _NAMES]))
+    fitted = BackendFit(
+        coefficients=_by_name(_NAMES, coefficients),
+        deviations=_by_name(_NAMES, deviations),
+        cards=tuple(sorted({case.hardware.card.name for case in cases})),
+        ranges=coverage.ranges_of(coverage.traits(case.job, case.hardware) for case in cases),
+    )
+    return msgspec.structs.replace(fitted, residuals_mib=_residuals(_estimates(fitted, cases)))
+
+
+def _solve(rows: _Rows, means: Array) -> tuple[Array, Array]:
+    """The coefficients, and the deviation of each."""
+    prior_rows = np.diag(1 / _PRIOR_DEVIATIONS[_IS_FREE])
+    # Starting above the means lets a term that is expected to be 0 win its stage a reading.
+    coefficients = means + _PRIOR_DEVIATIONS / 2 * (means == 0)
+    for _ in range(_ROUNDS):
+        highest = (rows.terms @ coefficients).argmax(axis=1)
+        terms = rows.terms[np.arange(len(highest)), highest]
+        predicted_mib = terms @ coefficients
+        target_mib = predicted_mib.clip(rows.low_mib, rows.high_mib)
+        error_mib = abs(target_mib - predicted_mib)
+        is_active = (rows.low_mib == rows.high_mib) | (error_mib > 0)
+        weights = is_active / rows.noise_mib / np.sqrt(np.maximum(1, error_mib / _OUTLIER_MIB))
+        fixed_mib = terms[:, ~_IS_FREE] @ means[~_IS_FREE]
+        design = np.vstack([terms[:, _IS_FREE] * weights[:, None], prior_rows])
+        targets = np.concatenate([(target_mib - fixed_mib) * weights, prior_rows @ means[_IS_FREE]])
+        regression = LinearRegression(positive=True, fit_intercept=False).fit(design, targets)
+        coefficients[_IS_FREE] = regression.coef_
+    variances = np.zeros(len(_NAMES))
+    variances[_IS_FREE] = np.linalg.inv(design.T @ design).diagonal()
+    return coefficients, np.sqrt(variances + (_BETWEEN_MODELS * _PRIOR_DEVIATIONS) ** 2)
+
+
+def _residuals(estimates: Sequence[tuple[Case, Estimate]]) -> dict[str, float]:
+    """Chiefly that a setting's peak is its worst seed's, while a stage's is their mean."""
+    if not estimates:
+        return {}
+    errors = [_peak_error(case, estimate) for case, estimate in estimates]
+    stages = sorted({stage for stage, _ in errors})
+    is_limiting = [[stage == each for each in stages] for stage, _ in errors]
+    ridge = Ridge(alpha=_RESIDUAL_SHRINKAGE, fit_intercept=False)
+    ridge.fit(np.array(is_limiting, dtype=float), [error_mib for _, error_mib in errors])
+    return {stage: round(float(mib), 1) for stage, mib in zip(stages, ridge.coef_, strict=True)}
+
+
+def _error_scale(left_out: Sequence[tuple[Case, Estimate]]) -> float:
+    """The factor on the deviations that puts 90% of the left-out peaks inside their interval."""
+    if not left_out:
+        return 1.0
+    half_widths_mib, errors_mib = [], []
+    for case, estimate in left_out:
+        stage, error_mib = _peak_error(case, estimate)
+        half_widths_mib.append([NORMAL_90 * estimate.deviations_mib[stage]])
+        errors_mib.append(abs(error_mib))
+    quantile = QuantileRegressor(quantile=0.9, alpha=0, fit_intercept=False)
+    return round(float(quantile.fit(half_widths_mib, errors_mib).coef_[0]), _DIGITS)
+
+
+def _estimates(fitted: BackendFit, cases: Iterable[Case]) -> list[tuple[Case, Estimate]]:
+    """For the cases that have a peak."""
+    return [
+        (case, calibrated(fitted, case.job, case.hardware, case.footprint))
+        for case in cases
+        if not case.failed and case.measurement.peak_mib is not None
+    ]
+
+
+def _peak_error(case: Case, estimate: Estimate) -> tuple[str, float]:
+    stage, mib = max(estimate.stages().items(), key=lambda item: item[1])
+    return stage, case.peak_bounds_mib()[0] - mib
+
+
+def _rows(cases: Sequence[Case]) -> _Rows:
+    readings: list[tuple[Reading, float, int]] = []
+    for position, case in enumerate(cases):
+        # A refusal keeps its place as a reading that holds whatever the coefficients.
+        peak = case.peak_reading() or Reading(case.footprint.terms, 0, np.inf)
+        readings.append((peak, _PEAK_NOISE_MIB, position))
+        readings += [(reading, _STAGE_NOISE_MIB, position) for reading in case.stage_readings()]
+    most_stages = max(len(reading.candidates) for reading, _, _ in readings)
+    terms = np.zeros((len(readings), most_stages, len(_NAMES)))
+    for row, (reading, _, _) in zip(terms, readings, strict=True):
+        for stage_row, stage in zip(row, reading.candidates.values(), strict=False):
+            stage_row[:] = [stage.get(name, 0) for name in _NAMES]
+    return _Rows(
+        terms=terms,
+        low_mib=np.array([reading.low_mib for reading, _, _ in readings], dtype=float),
+        high_mib=np.array([reading.high_mib for reading, _, _ in readings], dtype=float),
+        noise_mib=np.array([noise_mib for _, noise_mib, _ in readings], dtype=float),
+        case=np.array([position for _, _, position in readings]),
+    )
+
+
+def _by_name(names: Sequence[str], values: Array) -> dict[str, float]:
+    return {name: round(float(value), _DIGITS) for name, value in zip(names, values, strict=True)}

@@ -1,0 +1,123 @@
+"""Which of the user's measurements bear on a job, and what they change in its estimate."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from vramplan.core.errors import VramplanError
+from vramplan.core.footprint import Footprint
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.measurement import Measurement
+from vramplan.predictor.bounds import Bounds
+from vramplan.predictor.calibration import BackendFit
+from vramplan.predictor.correction import Correction
+from vramplan.predictor.estimate import Estimate
+from vramplan.predictor.evidence import Case
+from vramplan.predictor.terms.vllm import KvAdmission
+
+logger = logging.getLogger(__name__)
+
+# The newest of the job's own model, and as many of other models: planning has to stay quick.
+MOST_MEASUREMENTS = 128
+_PACKAGES_THAT_MOVE_MEMORY = ("torch", "transformers", "trl", "verl", "vllm", "nemo-rl")
+
+
+class Lesson:
+    """What the measurements say about one model in one framework on one card."""
+
+    def __init__(
+        self,
+        measurements: Sequence[Measurement],
+        job: Job,
+        hardware: Hardware,
+        fit: BackendFit | None,
+    ) -> None:
+        related = _on_newest_stack(
+            [each for each in measurements if _bears_on(each, job, hardware)]
+        )
+        own = [each for each in related if each.shape == job.shape]
+        others = [each for each in related if each.shape != job.shape]
+        self._own = list(_cases(own[-MOST_MEASUREMENTS:]))
+        self._others = list(_cases(others[-MOST_MEASUREMENTS:]))
+        self._bounds = Bounds(self._own)
+        self._correction = Correction(self._own, self._others, fit)
+
+    def apply(self, estimate: Estimate, job: Job, hardware: Hardware, footprint: Footprint) -> None:
+        if count := len(self._own) + len(self._others):
+            self._correction.apply(estimate, footprint)
+            self._correct_kv_cache(estimate, job)
+            self._bounds.apply(estimate, job, hardware, footprint)
+            estimate.notes.append(f"Corrected by {count} of your measurements.")
+
+    def _correct_kv_cache(self, estimate: Estimate, job: Job) -> None:
+        """By this model's error where it was logged, else by half of the other models' usual."""
+        if estimate.kv_cache_mib is None:
+            return
+        own, others = (_kv_errors_mib(cases, job) for cases in (self._own, self._others))
+        error_mib = median(own) if own else median(others) / 2 if others else 0
+        estimate.kv_cache_mib = max(0.0, estimate.kv_cache_mib + error_mib)
+        estimate.admissions = tuple(
+            dataclasses.replace(rule, available_mib=rule.available_mib + error_mib)
+            if isinstance(rule, KvAdmission)
+            else rule
+            for rule in estimate.admissions
+        )
+
+
+def lesson_key(job: Job, hardware: Hardware) -> tuple[object, ...]:
+    """Everything that `Lesson` reads of the job that it is made for."""
+    return job.framework, job.kind, job.shape, job.settings.vllm_version, hardware.card.name
+
+
+def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
+    """GRPO and PPO share their terms; no other two kinds do."""
+    measured = measurement.settings.get("vllm_version") or measurement.stack.get("vllm")
+    planned = job.settings.vllm_version
+    return (
+        measurement.framework == job.framework
+        and (measurement.kind == job.kind or job.framework == "verl")
+        and measurement.hardware.card.name == hardware.card.name
+        and not (measured and planned and _minor(measured) != _minor(planned))
+    )
+
+
+def _on_newest_stack(measurements: Sequence[Measurement]) -> list[Measurement]:
+    """After an upgrade, what was measured on the old software no longer counts."""
+    oldest_first = sorted(measurements, key=lambda each: each.created)
+    newest = {
+        package: _minor(each.stack[package])
+        for each in oldest_first
+        for package in _PACKAGES_THAT_MOVE_MEMORY
+        if package in each.stack
+    }
+    return [
+        each
+        for each in oldest_first
+        if all(_minor(each.stack[name]) == newest[name] for name in newest if name in each.stack)
+    ]
+
+
+def _minor(version: object) -> list[str]:
+    return str(version).split(".")[:2]
+
+
+def _cases(measurements: Sequence[Measurement]) -> Iterator[Case]:
+    for measurement in measurements:
+        try:
+            yield Case.of(measurement)
+        except VramplanError as error:
+            logger.warning("A measurement of %s is left out: %s", measurement.model, error)
+
+
+def _kv_errors_mib(cases: Sequence[Case], job: Job) -> list[float]:
+    return [
+        case.measurement.kv_cache_mib - case.footprint.kv_cache_mib
+        for case in cases
+        if case.measurement.kv_cache_mib
+        and case.footprint.kv_cache_mib
+        and case.job.settings.rollout_tp_size == job.settings.rollout_tp_size
+    ]

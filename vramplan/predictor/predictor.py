@@ -1,0 +1,92 @@
+"""The predictor: physics, then the fit, then the user's own measurements."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vramplan.core import store
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.measurement import Measurement
+from vramplan.core.prediction import Prediction
+from vramplan.predictor.calibration import SHIPPED_FIT, Fit, calibrated, read_fit, write_fit
+from vramplan.predictor.estimate import analytic, judge
+from vramplan.predictor.footprints import footprint
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from vramplan.predictor.learning import Lesson
+
+
+class Predictor:
+    """Predicts a job's memory on one device. Get one from `load` or `fit`; it never changes."""
+
+    def __init__(self, fit: Fit, measurements: Iterable[Measurement] = ()) -> None:
+        self._fit = fit
+        self._measurements = tuple(measurements)
+        self._measured_on = {(m.framework, m.hardware.card.name) for m in self._measurements}
+        self._lessons: dict[tuple[object, ...], Lesson] = {}
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None, *, learned: bool = True) -> Predictor:
+        """The shipped fit, or one that `save` wrote; with `learned`, your measurements correct it."""
+        fit = _shipped_fit() if path is None else read_fit(Path(path))
+        return cls(fit, store.load() if learned else ())
+
+    @classmethod
+    def fit(
+        cls, measurements: Iterable[Measurement] | str | os.PathLike[str] | None = None
+    ) -> Predictor:
+        """Fit on these alone: measurements, or a folder with `configs.csv` and `runs.csv`.
+
+        Default: the shipped tables.
+        """
+        from vramplan.predictor import fitting
+        from vramplan.predictor.calibration import SHIPPED_TABLES
+        from vramplan.predictor.tables import measurements_from_tables
+
+        if measurements is None or isinstance(measurements, str | os.PathLike):
+            measurements = measurements_from_tables(Path(measurements or SHIPPED_TABLES))
+        return cls(fitting.fit(measurements))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit as JSON. Measurements that only correct it are not part of it."""
+        write_fit(self._fit, Path(path))
+
+    def with_measurements(self, measurements: Iterable[Measurement]) -> Predictor:
+        """A copy that these correct too: peaks and failures, of any kind of job."""
+        return Predictor(self._fit, (*self._measurements, *measurements))
+
+    def predict(self, job: Job, hardware: Hardware) -> Prediction:
+        physics = footprint(job, hardware)
+        fit = self._fit.for_hardware(hardware) if job.framework == "verl" else None
+        estimate = calibrated(fit, job, hardware, physics) if fit else analytic(physics)
+        if (job.framework, hardware.card.name) in self._measured_on:
+            from vramplan.predictor.learning import Lesson, lesson_key  # imports numpy
+
+            key = lesson_key(job, hardware)
+            if key not in self._lessons:
+                self._lessons[key] = Lesson(self._measurements, job, hardware, fit)
+            self._lessons[key].apply(estimate, job, hardware, physics)
+        return judge(estimate, hardware)
+
+    def predict_frame(
+        self, frame: pd.DataFrame, gpu: str | None = None, **settings: Any
+    ) -> pd.DataFrame:
+        """The frame with a `predicted_` column for each scalar field, as `vramplan predict` gives.
+
+        `gpu` and `settings` hold for every row.
+        """
+        from vramplan.predictor.batch import predict_frame
+
+        return predict_frame(self.predict, frame, gpu, settings)
+
+
+@cache
+def _shipped_fit() -> Fit:
+    return read_fit(SHIPPED_FIT)

@@ -1,0 +1,1 @@
+"""Named memory terms by stage, one module for each framework. They hold no fitted figure."""

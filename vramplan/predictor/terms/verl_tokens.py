@@ -1,0 +1,112 @@
+"""How many real tokens the fullest micro-batch of a verl run holds."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from vramplan.core.settings import Settings
+
+# Means over the RLVRAMBench configurations, rounded.
+TYPICAL_PROMPT_TOKENS = 300
+TYPICAL_RESPONSE_TOKENS = 325
+
+# Lengths have a roughly exponential tail: the longest of N exceeds the mean by this share of it
+# for each factor e in N.
+_PROMPT_TAIL = 0.15
+_RESPONSE_TAIL = 0.35
+_TAIL_FOR_STEPS = 0.3
+_GROWTH_ENDS_AT_STEP = 1000
+
+
+class Batch(NamedTuple):
+    """One step's sequences, as one GPU sees them."""
+
+    prompt_tokens: float
+    response_tokens: float
+    longest_prompt_tokens: float
+    longest_response_tokens: float
+    sequences: float
+    mini_batch_sequences: float
+    log_steps: float
+    settings: Settings
+
+    @property
+    def update_tokens(self) -> float:
+        budget = self.settings.ppo_max_token_len_per_gpu
+        return self._tokens(self.settings.actor_micro_batch, budget, self.mini_batch_sequences)
+
+    @property
+    def critic_tokens(self) -> float:
+        size = self.settings.critic_micro_batch or self.settings.actor_micro_batch
+        budget = self.settings.ppo_max_token_len_per_gpu
+        return self._tokens(size, budget, self.mini_batch_sequences)
+
+    @property
+    def log_prob_tokens(self) -> float:
+        return self._scoring_tokens(self.settings.rollout_logprob_micro_batch)
+
+    @property
+    def reference_tokens(self) -> float:
+        settings = self.settings
+        size = settings.ref_logprob_micro_batch or settings.rollout_logprob_micro_batch
+        return self._scoring_tokens(size)
+
+    def _scoring_tokens(self, size: int | None) -> float:
+        settings = self.settings
+        budget = settings.log_prob_max_token_len_per_gpu or settings.ppo_max_token_len_per_gpu
+        return self._tokens(size or settings.actor_micro_batch, budget, self.sequences)
+
+    def _tokens(self, size: float, budget_tokens: int, available: float) -> float:
+        """verl sorts a rank's sequences by length, so one micro-batch gets the longest."""
+        settings = self.settings
+        size = available if settings.use_dynamic_bsz else min(size, available)
+        padded_to = size if settings.use_remove_padding else 1
+        tokens = size * self._mean_of_longest(padded_to) / settings.sequence_parallel_size
+        return min(tokens, budget_tokens) if settings.use_dynamic_bsz else tokens
+
+    def _mean_of_longest(self, count: float) -> float:
+        within_a_step = math.log(self.sequences / count)
+        rarity = within_a_step + _TAIL_FOR_STEPS * self.log_steps / math.sqrt(count)
+        prompt = self.prompt_tokens * (1 + _PROMPT_TAIL * rarity)
+        response = self.response_tokens * (1 + _RESPONSE_TAIL * rarity)
+        return min(prompt, self.longest_prompt_tokens) + min(response, self.longest_response_tokens)
+
+
+def batch(settings: Settings, gpu_count: int) -> Batch:
+    prompt_cap = min(settings.max_prompt_length, settings.longest_prompt_length or math.inf)
+    response_cap = settings.max_response_length
+    is_typical = settings.assume_lengths == "typical"
+    prompt = settings.mean_prompt_length or (TYPICAL_PROMPT_TOKENS if is_typical else prompt_cap)
+    response = settings.mean_response_length or (
+        TYPICAL_RESPONSE_TOKENS if is_typical else response_cap
+    )
+    per_prompt = settings.rollout_n * settings.sequence_parallel_size / gpu_count
+    mini_batch = min(settings.train_batch_size, settings.ppo_mini_batch_size or math.inf)
+    return Batch(
+        prompt_tokens=min(prompt, prompt_cap),
+        response_tokens=min(response, response_cap),
+        longest_prompt_tokens=prompt_cap,
+        longest_response_tokens=response_cap,
+        sequences=max(1, settings.train_batch_size * per_prompt),
+        mini_batch_sequences=max(1, mini_batch * per_prompt),
+        log_steps=math.log(min(settings.total_training_steps, _GROWTH_ENDS_AT_STEP)),
+        settings=settings,
+    )
+
+
+def assumptions(lengths: Batch) -> list[str]:
+    """What stood in for the mean lengths that the job does not give."""
+    settings = lengths.settings
+    assumed = []
+    if settings.mean_prompt_length is None:
+        assumed.append(f"prompts of {lengths.prompt_tokens:,.0f}")
+    if settings.mean_response_length is None:
+        assumed.append(f"responses of {lengths.response_tokens:,.0f}")
+    if not assumed:
+        return []
+    why = "typical of the measured runs" if settings.assume_lengths == "typical" else "the cap"
+    return [
+        f"Assumes {' and '.join(assumed)} tokens: {why}. "
+        "Set mean_prompt_length and mean_response_length where you know them."
+    ]
