@@ -1,6 +1,6 @@
 """The user's own command: whether overrides can be appended to it, and how it is measured."""
 
-import os
+import logging
 import shutil
 from collections.abc import Sequence
 
@@ -9,16 +9,27 @@ from vramplan.core.hardware import Hardware
 from vramplan.core.plan import Plan
 from vramplan.devices import Monitor
 from vramplan.frameworks.forwarding import refusal, trace_command
+from vramplan.frameworks.scripts import changed_by_plan
+
+logger = logging.getLogger(__name__)
 
 # Each hands the job to a scheduler or a daemon: the program, then words that must follow it.
 _DETACHING = (
-    *(("sbatch",), ("qsub",), ("bsub",), ("condor_submit",), ("tmux",), ("screen",)),
-    *(("kubectl", "apply"), ("kubectl", "create"), ("sky", "launch"), ("sky", "exec")),
-    *(
-        ("ray", "job", "submit", "--no-wait"),
-        ("docker", "run", "-d"),
-        ("docker", "run", "--detach"),
-    ),
+    "sbatch",
+    "qsub",
+    "bsub",
+    "condor_submit",
+    "kubectl apply",
+    "kubectl create",
+    "sky launch",
+    "sky exec",
+    "ray job submit --no-wait",
+    "docker run -d",
+    "docker run --detach",
+    "tmux new",
+    "tmux new-session",
+    "screen -dm",
+    "screen -dmS",
 )
 _WRAPPERS = ("env", "nohup", "nice", "time", "exec", "sudo", "command", "setsid")
 
@@ -48,6 +59,9 @@ def check_command(plan: Plan, command: Sequence[str]) -> None:
         )
     if reason := refusal(command):
         raise InputError(reason)
+    if job.framework == "verl" and (changes := changed_by_plan(plan.tuned_job, command)):
+        advice = "To keep the script's values, make the plan with `vramplan check SCRIPT --out`."
+        logger.warning("%s %s", " ".join(changes), advice)
 
 
 def trainers_in_tree(hardware: Hardware) -> int:
@@ -69,9 +83,10 @@ def _detaching_launcher(command: Sequence[str]) -> str | None:
     except InputError:
         calls = []
     for words in (command, *calls):
-        names = [os.path.basename(word) for word in words if "=" not in word]
+        names = [word.rpartition("/")[2] for word in words if "=" not in word]
         program, *rest = [name for name in names if name not in _WRAPPERS] or [""]
         for launcher in _DETACHING:
-            if program == launcher[0] and set(launcher[1:]) <= set(rest):
-                return " ".join(launcher)
+            name, *needed = launcher.split()
+            if program == name and set(needed) <= set(rest):
+                return launcher
     return None

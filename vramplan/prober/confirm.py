@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vramplan import planner
-from vramplan.core.errors import InputError, RunError
+from vramplan.core.errors import RunError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.plan import Plan, Trial
@@ -91,8 +90,6 @@ def run_trials(plan: Plan, budget: Budget, command: Sequence[str], save_to: Save
 def _trials_for(
     plan: Plan, hardware: Hardware, predictor: Predictor, budget: Budget, command: Sequence[str]
 ) -> Callable[[Job, Path], Observation]:
-    if problems := planner.problems(plan.tuned_job, hardware):
-        raise InputError(f"The plan cannot run: {' '.join(problems)}")
     if hardware.card.name != plan.hardware.card.name:
         logger.warning("The plan was made for %s; it is probed for %s.", plan.hardware, hardware)
     if command:

@@ -1,8 +1,8 @@
 """What a trial holds for: this job, on this machine and software, with this input and command."""
 
+import contextlib
 import hashlib
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,7 +38,7 @@ def context_digest(plan: Plan, hardware: Hardware, command: Sequence[str] = ()) 
         "hardware": [hardware.gpu_count, hardware.nodes, hardware.capacity_mib, hardware.limit_mib],
         "environment": devices.environment(hardware),
         "inputs": [_fingerprint(Path(path)) for path in inputs if path],
-        "command": [(word, _fingerprint_file(word)) for word in command],
+        "command": [(word, _fingerprint_file(Path(word))) for word in command],
     }
     return hashlib.sha256(msgspec.json.encode(context, order="sorted")).hexdigest()[:16]
 
@@ -68,13 +68,14 @@ def _fingerprint(path: Path) -> list[str]:
     return [_fingerprint_file(file) for file in files]
 
 
-def _fingerprint_file(path: str | Path) -> str:
+def _fingerprint_file(path: Path) -> str:
     """Size, start and end: a copy is the same file, and a huge one costs the budget nothing."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return ""
-    size_bytes = os.path.getsize(path)
-    with open(path, "rb") as file:
-        digest = hashlib.sha256(file.read(SAMPLED_BYTES))
-        file.seek(max(size_bytes - SAMPLED_BYTES, 0))
-        digest.update(file.read(SAMPLED_BYTES))
-    return f"{size_bytes}:{digest.hexdigest()}"
+    with contextlib.suppress(OSError):  # Most words of a command name no file.
+        if path.is_file():
+            size_bytes = path.stat().st_size
+            with path.open("rb") as file:
+                digest = hashlib.sha256(file.read(SAMPLED_BYTES))
+                file.seek(max(size_bytes - SAMPLED_BYTES, 0))
+                digest.update(file.read(SAMPLED_BYTES))
+            return f"{size_bytes}:{digest.hexdigest()}"
+    return ""

@@ -148,14 +148,10 @@ def _relay(source: IO[bytes], target: TextIO, log: LogWatch) -> None:
 def _learn(plan: Plan, hardware: Hardware, launched: Launched, out_of_memory: bool) -> None:
     label: Label
     peak_mib = launched.peak_mib
+    least_mib = LEAST_SHARE_OF_PREDICTED * plan.best.prediction.peak_low_mib
     if out_of_memory and launched.exit_status:
         label = "memory_failure"
-    elif (
-        launched.exit_status
-        or out_of_memory
-        or peak_mib is None
-        or peak_mib < LEAST_SHARE_OF_PREDICTED * plan.best.prediction.peak_low_mib
-    ):
+    elif launched.exit_status or out_of_memory or peak_mib is None or peak_mib < least_mib:
         return
     else:
         label = finished_label(peak_mib, hardware)

@@ -3,8 +3,11 @@
 import logging
 from collections.abc import Sequence
 
+import msgspec
+
 from vramplan import devices, planner
 from vramplan.core import store
+from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.measurement import now
 from vramplan.core.plan import Candidate, Confirmation, Plan, Trial
@@ -56,42 +59,49 @@ class Records:
 
     def _resumed_search(self, predictor: Predictor) -> Search:
         """Where earlier trials ruled everything out, it starts over: a neighbour may have left."""
+        job, hardware = self._plan.base_job, self._hardware
         judged = [trial for trial in self.earlier if trial.outcome in LABELS]
-        job, first = self._plan.base_job, self._unpinned(self._plan.best.tuned)
-        tunings = planner.tunings(job, self._hardware)
-        for tuned in (first, *(trial.tuned for trial in judged)):
-            if tuned not in tunings:  # Edited by hand, or planned for another card.
-                tunings = [*tunings, tuned]
+        listed = [candidate.tuned for candidate in self._valid_candidates()]
+        tunings = planner.tunings(job, hardware)
+        for tuned in (*listed, *(trial.tuned for trial in judged)):
+            if tuned not in tunings:  # With larger side batches, or edited by hand.
+                tunings.append(tuned)
+        if not tunings:
+            problems = planner.problems(self._plan.tuned_job, hardware)
+            raise InputError(f"The plan cannot run. {' '.join(problems)}")
         if judged:
-            search = Search(job, self._hardware, tunings, predictor)
+            search = Search(job, hardware, tunings, predictor)
             for trial in judged:
                 search.recall(trial.tuned, LABELS[trial.outcome])
             if search.best is not None or search.peek() is not None:
                 logger.info("Resuming after %d earlier trial(s).", len(judged))
                 return search
-        search = Search(job, self._hardware, tunings, predictor)
-        if self._hardware.card.name == self._plan.hardware.card.name or search.peek() is None:
-            search.queue(first)
+        search = Search(job, hardware, tunings, predictor)
+        if listed and hardware.card.name == self._plan.hardware.card.name:
+            search.queue(listed[0])
+        elif search.peek() is None:  # A probe always tries, even against the prediction.
+            search.queue(min(tunings, key=lambda tuned: search.prediction(tuned).peak_mib))
         return search
 
     def _update_plan(self) -> None:
         """The confirmed setting goes first; failing that, the one that would be tried next."""
         plan, best = self._plan, self.search.best
-        reasons = {_key(self._unpinned(each.tuned)): each.why for each in plan.candidates}
-        if (leader := self.search.peek() if best is None else best) is not None:
-            why = reasons.pop(_key(leader), "")
-            if best is not None or not why:
-                why = UNTRIED if best is None else CONFIRMED
-            others = {
-                key: "" if old in (CONFIRMED, UNTRIED) else old for key, old in reasons.items()
-            }
-            reasons = {_key(leader): why} | others
+        leader = self.search.peek() if best is None else best
+        choices = [
+            (each.tuned, "" if each.why in (CONFIRMED, UNTRIED) else each.why)
+            for each in self._valid_candidates()
+            if each.tuned != leader
+        ]
+        if leader is not None:
+            choices.insert(0, (leader, UNTRIED if best is None else CONFIRMED))
         plan.candidates = [
-            Candidate(tuned=dict(key), prediction=self.search.prediction(dict(key)), why=why)
-            for key, why in list(reasons.items())[:MAX_CANDIDATES]
+            Candidate(tuned=tuned, prediction=self.search.prediction(tuned), why=why)
+            for tuned, why in choices[:MAX_CANDIDATES] or [(self.trials[-1].tuned, "")]
         ]
         plan.hardware = self._hardware
         plan.confirmed = None if best is None else self._confirmation(best)
+        if plan.fits:
+            plan.ways_out = []
 
     def _confirmation(self, tuned: Tuning) -> Confirmation:
         old = self._plan.confirmed
@@ -106,10 +116,13 @@ class Records:
             created=now(),
         )
 
-    def _unpinned(self, tuned: Tuning) -> Tuning:
-        """The user may have pinned a setting since the candidate was written."""
-        return {name: value for name, value in tuned.items() if name not in self._plan.job.given}
-
-
-def _key(tuned: Tuning) -> tuple[tuple[str, object], ...]:
-    return tuple(sorted(tuned.items()))
+    def _valid_candidates(self) -> list[Candidate]:
+        """The user may have pinned a setting since they were written."""
+        plan, valid = self._plan, []
+        for each in plan.candidates:
+            tuned = {
+                name: value for name, value in each.tuned.items() if name not in plan.job.given
+            }
+            if not planner.problems(plan.job_with(tuned), self._hardware):
+                valid.append(msgspec.structs.replace(each, tuned=tuned))
+        return valid

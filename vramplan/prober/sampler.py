@@ -17,7 +17,7 @@ PARAMETER = "candidate"
 MIN_CHANCE = 0.05
 """A candidate less likely than this to fit is ruled out."""
 MIN_CHANCE_TO_IMPROVE = 0.2
-MIN_EXPECTED_SAVING = 0.005
+MIN_EXPECTED_SAVING = 0.01
 """The share of the run's time that one more launch must be expected to save."""
 BACK_OFF = 0.9
 

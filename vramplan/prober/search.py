@@ -31,15 +31,20 @@ _STATES: dict[Outcome, TrialState] = {
 
 
 class Search:
-    """Over `tunings` of the job, which come fastest first; that order breaks ties in cost."""
+    """Over `tunings` of the job, for the lowest `cost`. Their order breaks ties."""
 
     def __init__(
-        self, job: Job, hardware: Hardware, tunings: Sequence[Tuning], predictor: Predictor
+        self,
+        job: Job,
+        hardware: Hardware,
+        tunings: Sequence[Tuning],
+        predictor: Predictor,
+        cost: Callable[[Job, Hardware], float] = planner.cost,
     ) -> None:
         self._job = job
         self._hardware = hardware
         self._predictor = predictor
-        costs = [planner.cost(job.replace(**tuned), hardware) for tuned in tunings]
+        costs = [cost(job.replace(**tuned), hardware) for tuned in tunings]
         order = sorted(range(len(tunings)), key=costs.__getitem__)
         self._tunings = [tunings[index] for index in order]
         self._costs = [costs[index] for index in order]
@@ -59,9 +64,7 @@ class Search:
 
     def prediction(self, tuned: Tuning) -> Prediction:
         """Corrected by the trials so far. For a candidate that was tried, its trial decides."""
-        if tuned in self._tunings:
-            return self._predict(self._tunings.index(tuned))
-        return self._predictor.predict(self._job.replace(**tuned), self._hardware)
+        return self._predict(self._tunings.index(tuned))
 
     def queue(self, tuned: Tuning) -> None:
         """Try this candidate before the sampler has a say."""
