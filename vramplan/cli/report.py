@@ -1,0 +1,41 @@
+"""`vramplan report`: a plan as one page for a colleague."""
+
+from pathlib import Path
+
+import click
+
+from vramplan.cli import render
+from vramplan.cli.options import PATH, json_option, overwrite_option
+from vramplan.core.errors import InputError
+from vramplan.core.files import atomic_path, refuse_existing
+from vramplan.core.plan import Plan
+
+
+@click.command("report")
+@click.argument("plan_file", metavar="PLAN.yaml", type=PATH)
+@click.option("--out", type=PATH, required=True, metavar="FILE.html", help="The page to write.")
+@overwrite_option
+@json_option
+def command(plan_file: Path, out: Path, overwrite: bool, as_json: bool) -> None:
+    """Write a plan as one self-contained web page.
+
+    It shows memory by stage and term, what else would fit, the trials, memory over time and the
+    command to run.
+
+    \b
+    Example:
+      vramplan report plan.yaml --out report.html
+    """
+    from vramplan.report import render_page
+
+    plan = Plan.load(plan_file)
+    if out.exists() and out.samefile(plan_file):
+        raise InputError(f"--out {out} is the plan itself. Give another name, such as report.html.")
+    refuse_existing(out, overwrite)
+    page = render_page(plan, plan_file.name)
+    with atomic_path(out) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="xmlcharrefreplace")
+    if as_json:
+        render.print_json({"out": out})
+    else:
+        render.console().print(f"Wrote {out}")

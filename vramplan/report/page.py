@@ -1,0 +1,88 @@
+"""Putting the page together. Jinja escapes every value, so users' text stays text."""
+
+import logging
+import shlex
+
+import jinja2
+
+import vramplan
+from vramplan import frameworks
+from vramplan.core.errors import VramplanError
+from vramplan.core.plan import Plan
+from vramplan.core.prediction import Prediction
+from vramplan.core.units import format_mib
+from vramplan.inputs import train_argv
+from vramplan.predictor import Predictor
+from vramplan.report.fit_map import FitMap, fit_map
+from vramplan.report.over_time import time_chart
+from vramplan.report.stages import stage_chart
+
+logger = logging.getLogger(__name__)
+
+
+def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
+    """`plan_name` is how the page's commands name the plan's file."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(mib=format_mib, chance=_chance, tone=_tone, value=_value)
+    prediction = plan.best.prediction
+    return templates.get_template("page.html").render(
+        plan=plan,
+        hardware=plan.hardware,
+        prediction=prediction,
+        confirmed=plan.confirmed if _confirms_the_pick(plan) else None,
+        stages=stage_chart(prediction, plan.hardware),
+        map=_map_if_possible(plan),
+        over_time=time_chart(plan),
+        commands=_commands(plan, plan_name),
+        notes=list(dict.fromkeys([*plan.notes, *prediction.notes])),
+        version=vramplan.__version__,
+    )
+
+
+def _confirms_the_pick(plan: Plan) -> bool:
+    return plan.confirmed is not None and plan.job_with(plan.confirmed.tuned) == plan.tuned_job
+
+
+def _map_if_possible(plan: Plan) -> FitMap | None:
+    """The rest of the page is in the plan; this alone needs the model's config."""
+    try:
+        return fit_map(plan, Predictor.load())
+    except VramplanError as error:
+        logger.warning("The report has no map of what fits. %s", error)
+        return None
+
+
+def _commands(plan: Plan, plan_name: str) -> dict[str, str]:
+    job = plan.tuned_job
+    name = shlex.quote(plan_name)
+    if job.framework == "builtin":
+        out = "completions.jsonl" if job.kind == "generate" else "reference"
+        return {"Run the plan": f"vramplan run {name} --out {out}"}
+    if plan.data is not None and job.settings.ref_logps_given:
+        overrides = frameworks.get(job.framework).overrides(job, plan.hardware)
+        return {"From the precomputed log-probs": shlex.join([*train_argv(plan.data), *overrides])}
+    launch = frameworks.get(job.framework).launch_text(job, plan.hardware)
+    own = f"vramplan run {name} -- bash {'serve' if job.kind == 'serve' else 'train'}.sh"
+    return {f"With {job.framework}": launch, "Or add the settings to a script of your own": own}
+
+
+def _chance(p_fit: float) -> str:
+    return ">99%" if p_fit > 0.99 else "<1%" if p_fit < 0.01 else f"{p_fit:.0%}"
+
+
+def _tone(prediction: Prediction) -> str:
+    """A class of the style sheet."""
+    is_close = prediction.label == "within_margin" and not prediction.approved
+    return "close" if is_close else prediction.label
+
+
+def _value(setting: object) -> str:
+    if isinstance(setting, tuple | list):
+        return ", ".join(map(str, setting))
+    return str(setting).lower() if isinstance(setting, bool) else str(setting)
