@@ -17,8 +17,16 @@ def worker_env(hardware: Hardware, device_indices: Sequence[int]) -> dict[str, s
     threads = max(host.compute_threads() * len(device_indices) // hardware.gpus_per_node, 1)
     is_users_choice = "OMP_NUM_THREADS" in os.environ
     variables = {} if is_users_choice else dict.fromkeys(THREAD_VARIABLES, str(threads))
+    if hardware.card.backend == "cuda":
+        variables |= allocator_env()
     gpus = gpus_of(hardware)
     return variables | _show_only([gpus[index] for index in device_indices] if gpus else [])
+
+
+def allocator_env() -> dict[str, str]:
+    """A decode step's tensors grow as it goes; torch's default allocator would keep every size."""
+    is_users_choice = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    return {} if is_users_choice else {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
 def trainer_env(hardware: Hardware) -> dict[str, str]:
