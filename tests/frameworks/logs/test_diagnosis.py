@@ -9,7 +9,7 @@ from vramplan.frameworks.logs import diagnose, is_memory_failure, stream
 
 UTILIZATION = "vllm_gpu_memory_utilization"
 RAY = "\x1b[36m(WorkerDict pid=812, ip=10.0.0.2)\x1b[0m "
-STEP = "\x1b[36m(TaskRunner pid=7)\x1b[0m step:{} - perf/max_memory_reserved_gb:31 - timing_s/step:88 - a:1\n"
+STEP = "\x1b[36m(TaskRunner pid=7)\x1b[0m step:{} - timing_s/step:88 - a:1\n"
 REFUSAL = (
     "ValueError: Free memory on device cuda:0 (26.31/39.49 GiB) on startup is less than desired "
     "GPU memory utilization (0.7, 27.64 GiB). Decrease GPU memory utilization."

@@ -22,22 +22,23 @@ MEMORY_FAILURES = (
     _wording(
         "startup_refusal",
         "on startup is less than",
-        rf"Free memory on device (?:\S+ )?\((?P<free>{NUMBER})/(?P<total>{NUMBER}) GiB\) on startup is "
-        rf"less than desired GPU memory utilization \((?P<asked>{NUMBER}), (?P<need>{NUMBER}) GiB\)",
+        rf"Free memory on device (?:\S+ )?\((?P<free>{NUMBER})/(?P<total>{NUMBER}) GiB\) on "
+        rf"startup is less than desired GPU memory utilization \((?P<asked>{NUMBER}),",
     ),
     _wording("empty_kv_pool", "No available memory for the cache blocks"),
     _wording(
         "context_too_long",
         "seq len (",
-        rf"max seq len \((?P<length>\d+)\)(?:, \((?P<need>{NUMBER}) GiB KV cache is needed.{{0,80}}?"
-        rf"KV cache memory \((?P<free>{NUMBER}) GiB\)| is larger than the maximum number of tokens)",
+        rf"max seq len \((?P<length>\d+)\)(?:, \((?P<need>{NUMBER}) GiB KV cache is needed"
+        rf".{{0,80}}?KV cache memory \((?P<free>{NUMBER}) GiB\)"
+        r"| is larger than the maximum number of tokens)",
     ),
     _wording("warmup_oom", "of memory", r"out of memory occurred when warming up"),
     _wording("wakeup_oom", "of memory", r"(?:CUDA|HIP) Error: out of memory at \S*cumem_allocator"),
     _wording(
         "device_oom",
         "of memory",
-        rf"(?:CUDA|HIP) out of memory\. Tried to allocate (?P<size>{NUMBER} [KMG]iB)"
+        r"(?:CUDA|HIP) out of memory\. Tried to allocate"
         r"|(?:Error|error|failure(?: 2)?):? '?(?:CUDA |HIP |Triton Error \[CUDA\]: )?"
         r"(?:error: )?out of memory|\[CUDA\]: out of memory",
     ),
@@ -51,7 +52,8 @@ MEMORY_FAILURES = (
     _wording(
         "host_allocation",
         "allocate memory",
-        r"DefaultCPUAllocator: can't allocate memory|(?:Error|Errno 12\]).{0,200}Cannot allocate memory",
+        r"DefaultCPUAllocator: can't allocate memory"
+        r"|(?:Error|Errno 12\]).{0,200}Cannot allocate memory",
     ),
     _wording("host_allocation", "CPUAllocator: not enough memory"),
     _wording("host_allocation", "MemoryError", r"(?:^|[\s._])(?:Array)?MemoryError(?::|$)"),

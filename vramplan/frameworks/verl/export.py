@@ -80,7 +80,7 @@ def _settings(job: Job) -> dict[str, Any]:
         unused |= {"ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu"}
     if not settings.lora_rank:
         unused |= {"lora_target_modules", "layered_summon"}
-    if settings.use_kl_in_reward:
+    if values.get("use_kl_in_reward"):
         # A script may use the KL loss as well; the reference is there either way.
         unused.add("use_kl_reference")
     elif not settings.use_kl_reference:
