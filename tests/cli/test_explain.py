@@ -17,7 +17,7 @@ def test_it_says_the_stage_and_the_direction_in_the_frameworks_spelling(cli, tmp
 
 def test_json_from_standard_input(cli):
     found = cli("explain", "-", "--json", stdin=f"one\r\n{LOG}").json
-    assert (found["memory"], found["stage"], found["line"]) == (True, "init", 2)
+    assert (found["memory"], found["stage"], found["line"]) == (True, "startup", 2)
     assert found["changes"][0]["direction"] == "raise"
 
 

@@ -9,12 +9,14 @@ from vramplan.cli.options import PATH, json_option
 from vramplan.frameworks.logs import Diagnosis, diagnose
 
 _STAGES = {
-    "init": "start-up",
+    "startup": "start-up",
     "rollout": "generation",
-    "ref": "a log-prob pass",
-    "actor": "the training update",
+    "log_prob": "a log-prob pass",
+    "update": "the training update",
+    "optimizer_step": "the optimizer's step",
+    "wake_up": "vLLM's wake-up",
     "critic": "the critic's pass",
-    "sync": "the weight sync to vLLM",
+    "weight_sync": "the weight sync to vLLM",
     "checkpoint": "saving a checkpoint",
     "validation": "validation",
 }

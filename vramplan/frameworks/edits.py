@@ -99,6 +99,7 @@ def yaml_diff(source: Source, changes: Mapping[str, Any]) -> str:
     text = source.text
     for key, value in changes.items():
         root = yaml.compose(text, yaml.SafeLoader)
+        assert root, "an empty file is refused when it is read"
         text = _spliced(text, [_yaml_edit(text, root, key.split("."), json.dumps(value))])
     return _diff(source, text)
 

@@ -51,20 +51,20 @@ def explained(tmp_path):
 @pytest.mark.parametrize(
     ("text", "kind", "stage", "first_change"),
     [
-        (REFUSAL, "startup_refusal", "init", (UTILIZATION, "lower")),
-        (WAKE, "wakeup_oom", "sync", (UTILIZATION, "lower")),
+        (REFUSAL, "startup_refusal", "startup", (UTILIZATION, "lower")),
+        (WAKE, "wakeup_oom", "wake_up", (UTILIZATION, "lower")),
         (
             "ValueError: No available memory for the cache blocks.",
             "empty_kv_pool",
-            "init",
+            "startup",
             (UTILIZATION, "raise"),
         ),
-        (CONTEXT, "context_too_long", "init", (UTILIZATION, "raise")),
-        (f"{TORCH}\n\n{WARM_UP}", "warmup_oom", "init", ("max_num_seqs", "lower")),
+        (CONTEXT, "context_too_long", "startup", (UTILIZATION, "raise")),
+        (f"{TORCH}\n\n{WARM_UP}", "warmup_oom", "startup", ("max_num_seqs", "lower")),
         (RAY_KILL, "host_oom", None, ("parameter_offload", "off")),
         (SLURM_KILL, "host_oom", None, ("parameter_offload", "off")),
         (CPU, "host_allocation", None, ("parameter_offload", "off")),
-        (traceback("load_model", error=WAKE), "device_oom", "init", ("gpu_count", "raise")),
+        (traceback("load_model", error=WAKE), "device_oom", "startup", ("gpu_count", "raise")),
     ],
 )
 def test_each_failure_of_memory_gets_its_direction(explained, text, kind, stage, first_change):
@@ -77,14 +77,19 @@ def test_each_failure_of_memory_gets_its_direction(explained, text, kind, stage,
 @pytest.mark.parametrize(
     ("functions", "stage", "key"),
     [
-        (["fit", "update_actor", "backward"], "actor", "actor.ppo_micro_batch_size_per_gpu"),
+        (["fit", "update_actor", "backward"], "update", "actor.ppo_micro_batch_size_per_gpu"),
         (
             ["_update_critic", "train_batch", "backward"],
             "critic",
             "critic.ppo_micro_batch_size_per_gpu",
         ),
-        (["compute_log_prob", "infer_batch"], "ref", "rollout.log_prob_micro_batch_size_per_gpu"),
-        (["generate_sequences", "update_weights"], "sync", "rollout.gpu_memory_utilization"),
+        (["update_actor", "optimizer_step", "_init_group"], "optimizer_step", "gpu_count"),
+        (
+            ["compute_log_prob", "infer_batch"],
+            "log_prob",
+            "rollout.log_prob_micro_batch_size_per_gpu",
+        ),
+        (["generate_sequences", "update_weights"], "weight_sync", "rollout.gpu_memory_utilization"),
         (["execute_model", "forward"], "rollout", "rollout.gpu_memory_utilization"),
     ],
 )

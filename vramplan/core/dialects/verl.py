@@ -27,6 +27,9 @@ _KEYS = {
     "sequence_parallel_size": f"{_ACTOR}.ulysses_sequence_parallel_size",
     "parameter_offload": f"{_ACTOR}.fsdp_config.param_offload",
     "optimizer_offload": f"{_ACTOR}.fsdp_config.optimizer_offload",
+    "use_no_sync_for_gradient_accumulation": (
+        f"{_ACTOR}.fsdp_config.use_no_sync_for_gradient_accumulation"
+    ),
     "use_kl_reference": f"{_ACTOR}.use_kl_loss",
     "entropy_coeff": f"{_ACTOR}.entropy_coeff",
     "entropy_chunking": f"{_ACTOR}.entropy_from_logits_with_chunking",

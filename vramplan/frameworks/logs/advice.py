@@ -65,26 +65,31 @@ _BY_KIND = {
     "shared_memory": (("dataloader_num_workers", "lower"),),
 }
 _DEVICE_OOM_BY_STAGE = {
-    "init": (("gpu_count", "raise"), ("rollout_tp_size", "raise"), ("parameter_offload", "on")),
+    "startup": (("gpu_count", "raise"), ("rollout_tp_size", "raise"), ("parameter_offload", "on")),
     "rollout": (
         (UTILIZATION, "lower"),
         ("max_num_batched_tokens", "lower"),
         ("max_num_seqs", "lower"),
     ),
-    "ref": (
+    "log_prob": (
         ("rollout_logprob_micro_batch", "lower"),
         ("ref_logprob_micro_batch", "lower"),
         ("log_prob_max_token_len_per_gpu", "lower"),
         ("precompute_ref_batch_size", "lower"),
     ),
-    "actor": (
+    "update": (
         ("actor_micro_batch", "lower"),
         ("ppo_max_token_len_per_gpu", "lower"),
         ("gradient_checkpointing", "on"),
         ("free_cache_engine", "on"),
     ),
+    "optimizer_step": (("gpu_count", "raise"), ("free_cache_engine", "on")),
     "critic": (("critic_micro_batch", "lower"), ("parameter_offload", "on")),
-    "sync": ((UTILIZATION, "lower"), ("update_weights_bucket_mib", "lower"), *_ROOM_FOR_VLLM[1:]),
+    "weight_sync": (
+        (UTILIZATION, "lower"),
+        ("update_weights_bucket_mib", "lower"),
+        *_ROOM_FOR_VLLM[1:],
+    ),
 }
 _DEVICE_OOM_ANYWHERE = (("actor_micro_batch", "lower"), (UTILIZATION, "lower"))
 _KINDS = {"verl": ("ppo",), "trl": ("dpo", "grpo"), "nemo-rl": ("grpo",), "vllm": ("serve",)}

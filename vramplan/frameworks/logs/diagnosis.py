@@ -20,8 +20,8 @@ _MAX_FALSE_LEADS = 2000
 """For each phrase and block, lines that hold the phrase and turn out to be no failure."""
 
 _STAGE_OF_KIND = {
-    **dict.fromkeys(("startup_refusal", "empty_kv_pool", "context_too_long"), "init"),
-    **dict.fromkeys(("warmup_oom", "length_above_model"), "init"),
+    **dict.fromkeys(("startup_refusal", "empty_kv_pool", "context_too_long"), "startup"),
+    **dict.fromkeys(("warmup_oom", "length_above_model"), "startup"),
 }
 _FRAMEWORK_SIGNS = (
     ("verl", (b"verl/", b"actor_rollout_ref", b"(TaskRunner", b"(WorkerDict", b"vLLMHttpServer")),
@@ -162,7 +162,7 @@ def _explain(place: _Place, head: bytes, *, memory: bool) -> Diagnosis:
         kind = next((k for k in ("warmup_oom", "wakeup_oom") if _says(after, k)), kind)
     stage = _STAGE_OF_KIND.get(kind) or failures.stage_of(before, after)
     if kind == "wakeup_oom":
-        kind, stage = ("device_oom", stage) if "in load_model" in before else (kind, "sync")
+        kind, stage = ("device_oom", stage) if "in load_model" in before else (kind, "wake_up")
     found = failures.match_failure(text, MEMORY_FAILURES + OTHER_FAILURES)
     figures = {
         name: value for name, value in (found[1].groupdict() if found else {}).items() if value

@@ -83,20 +83,24 @@ CONSEQUENCE = re.compile(
 
 _FRAME = re.compile(r'File "[^"\n]{0,400}", line \d+, in (\w+)|ray::\w+\.(\w+)\(\)')
 _STAGE_OF_FUNCTION = (
-    ("sync", r"update_weights|wake_up|rollout_mode|get_per_tensor_param|summon|collect_lora"),
+    (
+        "weight_sync",
+        r"update_weights|wake_up|rollout_mode|get_per_tensor_param|summon|collect_lora",
+    ),
+    ("optimizer_step", r"^optimizer_step$|^_init_group$|_tensor_adamw?$"),
     ("critic", r"update_critic|compute_values"),
-    ("actor", r"update_actor|update_policy"),
-    ("ref", r"compute_(ref_|old_)?log_prob|precompute_ref|get_(reference_policy_)?logprobs"),
+    ("update", r"update_actor|update_policy"),
+    ("log_prob", r"compute_(ref_|old_)?log_prob|precompute_ref|get_(reference_policy_)?logprobs"),
     ("checkpoint", r"save_checkpoint|save_model"),
     ("validation", r"^_?validate$|evaluation_loop"),
-    ("init", r"init_model|init_workers|load_model|from_pretrained|profile_run|capture_model"),
-    ("init", r"initialize_(kv_cache|from_config)|determine_available_memory|launch_server"),
+    ("startup", r"init_model|init_workers|load_model|from_pretrained|profile_run|capture_model"),
+    ("startup", r"initialize_(kv_cache|from_config)|determine_available_memory|launch_server"),
     ("rollout", r"generate_sequences|execute_model|^_?generate(_|$)|sample_tokens"),
 )
 # The actor and the critic share these, so they count only where no other frame tells.
 _STAGE_OF_SHARED_FUNCTION = (
-    ("actor", r"train_(mini_)?batch|training_step|optimizer_step|_inner_training_loop|^backward$"),
-    ("ref", r"infer_batch"),
+    ("update", r"train_(mini_)?batch|training_step|_inner_training_loop|^backward$"),
+    ("log_prob", r"infer_batch"),
 )
 
 

@@ -65,7 +65,7 @@ class Flow(ABC):
             case syntax.Block(commands, subshell=True):
                 return self.in_subshell(partial(self.run, syntax.Block(commands)))
             case syntax.Block(commands):
-                return reduce(lambda _, each: self.run(each), commands, True)
+                return [self.run(each) for each in commands][-1] if commands else True
             case syntax.Pipeline():
                 return self._pipeline(command)
             case syntax.Chain():

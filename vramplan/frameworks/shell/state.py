@@ -97,8 +97,8 @@ class State:
                 )
             elif "=" in f"{mine}{theirs}":
                 # A string of `key=value` words: only the keys that differ are in doubt.
-                words = ([Argument(word) for word in (v or "").split()] for v in (mine, theirs))
-                self.assign(name, " ".join(word.text for word in _either(*words, doubt=doubt)))
+                ours, others = (list(map(Argument, (v or "").split())) for v in (mine, theirs))
+                self.assign(name, " ".join(word.text for word in _either(ours, others, doubt)))
             else:
                 self.assign(name, doubt)
 

@@ -71,7 +71,6 @@ UNMODELLED: dict[str, Any] = {
     f"{ACTOR}.fsdp_config.offload_policy": False,
     f"{ACTOR}.fsdp_config.reshard_after_forward": True,
     f"{ACTOR}.fsdp_config.forward_prefetch": False,
-    f"{ACTOR}.fsdp_config.use_no_sync_for_gradient_accumulation": False,
     f"{ACTOR}.fsdp_config.wrap_policy.min_num_params": 0,
     f"{ACTOR}.fsdp_config.dtype": "bfloat16",
     f"{ACTOR}.fsdp_config.qat.enable": False,

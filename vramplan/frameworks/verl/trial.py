@@ -12,6 +12,7 @@ from vramplan.frameworks.hydra import override
 from vramplan.frameworks.logs import finished_steps
 from vramplan.frameworks.verl import keys
 from vramplan.frameworks.verl.export import config
+from vramplan.predictor.terms import verl_tokens
 
 TRIAL_STEPS = 2
 """The second step is the first that runs with optimizer state and after a trained weight sync."""
@@ -38,13 +39,11 @@ _NO_SIDE_EFFECTS = {
 
 def trial_overrides(job: Job, hardware: Hardware, scratch: Path) -> list[str]:
     """Responses are forced to the planned length. verl has no way to lengthen prompts."""
-    settings = job.settings
-    planned_tokens = settings.mean_response_length or settings.max_response_length
     values = config(job, hardware) | _NO_SIDE_EFFECTS
     values |= {
         "data.train_batch_size": _smallest_batch(job, hardware),
         "data.gen_batch_size": None,
-        "data.max_response_length": min(math.ceil(planned_tokens), settings.max_response_length),
+        "data.max_response_length": _forced_response_tokens(job, hardware),
         f"{keys.ROLLOUT}.ignore_eos": True,
         "trainer.total_training_steps": TRIAL_STEPS,
         "trainer.total_epochs": TRIAL_STEPS,
@@ -89,6 +88,19 @@ def _overruled(job: Job, composed: Any) -> str | None:
                 'overrules it; put "$@" last'
             )
     return None
+
+
+def _forced_response_tokens(job: Job, hardware: Hardware) -> int:
+    """Every micro-batch becomes as full as the fullest one that the plan expects."""
+    settings = job.settings
+    lengths = verl_tokens.batch(settings, hardware.gpu_count)
+    sequences = min(settings.actor_micro_batch, lengths.mini_batch_sequences)
+    fullest = lengths.update_tokens * settings.sequence_parallel_size / sequences
+    # A token budget fills its passes whatever the lengths.
+    tokens = (
+        lengths.response_tokens if settings.use_dynamic_bsz else fullest - lengths.prompt_tokens
+    )
+    return min(math.ceil(tokens), settings.max_response_length)
 
 
 def _smallest_batch(job: Job, hardware: Hardware) -> int:

@@ -39,18 +39,18 @@ def measurements_from_log(
     model: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> list[Measurement]:
-    """One for each engine that started. The keywords supply, or overrule, what the log says.
+    """One for each start-up. The keywords supply, or overrule, what the log says.
 
     A start-up has no device peak: the pool's size is what it teaches.
     """
     measurements = [
         _measurement(found, path, card, model, settings or {})
         for found in _startups(path)
-        if "kv_gib" in found and float(found["kv_gib"]) > 0
+        if "kv_gib" in found
     ]
     if not measurements:
         raise InputError(
-            f"{path} has no line `Available KV cache memory` of a vLLM engine that started. "
+            f"{path} has no line `Available KV cache memory` from a vLLM start-up. "
             "verl hides it unless VLLM_LOGGING_LEVEL=INFO is exported."
         )
     return measurements
@@ -104,12 +104,13 @@ def _measurement(
         )
     hardware = Hardware(_card(found, path, card), job.settings.rollout_tp_size)
     job = job.replace(**server_defaults(job, hardware)).replace(**job.given)
+    kv_cache_mib = max(0.0, float(found["kv_gib"]) * 1024)
     return Measurement.of(
         job,
         hardware,
-        "within_margin",
-        kv_cache_mib=float(found["kv_gib"]) * 1024,
-        stack={"vllm": job.settings.vllm_version} if "vllm_version" in job.given else {},
+        "within_margin" if kv_cache_mib else "memory_failure",
+        kv_cache_mib=kv_cache_mib,
+        stack={"vllm": job.given["vllm_version"]} if "vllm_version" in job.given else {},
         source=path.name,
     )
 

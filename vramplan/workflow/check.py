@@ -1,0 +1,153 @@
+"""`check`: the verdict on a job as a file has it, the smallest fix, and a plan to probe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from vramplan import planner
+from vramplan.core.errors import InputError
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.plan import Plan
+from vramplan.core.prediction import Prediction
+from vramplan.core.settings import DECLARATIONS, Tuning
+from vramplan.core.units import format_mib
+from vramplan.planner.batches import cap_tokens
+from vramplan.planner.ways_out import GPU_COUNTS, with_gpu_count
+from vramplan.predictor import Predictor
+from vramplan.workflow.check_input import CheckedFile
+
+# They decide how the job is launched and what its other keys mean, so a probe leaves them.
+_STRUCTURAL = ("strategy", "use_dynamic_bsz", "dataloader_num_workers")
+
+
+@dataclass(frozen=True)
+class Fix:
+    changes: Tuning = field(default_factory=dict)
+    diff: str = ""
+    prediction: Prediction | None = None
+    """With the changes made."""
+
+
+@dataclass
+class Check:
+    file: CheckedFile
+    written: Job
+    """The file's settings, with the user's own on top."""
+    hardware: Hardware
+    predictor: Predictor
+
+    @cached_property
+    def job(self) -> Job:
+        """As it would run: with the framework's defaults, and lengths at the cap unless known."""
+        late_defaults = self.file.reading.late_defaults
+        defaults = late_defaults(self.written, self.hardware) if late_defaults else {}
+        # A micro-batch that the file lacks is a problem of its own; judge the rest without it.
+        defaults |= dict.fromkeys(self._missing, 1)
+        job = self.written.replace(**defaults).replace(**self.written.given)
+        return planner.prepare(job, self.hardware)
+
+    @cached_property
+    def prediction(self) -> Prediction:
+        return self.predictor.predict(self.job, self.hardware)
+
+    @cached_property
+    def problems(self) -> list[str]:
+        of_settings = planner.problems(self.job, self.hardware)
+        return [*self._missing.values(), *self.file.reading.problems, *of_settings]
+
+    @property
+    def passes(self) -> bool:
+        return self.prediction.approved and not self.problems
+
+    @property
+    def _missing(self) -> dict[str, str]:
+        missing = self.file.reading.missing
+        return {name: why for name, why in missing.items() if name not in self.written.given}
+
+    def on_fewest_gpus(self) -> Check:
+        """On the fewest GPUs where it passes as it is written; unchanged if there are none."""
+        resized = (replace(self, hardware=with_gpu_count(self.hardware, n)) for n in GPU_COUNTS)
+        return next((check for check in resized if check.passes), self)
+
+    def fix(self) -> Fix:
+        if self.passes:
+            return Fix()
+        changes = self._smallest_changes()
+        job, hardware = self._changed(changes)
+        prediction = self.predictor.predict(job, hardware)
+        if not prediction.approved or planner.problems(job, hardware):
+            return Fix()
+        changes = {name: job.given[name] for name in self._missing} | changes
+        diff = self.file.diff((self.job, self.hardware), (job, hardware), self._missing)
+        return Fix(changes, diff, prediction)
+
+    def _smallest_changes(self) -> Tuning:
+        """verl's default context only wastes room, so cutting it to the caps counts as tuning."""
+        options = [planner.smallest_fix(self.job, self.hardware, self.predictor)]
+        request_tokens = self.job.settings.max_model_len or 0
+        if (
+            self.job.framework == "verl"
+            and request_tokens > cap_tokens(self.job)
+            and not self._fits()
+        ):
+            shorter = {"max_model_len": cap_tokens(self.job)}
+            check = replace(self, written=self.written.replace(**shorter))
+            rest = planner.smallest_fix(check.job, self.hardware, self.predictor)
+            options += [shorter | rest] if rest or check._fits() else []
+        return min(options, key=lambda each: (not each, each.get("gpu_count", 0), len(each)))
+
+    def _fits(self) -> bool:
+        return self.prediction.approved and not planner.problems(self.job, self.hardware)
+
+    def _changed(self, changes: Tuning) -> tuple[Job, Hardware]:
+        settings = {name: value for name, value in changes.items() if name != "gpu_count"}
+        hardware = self.hardware
+        if "gpu_count" in changes:
+            hardware = with_gpu_count(hardware, changes["gpu_count"])
+        return self.job.replace(**settings), hardware
+
+    def notes(self) -> list[str]:
+        return [*self.file.reading.notes, *self._length_notes(), *self.prediction.notes]
+
+    def _length_notes(self) -> list[str]:
+        """A failure that rests on an assumption says so, with the figure without it."""
+        job = self.job
+        is_assumed = job.applies("assume_lengths") and job.settings.assume_lengths == "cap"
+        if self.prediction.approved or not is_assumed or job.settings.mean_response_length:
+            return []
+        typical = self.predictor.predict(job.replace(assume_lengths="typical"), self.hardware)
+        if typical.peak_mib >= self.prediction.peak_mib:
+            return []
+        return [
+            f"The verdict is for responses at their cap of {job.settings.max_response_length} "
+            f"tokens. At the lengths of the measured runs the peak is {format_mib(typical.peak_mib)} "
+            f"({typical.label.replace('_', ' ')}). Give real lengths with --data "
+            f"{self.file.reading.data or 'FILE'} and --set mean_response_length=TOKENS."
+        ]
+
+    def plan(self, pinned: Tuning, data: Path | None) -> Plan:
+        """The same job with what the planner can tune left open, apart from `pinned`."""
+        if self.file.plan:
+            job = self.written.replace(**dict.fromkeys(self.file.plan.best.tuned))
+            job = job.replace(**self.file.plan.job.given)
+            data = data or self.file.plan.data
+        else:
+            job = self._with_tunables_open()
+        plan = planner.suggest(job.replace(**pinned), self.hardware, predictor=self.predictor)
+        plan.data = data
+        return plan
+
+    def _with_tunables_open(self) -> Job:
+        """A tunable that the planner would not search keeps the file's value."""
+        job = self.job
+        if job.framework == "verl" and "max_model_len" not in self.written.given:
+            job = job.replace(max_model_len=None)
+        tunable = [n for n in job.given if DECLARATIONS[n].tunable and n not in _STRUCTURAL]
+        tunings = planner.tunings(job.replace(**dict.fromkeys(tunable)), self.hardware)
+        if not tunings:
+            raise InputError(f"No tuning of this job is valid. {' '.join(self.problems)}")
+        searched = {name for tuning in tunings for name in tuning}
+        return job.replace(**dict.fromkeys(searched.intersection(tunable)))
