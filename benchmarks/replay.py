@@ -150,12 +150,15 @@ def published_score(
 
 def tunable_groups(measurements: dict[str, Measurement]) -> list[Group]:
     """A setting is usable only if every run of it, in any study, was."""
-    workloads = {row["config"]: row["workload"] for row in read_table("configs.csv")}
+    workloads = {
+        row["config"]: row["workload"] for row in read_table("configs.csv") if row["label"]
+    }
     runs = runs_by_config()
     examples, members = {}, defaultdict(dict)
-    for config, measurement in measurements.items():
+    for config, workload in workloads.items():
+        measurement = measurements[config]
         fixed = [item for item in measurement.settings.items() if item[0] not in TUNABLE + OBSERVED]
-        key = (measurement.model, measurement.hardware, workloads[config], *fixed)
+        key = (measurement.kind, measurement.model, measurement.hardware, workload, *fixed)
         examples.setdefault(key, measurement)
         tuned = tuning_of(measurement)
         setting = members[key].setdefault(tuple(tuned.values()), Setting(tuned))
@@ -272,7 +275,7 @@ def group_replay(
     for name, each in endings.items():
         best, unusable = fmean(one.best for one in each), fmean(one.unusable for one in each)
         print(
-            f"{title}, {len(groups)} groups, {name}: best usable {best:.1%}, unusable {unusable:.1%}, "
+            f"{title}, {len(groups)} groups, {name}: best {best:.1%}, unusable {unusable:.1%}, "
             f"{fmean(one.attempts for one in each):.2f} attempts",
             file=sys.stderr,
         )

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,7 +12,7 @@ LOG = f"loading\r 50%\r100%\r\n\x1b[36m(WorkerDict pid=1)\x1b[0m {OOM}\r\nlast".
 @given(st.lists(st.integers(0, len(LOG)), max_size=6))
 def test_chunks_may_end_anywhere(cuts):
     log, edges = LogWatch(), [0, *sorted(cuts), len(LOG)]
-    for start, end in zip(edges, edges[1:], strict=False):
+    for start, end in pairwise(edges):
         log.feed(LOG[start:end])
     assert log.memory_line.startswith("(WorkerDict pid=1) torch.OutOfMemoryError")
     shown = ["loading", " 50%", "100%", f"(WorkerDict pid=1) {OOM}", "last"]

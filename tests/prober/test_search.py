@@ -9,7 +9,7 @@ from vramplan.prober.search import Search
 
 HARDWARE = Hardware("A100-40GB", 1)
 JOB = planner.prepare(
-    Job("sft", "Qwen/Qwen2.5-1.5B-Instruct", train_batch_size=256, gradient_checkpointing=True),
+    Job("sft", "Qwen/Qwen2.5-0.5B-Instruct", train_batch_size=256, gradient_checkpointing=True),
     HARDWARE,
 )
 TUNINGS = planner.tunings(JOB, HARDWARE)
@@ -37,7 +37,7 @@ def cost(tuned):
     return planner.cost(JOB.replace(**tuned), HARDWARE)
 
 
-@pytest.mark.parametrize("error", [0.7, 1.0, 1.15, 1.3, 1.45])
+@pytest.mark.parametrize("error", [0.5, 1.0, 1.3, 2.0, 3.0])
 def test_it_ends_near_the_fastest_that_fits_after_few_launches(error):
     search, attempt = new_search(), machine(error)
     tried = [tuned for tuned, _ in search.run(attempt, Budget())]

@@ -73,8 +73,9 @@ class CommandTrials:
         )
 
     def _growth_mib(self, job: Job, short_job: Job) -> float:
+        """The most of any stage, since sampling from outside does not tell which one peaked."""
         long, short = (self._predictor.predict(each, self._hardware) for each in (job, short_job))
-        return max(0.0, long.peak_mib - short.peak_mib)
+        return max(0.0, *(long.stages[stage] - mib for stage, mib in short.stages.items()))
 
 
 def _say_what_is_sampled(hardware: Hardware) -> None:
