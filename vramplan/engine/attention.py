@@ -25,7 +25,7 @@ class Layer:
     softcap: float | None
 
     def scores(self, scaled_queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """[batch, queries, head dim] and [batch, keys, head dim] give fp32 [batch, queries, keys]."""
+        """[batch, queries, dim] and [batch, keys, dim] give fp32 [batch, queries, keys]."""
         scores = fp32_product(scaled_queries, keys.mT)
         return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 

@@ -1,6 +1,5 @@
 """What differs between the CPU and a GPU. The rest of the engine is the same code on both."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vramplan.predictor.terms.builtin_layout import CPU_CHUNKS, GPU_CHUNKS, Chunks
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+
+# Not cuDNN's, which builds a graph for each new shape: nearly every block of queries has one.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "std::bad_alloc",
+    "out of memory",
+    "_STATUS_ALLOC_FAILED",
+    "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # torch composing its message on a MIG slice
+)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -24,8 +34,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether torch or Python failed to allocate, on a GPU or on the CPU."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    messages = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED", "std::bad_alloc")
-    return isinstance(error, RuntimeError) and any(message in str(error) for message in messages)
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY)
 
 
 def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -36,13 +45,14 @@ def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 in CUDA's fp32 matmuls, and then put the caller's choice back."""
+def computing(allow_tf32: bool) -> Iterator[None]:
+    """torch's modes for a step; the caller's own are put back afterwards."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
-    matmul.fp32_precision = "tf32" if allowed else "ieee"
+    matmul.fp32_precision = "tf32" if allow_tf32 else "ieee"
     try:
-        yield
+        with torch.inference_mode(), sdpa_kernel(_ATTENTION_KERNELS):
+            yield
     finally:
         matmul.fp32_precision = before
 
@@ -57,8 +67,3 @@ def default_dtype(device: torch.device) -> torch.dtype:
 
 def chunks_for(device: torch.device) -> Chunks:
     return CPU_CHUNKS if device.type == "cpu" else GPU_CHUNKS
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -11,7 +11,7 @@ import torch
 from vramplan.core.errors import DoesNotFitError
 from vramplan.core.job import Job
 from vramplan.core.work import Request, Result, RowError
-from vramplan.engine.backend import is_out_of_memory, release_memory, tf32
+from vramplan.engine.backend import computing, is_out_of_memory
 from vramplan.engine.model import Model
 from vramplan.predictor.terms.builtin_layout import smaller
 
@@ -27,13 +27,13 @@ class Engine(ABC):
     notes:  what the user should know, such as a fallback; it only grows.
     """
 
-    allows_tf32: bool
-
     def __init__(self, job: Job, model: Model) -> None:
         self.job = job
         self.model_tokens = 0
         self.generated_tokens = 0
         self.notes: list[str] = []
+        # Sampled text hides TF32's rounding. Greedy text and log-probs must equal plain fp32's.
+        self._allows_tf32 = job.kind == "generate" and job.settings.temperature > 0
         self._planned_job = job
         self._model = model
         self._unfinished: dict[int, Any] = {}
@@ -69,13 +69,13 @@ class Engine(ABC):
         """While idle, reach the highest memory that rows like these can. Raises if it runs out."""
         usable = [request for request in requests if not self._problem(request)]
         if usable:
-            with torch.inference_mode(), tf32(self.allows_tf32):
+            with computing(self._allows_tf32):
                 self._stress(max(usable, key=self._length))
 
     def _try_step(self) -> bool:
         """Apart from `_shrink`, so that the exception lets go of its tensors first."""
         try:
-            with torch.inference_mode(), tf32(self.allows_tf32):
+            with computing(self._allows_tf32):
                 if self._plain:
                     self._plain_step()
                 else:
@@ -105,7 +105,7 @@ class Engine(ABC):
         self.job = job
         self._plain.clear()
         self._start()
-        release_memory()
+        torch.cuda.empty_cache()
         for request in self._unfinished.values():
             self._route(request)
 

@@ -1,5 +1,7 @@
 """Generation's KV cache: decides where each part of a prompt is stored, and what to compute."""
 
+from functools import partial
+
 import numpy as np
 
 from vramplan.engine.backend import Ints
@@ -18,7 +20,8 @@ class Cache:
         self.shared = SharedPool(layout.shared_tokens, layout.sequences)
         self.prompts = PagedPool(layout.prompt_pages, PAGE_TOKENS, self.shared.end_slot)
         self.own = PagedPool(layout.completion_pages, PAGE_TOKENS, self.prompts.end_slot)
-        self.tree = PrefixTree(self._release)
+        # Not a method: in a reference cycle, the tensors would outlive a dropped cache.
+        self.tree = PrefixTree(partial(_release, self.shared, self.prompts))
         self._pools = self.shared, self.prompts, self.own
         self._samples = samples
         self._page_slots = np.zeros(layout.sequences, np.int64)
@@ -100,5 +103,6 @@ class Cache:
             node.slots, slots = slots[: len(node.tokens)], slots[len(node.tokens) :]
         return True
 
-    def _release(self, slots: Ints) -> None:
-        (self.shared if self.shared.owns(slots[:1]) else self.prompts).release(slots)
+
+def _release(shared: SharedPool, prompts: PagedPool, slots: Ints) -> None:
+    (shared if shared.owns(slots[:1]) else prompts).release(slots)

@@ -33,8 +33,6 @@ _Waiting = tuple[PromptRequest, list[int]]
 
 
 class Generator(Engine):
-    allows_tf32 = True
-
     def __init__(self, job: Job, model: Model, tokenizer: Any) -> None:
         settings = job.settings
         self._sampler = Sampler(settings.temperature, settings.top_p, model.chunks.sort_elements)
@@ -120,7 +118,7 @@ class Generator(Engine):
         batch, running = self._batch, self._batch.running()
         steps = batch.counts[running]
         decode = self._cache.decode(running, batch.inputs[running], batch.positions[running], steps)
-        logits = self._model.logits(self._model.hidden_states(decode))
+        logits = self._model.head.logits(self._model.hidden_states(decode))
         batch.append(running, self._sampler.draw(logits, batch.keys[running], steps))
         self.model_tokens += len(running)
         self.generated_tokens += len(running)
@@ -190,5 +188,5 @@ class Generator(Engine):
         prompt, budget = np.array(longest.token_ids), settings.max_num_batched_tokens
         prefill = longest_prefill(self._cache, prompt, budget, self._model.chunks)
         decoded = self._model.hidden_states(full_decode(self._cache, prompt, self._samples))
-        self._sampler.draw(self._model.logits(decoded), self._batch.keys, np.arange(sequences))
+        self._sampler.draw(self._model.head.logits(decoded), self._batch.keys, np.arange(sequences))
         self._model.hidden_states(prefill)

@@ -1,4 +1,4 @@
-"""A transformers model as the engines use it: hidden states of a pass, and logits of a few."""
+"""A transformers model as the engines use it: packed passes, or its own plain forward."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 
 from vramplan.engine.attention import IMPLEMENTATION, Pass
 from vramplan.engine.backend import chunks_for, upload
+from vramplan.engine.head import Head
 from vramplan.predictor.terms.builtin_layout import PACKED_MODEL_TYPES
 
 
@@ -22,6 +23,7 @@ class Model:
         self.vocab_size: int = len(embedding)
         self.max_positions: float = getattr(self.config, "max_position_embeddings", 0) or math.inf
         self.chunks = chunks_for(self.device)
+        self.head = Head(module, self.chunks.head_elements)
         self.packed_tokens, self.why_plain = _coverage(module)
         # transformers' default, SDPA, leaves soft-capping out.
         is_capped = getattr(self.config, "attn_logit_softcapping", None)
@@ -38,18 +40,6 @@ class Model:
         )
         states: torch.Tensor = output.last_hidden_state[0]
         return states
-
-    def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """fp32 [tokens, vocabulary], scaled and capped as the architecture's own forward does."""
-        logits: torch.Tensor = self.module.get_output_embeddings()(hidden_states)
-        kind = self.config.model_type
-        if kind == "granite":
-            logits /= self.config.logits_scaling
-        elif kind == "cohere":
-            logits *= self.config.logit_scale
-        elif kind in ("gemma2", "gemma3_text") and (cap := self.config.final_logit_softcapping):
-            logits.div_(cap).tanh_().mul_(cap)
-        return logits.float()
 
     def plain(self) -> Any:
         """The module with transformers' own attention."""

@@ -12,7 +12,6 @@ from vramplan.engine.backend import Bools, Ints, upload
 from vramplan.engine.model import Model
 from vramplan.engine.sampling import Sampler, Streams
 from vramplan.engine.stops import Stops
-from vramplan.predictor.terms.builtin_layout import head_rows
 
 
 def can_pad(model: Model) -> bool:
@@ -79,7 +78,7 @@ def answer_logp(model: Model, prompt: list[int], answer: list[int]) -> float:
     if first >= len(tokens):
         return 0.0
     logits = model.plain()(input_ids=tokens[None], use_cache=False).logits[0, first - 1 : -1]
-    rows = head_rows(model.chunks, model.vocab_size)
+    rows = max(1, model.chunks.head_elements // model.vocab_size)
     chunks = zip(logits.split(rows), tokens[first:, None].split(rows), strict=True)
     logps = [chunk.float().log_softmax(-1).gather(1, targets) for chunk, targets in chunks]
     return float(torch.cat(logps).sum())

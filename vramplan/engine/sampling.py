@@ -17,7 +17,7 @@ _IN_THE_TAIL = -2
 
 
 def streams(seed: int, rows: Ints, samples: Ints) -> Streams:
-    """A key for each (seed, row, sample). With a token's number it fixes that token's randomness."""
+    """A key for each (seed, row, sample). With a token's number it fixes that token's draw."""
     return _mix(_mix(_mix(np.zeros(len(rows), np.uint64), np.full(len(rows), seed)), rows), samples)
 
 

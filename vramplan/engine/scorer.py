@@ -5,17 +5,17 @@ from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from vramplan.core.work import PairLogps, PairRequest, RowError
 from vramplan.engine import plain
-from vramplan.engine.backend import Ints, upload
+from vramplan.engine.backend import Ints
 from vramplan.engine.base import NOT_FINITE, Engine
 from vramplan.engine.pools import SharedPool
 from vramplan.engine.prefill import Prefill, Run
 from vramplan.engine.prefix_tree import Node, PrefixTree
 from vramplan.predictor.terms.builtin_layout import (
-    head_rows,
+    HEAD_TILE_ROWS,
     longest_sequence_tokens,
     pair_tokens,
     precompute_cache_tokens,
@@ -40,8 +40,6 @@ _PATHS_OF_A_PAIR = 3
 
 class Scorer(Engine):
     """A pass takes whole pairs. Only a context that several pairs share outlives it."""
-
-    allows_tf32 = False
 
     def _start(self) -> None:
         settings = self.job.settings
@@ -126,26 +124,14 @@ class Scorer(Engine):
                 passing.append(node)
         return passing
 
-    def _logps(self, runs: list[Run], predictors: Ints, targets: Ints) -> np.ndarray:
+    def _logps(self, runs: list[Run], predictors: Ints, targets: Ints) -> NDArray[np.float64]:
         """The log-prob of each target, after the token in the slot beside it."""
         model = self._model
         prefill = Prefill(runs, [self._pool], model.chunks.attention_tokens)
         hidden_states = model.hidden_states(prefill)
         by_slot = np.argsort(prefill.slots)
         rows = by_slot[np.searchsorted(prefill.slots, predictors, sorter=by_slot)]
-        rows, row_of_target = np.unique(rows, return_inverse=True)
-        order = np.argsort(row_of_target)
-        size = head_rows(model.chunks, model.vocab_size)
-        chunks = []
-        for first in range(0, len(rows), size):
-            start, end = np.searchsorted(row_of_target, [first, first + size], sorter=order)
-            picks = np.stack([row_of_target[order[start:end]] - first, targets[order[start:end]]])
-            states = hidden_states[upload(rows[first : first + size], hidden_states.device)]
-            chunks.append(_pick_logps(model.logits(states), picks))
-        logps = np.zeros(len(targets))
-        if chunks:
-            logps[order] = torch.cat(chunks).cpu().numpy()
-        return logps
+        return model.head.logps(hidden_states, rows, targets)
 
     def _plain_step(self) -> None:
         request = self._plain.popleft()
@@ -173,13 +159,6 @@ class Scorer(Engine):
             max(self.job.settings.max_num_batched_tokens, one_pair)
         )
         paths = np.split(slots, range(len(sequence), len(slots), len(sequence)))
-        scored = slots[: 2 * head_rows(self._model.chunks, self._model.vocab_size)]
+        scored = slots[:HEAD_TILE_ROWS]
         runs = [Run(sequence[: len(path)], path) for path in paths]
         self._logps(runs, scored, np.zeros_like(scored))
-
-
-def _pick_logps(logits: torch.Tensor, picks: Ints) -> torch.Tensor:
-    """Log-softmax at [2, picks] (row, token), overwriting the logits so as to hold one copy."""
-    rows, tokens = upload(picks, logits.device)
-    picked = logits.sub_(logits.amax(-1, keepdim=True))[rows, tokens]
-    return picked - logits.exp_().sum(-1).log_()[rows]

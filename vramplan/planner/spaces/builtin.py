@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import Tuning
+from vramplan.planner.spaces.axes import unpinned
+from vramplan.predictor import Predictor
 from vramplan.predictor.terms import builtin_layout as layout
-from vramplan.predictor.terms.builtin import dtype_bytes, footprint, weight_bytes
+from vramplan.predictor.terms.builtin import dtype_bytes, weight_bytes
 from vramplan.predictor.terms.builtin_layout import smaller
 
-__all__ = ["cost", "expected_seconds", "ladders", "smaller", "why"]
+__all__ = ["cost", "expected_seconds", "ladders", "side_ladders", "smaller", "why"]
 
 # A CPU's matmuls are at full rate from a few hundred rows, and larger passes leave its cache.
 _CPU_SEQUENCES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
@@ -18,8 +20,6 @@ _GPU_SEQUENCES = (*_CPU_SEQUENCES, 192, 256, 384, 512, 768, 1024)
 _CPU_TOKENS = (128, 256, 512, 1024, 2048)
 _GPU_TOKENS = (512, 1024, 2048, 4096, 8192, 16384)
 
-_CPU_CORE_FLOPS = 60e9
-_CPU_CORE_BYTES_PER_SECOND = 8e9
 _GPU_SHARE_OF_PEAK = 0.5
 # Python and kernel launches, whatever the batch.
 _LAYER_SECONDS = 0.0007
@@ -30,8 +30,11 @@ def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     split = _devices_per_replica(job, hardware)
     pinned_split = job.replace(devices_per_replica=split)
     rungs = [{"devices_per_replica": split} | rung for rung in _batches(pinned_split, hardware)]
-    unpinned = (tuple(item for item in rung.items() if item[0] not in job.given) for rung in rungs)
-    return [[dict(rung) for rung in dict.fromkeys(unpinned)]]
+    return [unpinned(job, rungs)]
+
+
+def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuning]]:
+    return []
 
 
 def cost(job: Job, hardware: Hardware) -> float:
@@ -48,7 +51,7 @@ def cost(job: Job, hardware: Hardware) -> float:
 
 
 def expected_seconds(job: Job, hardware: Hardware, rows: int) -> float:
-    """A rough figure for the work itself, without start-up: good enough to size a probe's budget."""
+    """The work itself, without start-up: rough, but good enough to size a probe's budget."""
     return rows * cost(job, hardware)
 
 
@@ -60,10 +63,9 @@ def why(job: Job, hardware: Hardware) -> str:
         else f"{settings.max_num_batched_tokens:,} tokens in a pass"
     )
     spread = f" on each of {replicas} replicas" if replicas > 1 else ""
-    reason = f"{batch}{spread}: a larger batch reads the weights less often for each token."
-    if settings.devices_per_replica > 1:
-        reason += f" The model is split over {settings.devices_per_replica} GPUs."
-    return reason
+    devices = settings.devices_per_replica
+    split = f", split over {devices} GPUs" if devices > 1 else ""
+    return f"{batch}{spread}{split}; the larger the batch, the less often the weights are read"
 
 
 def _batches(job: Job, hardware: Hardware) -> list[Tuning]:
@@ -99,11 +101,9 @@ def _devices_per_replica(job: Job, hardware: Hardware) -> int:
         return job.settings.devices_per_replica
     most = min(hardware.gpus_per_node, job.shape.layers)
     for split in range(1, most):
-        least = job.replace(devices_per_replica=split)
-        least = least.replace(**_batches(least, hardware)[0] | dict(least.given))
-        need = footprint(least, hardware)
-        peak_mib = max(sum(terms.values()) for terms in need.terms.values())
-        if peak_mib * (1 + 2 * need.relative_error) <= hardware.limit_mib - hardware.occupied_mib:
+        spread = job.replace(devices_per_replica=split)
+        least = spread.replace(**unpinned(job, _batches(spread, hardware))[0])
+        if Predictor.load().predict(least, hardware).approved:
             return split
     return most
 
@@ -135,8 +135,6 @@ def _pass_seconds(job: Job, hardware: Hardware, tokens: int, kv_tokens: float) -
 
 def _rates(hardware: Hardware) -> tuple[float, float]:
     """One worker's FLOP/s and bytes/s."""
-    if hardware.is_cpu:
-        cores = (hardware.cpus or hardware.gpus_per_node) / hardware.gpus_per_node
-        return cores * _CPU_CORE_FLOPS, cores * _CPU_CORE_BYTES_PER_SECOND
     card = hardware.card
-    return _GPU_SHARE_OF_PEAK * card.tflops * 1e12, card.bandwidth_gb_s * 1e9
+    share = 1 if hardware.is_cpu else _GPU_SHARE_OF_PEAK
+    return share * card.tflops * 1e12, card.bandwidth_gb_s * 1e9

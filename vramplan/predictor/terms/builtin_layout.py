@@ -30,6 +30,7 @@ PACKED_MODEL_TYPES = frozenset(
 )
 
 PAGE_TOKENS = 32
+HEAD_TILE_ROWS = 2048
 UNMEASURED_PROMPT_TOKENS = 1024
 FEWEST_BATCHED_TOKENS = 128
 _FEWEST_PAGE_READERS = 16
@@ -49,8 +50,8 @@ class Chunks:
 
 
 # Small chunks stay in a CPU's cache and skip more of the causal mask; large ones fill a GPU.
-CPU_CHUNKS = Chunks(attention_tokens=96, head_elements=6 * 2**20, sort_elements=2**19)
-GPU_CHUNKS = Chunks(attention_tokens=1024, head_elements=2**27, sort_elements=2**25)
+CPU_CHUNKS = Chunks(attention_tokens=64, head_elements=2**20, sort_elements=2**19)
+GPU_CHUNKS = Chunks(attention_tokens=1024, head_elements=2**25, sort_elements=2**25)
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,6 @@ def pair_tokens(settings: Settings) -> float:
     sequence = settings.mean_length or longest_sequence_tokens(settings) / 2
     prompt = min(sequence, settings.mean_prompt_length or sequence / 2)
     return max(1, prompt - settings.shared_prefix_length) + 2 * (sequence - prompt)
-
-
-def head_rows(chunks: Chunks, vocab_size: int) -> int:
-    return max(1, min(4096, chunks.head_elements // vocab_size))
 
 
 def smaller(job: Job) -> Job | None:

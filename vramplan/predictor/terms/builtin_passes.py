@@ -16,6 +16,7 @@ class Passes:
         self._job, self._shape, self._settings = job, job.shape, job.settings
         self._chunks = chunks
         self._element_bytes = element_bytes
+        self._head_rows = max(1, chunks.head_elements // job.shape.vocab_size)
         self.kv_token_bytes = job.shape.kv_elements_per_token() * element_bytes
 
     def stages(self, is_packed: bool) -> dict[str, Terms]:
@@ -34,7 +35,7 @@ class Passes:
         longest_pair = 2 * longest - self._settings.shared_prefix_length
         tokens = max(self._settings.max_num_batched_tokens, longest_pair)
         hidden_bytes = tokens * self._shape.hidden_size * self._element_bytes
-        logits_bytes = self._logits(layout.head_rows(self._chunks, self._shape.vocab_size))
+        logits_bytes = self._logits(min(tokens, self._head_rows))
         return {
             "forward": self._prefill(tokens, longest),
             "output head": {"hidden states": hidden_bytes, "logits": logits_bytes},
@@ -53,7 +54,7 @@ class Passes:
 
     def _plain_precompute(self) -> dict[str, Terms]:
         length = layout.longest_sequence_tokens(self._settings)
-        chunk_rows = min(length, layout.head_rows(self._chunks, self._shape.vocab_size))
+        chunk_rows = min(length, self._head_rows)
         logits_bytes = length * self._shape.vocab_size * self._element_bytes
         return {
             "forward": {
