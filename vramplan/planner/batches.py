@@ -43,7 +43,7 @@ def batch_sizes(count: int, at_most: int) -> list[int]:
     sizes: list[int] = []
     for size in divisors(count, max(1, at_most)):
         is_power_of_two = size.bit_count() == 1
-        if is_power_of_two or size >= 1.2 * sizes[-1]:
+        if is_power_of_two or size >= 1.4 * sizes[-1]:
             sizes.append(size)
     return sizes
 

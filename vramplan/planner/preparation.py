@@ -13,6 +13,7 @@ from vramplan.core.trainer_batch import pin_batch
 from vramplan.planner.batches import round_up
 
 _MOST_DATALOADER_WORKERS = 8
+_USUAL_MICRO_BATCH = 8
 
 
 def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = None) -> Job:
@@ -72,7 +73,10 @@ def _with_effective_batch(job: Job, hardware: Hardware) -> Job:
     if settings.train_batch_size and "train_batch_size" not in job.given:
         samples = settings.rollout_n if job.kind in RL else 1
         one_pass = hardware.gpu_count * job.given.get("actor_micro_batch", 1)
-        multiple = settings.ppo_mini_batch_size or math.lcm(one_pass, samples) // samples
+        multiple = math.lcm(one_pass, samples) // samples
+        if settings.train_batch_size % multiple and job.framework == "verl":
+            multiple = math.lcm(multiple, hardware.gpu_count * _USUAL_MICRO_BATCH)
+        multiple = settings.ppo_mini_batch_size or multiple
         job = job.replace(train_batch_size=round_up(settings.train_batch_size, multiple))
     return job if job.framework == "verl" else pin_batch(job, hardware)
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 
 from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
@@ -18,7 +19,6 @@ MAX_CANDIDATES = 4
 # Candidates that agree in these are too alike to be alternatives to each other.
 _LAYOUT_SETTINGS = (
     "parameter_offload",
-    "optimizer_offload",
     "rollout_tp_size",
     "sequence_parallel_size",
     "strategy",
@@ -28,6 +28,7 @@ _LAYOUT_SETTINGS = (
     "devices_per_replica",
 )
 _ROOMIER_BY_SHARE_OF_CAPACITY = 0.04
+_UNMEASURED_MUST_GAIN = 0.15
 
 
 def cost(job: Job, hardware: Hardware) -> float:
@@ -67,6 +68,14 @@ class _Option:
         return self._search.predictor.predict(self.job, self._search.hardware)
 
     @property
+    def cost_with_risk(self) -> float:
+        """A run that fails loses half of itself on average, so a tight fit must be faster. So
+        must settings that were never measured, whose speed rests on the roofline alone."""
+        is_unmeasured = self.prediction.basis == "extrapolated"
+        risk = (1 - self.prediction.p_fit) / 2 + is_unmeasured * _UNMEASURED_MUST_GAIN
+        return self.cost * (1 + risk)
+
+    @property
     def is_approved(self) -> bool:
         return not self.problems and self.prediction.approved
 
@@ -102,11 +111,11 @@ class Search:
 
     def _approved(self) -> list[_Option]:
         by_layout = self._fastest_of_each_layout()
-        options = sorted(map(self._raise_side_batches, by_layout), key=lambda option: option.cost)
-        chosen = options[: MAX_CANDIDATES - 1]
+        by_rank = attrgetter("cost_with_risk")
+        chosen = sorted(map(self._raise_side_batches, by_layout), key=by_rank)[: MAX_CANDIDATES - 1]
         while chosen and len(chosen) < MAX_CANDIDATES and (roomier := self._roomier_than(chosen)):
             chosen.append(roomier)
-        return sorted(chosen, key=lambda option: option.cost)
+        return sorted(chosen, key=by_rank)
 
     def _fastest_of_each_layout(self) -> list[_Option]:
         fastest: dict[tuple[object, ...], _Option] = {}
@@ -128,10 +137,10 @@ class Search:
         return best
 
     def _raise_side_batches(self, option: _Option) -> _Option:
-        """Only while another stage sets the peak: the small gain is not worth any added risk."""
+        """Past half the memory, only under the peak of other stages: the gain is small."""
         for ladder in self._space.side_ladders(self.job, self.hardware, option.tuning):
             raised = [_Option(self, option.tuning | rung) for rung in ladder]
-            most_mib = max(option.prediction.peak_mib, 0.8 * self.hardware.limit_mib)
+            most_mib = max(option.prediction.peak_mib, self.hardware.limit_mib / 2)
             option = _fastest(raised, to_beat=option, most_mib=most_mib) or option
         return option
 

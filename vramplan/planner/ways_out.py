@@ -27,7 +27,7 @@ def fewest_gpus(
     for count in GPU_COUNTS:
         if count >= at_least:
             resized = with_gpu_count(hardware, count)
-            if _fits(prepare(job, resized), resized, predictor):
+            if _fits(job, resized, predictor):
                 return resized
     return None
 
@@ -50,7 +50,10 @@ def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
     """Each is checked by a search of its own. Those that leave the result alone come first."""
     job, hardware = without_accumulation(plan.base_job), plan.hardware
     ways = list(_unpinnings(plan, job, predictor))
-    ways += _other_hardware(job, hardware, predictor)
+    implies_batch = plan.job.given.keys() & {"train_batch_size", "gradient_accumulation_steps"}
+    is_batch_assumed = job.kind in TRAINING and not implies_batch
+    resizable = job.replace(train_batch_size=None) if is_batch_assumed else job
+    ways += _other_hardware(resizable, hardware, predictor)
     for options in _other_jobs(job):
         fitting = (each for each in options if _fits(job.replace(**each), hardware, predictor))
         if changes := next(fitting, None):
@@ -60,7 +63,7 @@ def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
 
 
 def _fits(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
-    return Search(job, hardware, predictor).anything_fits()
+    return Search(prepare(job, hardware), hardware, predictor).anything_fits()
 
 
 def _unpinnings(plan: Plan, job: Job, predictor: Predictor) -> Iterator[str]:
@@ -103,7 +106,7 @@ def _other_jobs(job: Job) -> Iterator[list[Tuning]]:
     """For each way to shrink the job, its steps from the mildest on."""
     settings = job.settings
     if job.kind in TRAINING and not settings.lora_rank:
-        yield [{"lora_rank": _LORA_RANK}]
+        yield [{"lora_rank": _LORA_RANK}, {"lora_rank": _LORA_RANK, "dtype": "bfloat16"}]
     if settings.dtype == "float32" or (job.kind in BUILTIN and settings.dtype == "auto"):
         yield [{"dtype": "bfloat16"}]
     if job.framework == "trl" and settings.quantization in (None, "none"):

@@ -67,3 +67,9 @@ def colocated_engines(job: Job, hardware: Hardware) -> list[Tuning]:
 
 def largest_micro_batch(tokens_per_item: float) -> int:
     return max(1, min(MAX_MICRO_BATCH, int(MAX_TOKENS_PER_PASS / tokens_per_item)))
+
+
+def passes_reason(job: Job, hardware: Hardware, step_items: int) -> str:
+    size = job.settings.actor_micro_batch
+    passes = step_items * job.settings.sequence_parallel_size // (size * hardware.gpu_count)
+    return f"a micro-batch of {size} takes {passes} pass{'es' * (passes != 1)} a step on each GPU"

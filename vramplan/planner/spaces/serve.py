@@ -6,7 +6,7 @@ from vramplan.core.settings import Tuning
 from vramplan.planner import roofline
 from vramplan.planner.spaces import axes
 
-_UTILIZATIONS = [percent / 100 for percent in (*range(10, 70, 5), *range(70, 97))]
+_UTILIZATIONS = [percent / 100 for percent in (*range(10, 70, 5), *range(70, 96))]
 # Each captured batch size and each sampled sequence takes memory outside the KV pool.
 _SEQUENCE_LIMITS = (1024, 256, 64)
 _USUAL_REQUEST_TOKENS = 2048

@@ -73,9 +73,9 @@ def cost(job: Job, hardware: Hardware) -> float:
 
 def why(job: Job, hardware: Hardware) -> str:
     settings = job.settings
-    reasons = [f"passes of {settings.actor_micro_batch} spread the fixed cost of each pass"]
+    reasons = [axes.passes_reason(job, hardware, step_examples(job, hardware))]
     if settings.gradient_checkpointing:
-        reasons.append("checkpointing costs a second forward pass but frees the room for them")
+        reasons.append("checkpointing costs a second forward pass but frees the room for that")
     else:
         reasons.append("there is room to keep activations, so nothing is computed twice")
     if hardware.gpu_count > 1:
@@ -108,12 +108,10 @@ def _layouts(job: Job, hardware: Hardware) -> list[Tuning]:
         strategies = ["ddp", "fsdp2"]
     layouts = []
     for strategy in strategies:
-        layouts += axes.grid(
-            job,
-            strategy=[strategy],
-            parameter_offload=[False, True] if _shards_weights(strategy) else [False],
-            optimizer_offload=[False, True] if strategy.startswith("zero") else [False],
-        )
+        offloads = {"parameter_offload": [False, True] if _shards_weights(strategy) else [False]}
+        if strategy.startswith("zero"):
+            offloads["optimizer_offload"] = [False, True]
+        layouts += axes.grid(job, strategy=[strategy], **offloads)
     return layouts
 
 

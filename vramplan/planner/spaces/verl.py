@@ -23,6 +23,9 @@ _TOKEN_BUDGETS = [1024 * size for size in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
 _MICRO_BATCHES = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
 _BUDGETS = ("ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu")
 _ADAM_BYTES_PER_PARAMETER = 8
+# Parameter offload slowed five of six measured pairs by a fifth or more, and no measured run gained
+# from the memory that it frees. So on the roofline's word alone, it has to win clearly.
+_OFFLOAD_MUST_GAIN = 0.2
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
@@ -62,6 +65,7 @@ def cost(job: Job, hardware: Hardware) -> float:
     has_critic = job.kind == "ppo"
     training = (1 + has_critic) * (update + log_prob) + settings.use_kl_reference * log_prob
     seconds = rollout + training + (1 + has_critic) * _offload_seconds(job, hardware)
+    seconds *= 1 + settings.parameter_offload * _OFFLOAD_MUST_GAIN
     return seconds * (1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization)
 
 
@@ -70,7 +74,7 @@ def why(job: Job, hardware: Hardware) -> str:
     if settings.use_dynamic_bsz:
         batch = "a token budget keeps passes full and bounded as responses grow"
     else:
-        batch = f"passes of {settings.actor_micro_batch} spread the fixed cost of each pass"
+        batch = axes.passes_reason(job, hardware, sequences_per_step(job))
     if settings.parameter_offload:
         offload = "offload costs time in every step, but frees memory that is worth more here"
     elif settings.optimizer_offload:
