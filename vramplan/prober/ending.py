@@ -56,16 +56,18 @@ class Ending:
     def unfinished(self) -> Observation:
         """As a timeout or an error."""
         if self.exit_code is None:
-            message = "It was still running when the budget ended."
+            message = self._with_tail("It was still running when the budget ended.")
             return Observation("timeout", self.seconds, self.peak_mib, message)
         if self.exit_code < 0:
             return self.error(f"Signal {-self.exit_code} ended it.")
         return self.error(f"It exited with status {self.exit_code}.")
 
     def error(self, cause: str) -> Observation:
+        return Observation("error", self.seconds, self.peak_mib, self._with_tail(cause))
+
+    def _with_tail(self, cause: str) -> str:
         tail = self.log.tail()
-        message = f"{cause} The end of its log:\n{tail}" if tail else f"{cause} It printed nothing."
-        return Observation("error", self.seconds, self.peak_mib, message)
+        return f"{cause}\nThe end of its log:\n{tail}" if tail else cause
 
     def _measurement(
         self, job: Job, hardware: Hardware, label: Label, **observed: Any

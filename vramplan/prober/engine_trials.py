@@ -38,7 +38,7 @@ class EngineTrials:
             monitor = Monitor(self._hardware, enforce=False)
             ending, self._requests = fresh_process.call(find, {}, monitor, self._budget, scratch)
             if self._requests is None:
-                return ending.unfinished()
+                return ending.with_peak(0).unfinished()
         return self._stress(job, self._requests, scratch)
 
     def _stress(self, job: Job, requests: list[Request], scratch: Path) -> Observation:
@@ -65,7 +65,7 @@ class _Held:
 
 
 def _longest_requests(job: Job, data: Path) -> list[Request]:
-    paths = [data, *([job.settings.eval_data] if job.settings.eval_data else [])]
+    paths = [data, Path(job.settings.eval_data)] if job.settings.eval_data else [data]
     return [each for path in paths for each in inputs.longest_requests(job, path, LONGEST_ROWS)]
 
 

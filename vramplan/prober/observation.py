@@ -28,7 +28,7 @@ class Observation:
     timeline: Timeline | None = None
 
     def summary(self) -> str:
-        """One line. An error's message is long, and is shown when the probe ends."""
+        """An error's message is left out: it is shown when the probe ends."""
         peak = f", peak {format_mib(self.peak_mib)}" if self.peak_mib else ""
         message = "" if self.outcome == "error" else self.message
         return f"{self.outcome} after {self.seconds:.0f} s{peak}. {message}".strip()

@@ -49,7 +49,8 @@ class Records:
             message=observation.message,
         )
         self.trials.append(trial)
-        self._plan.trials = [*self._plan.trials, trial][-MAX_TRIALS:]
+        without_log = msgspec.structs.replace(trial, message=trial.message.partition("\n")[0])
+        self._plan.trials = [*self._plan.trials, without_log][-MAX_TRIALS:]
         if observation.measurement is not None:
             store.append(observation.measurement)
         if observation.outcome in LABELS:
