@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vramplan.core.errors import VramplanError
+from vramplan.core.errors import InputError, VramplanError
 from vramplan.core.files import atomic_path
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
@@ -77,6 +77,8 @@ def predict_frame(
 ) -> pd.DataFrame:
     import pandas as pd
 
+    if not frame.columns.is_unique:
+        raise InputError("Two columns of the frame have the same name. Rename one.")
     reader = RowReader(frame.columns, card, settings)
     records = frame.astype(object).where(frame.notna(), None).to_dict("records")
     cells = []

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vramplan.core.footprint import Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.predictor.estimate import Estimate, label_of
+from vramplan.predictor.estimate import Estimate
 from vramplan.predictor.evidence import Case
 
 REPEAT_ERROR = 0.005
@@ -44,7 +44,11 @@ class Bounds:
     def apply(self, estimate: Estimate, job: Job, hardware: Hardware, footprint: Footprint) -> None:
         load = _load(footprint, hardware)
         comparable = self._known.get(_layout(job, hardware, footprint), [])
-        lighter = [each for each in comparable if all(map(operator.le, each.load, load))]
+        lighter = [
+            each
+            for each in comparable
+            if all(map(operator.eq if each.case.lacked_kv_cache else operator.le, each.load, load))
+        ]
         heavier = [each for each in comparable if all(map(operator.ge, each.load, load))]
         occupied_mib = hardware.occupied_mib
         low_mib = occupied_mib + max((each.low_mib for each in lighter), default=0)
@@ -59,8 +63,9 @@ class Bounds:
             estimate.admissions = ()
             if low_mib > hardware.limit_mib or low_mib == hardware.limit_mib < high_mib:
                 estimate.seen = "above_margin"
-        if not estimate.seen and max(low_mib, high_mib) <= hardware.limit_mib:
-            estimate.seen = label_of(high_mib, hardware) if not estimate.admissions else None
+        keeps_margin = max(low_mib, high_mib) <= hardware.limit_mib
+        if keeps_margin and not estimate.seen and not estimate.admissions:
+            estimate.seen = "within_margin"
         if any(each.load == load for each in lighter):
             estimate.basis = "measured"
 

@@ -24,9 +24,12 @@ FIT_VERSION = 1
 SHIPPED_FIT = DATA_DIR / "fit.json"
 SHIPPED_TABLES = DATA_DIR / "rlvrambench"
 
-SEED_NOISE_MIB = 200
+_SEED_NOISE_MIB = 300
 # An interval grows by this share for each doubling, or switch, between a job and the data.
 _WIDENING_PER_DOUBLING = 0.25
+# A term may also be missing out there: this share of a stage, less what is known exactly.
+_MISSING_PER_DOUBLING = 0.015
+_MOST_MISSING = 0.05
 
 
 class BackendFit(msgspec.Struct, frozen=True, kw_only=True):
@@ -104,7 +107,9 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
     distances = coverage.beyond(coverage.traits(job, hardware), fit.ranges)
     if hardware.card.name not in fit.cards:
         distances["this card"] = 1
-    scale = fit.error_scale * (1 + _WIDENING_PER_DOUBLING * math.hypot(*distances.values()))
+    distance = math.hypot(*distances.values())
+    scale = fit.error_scale * (1 + _WIDENING_PER_DOUBLING * distance)
+    missing_share = min(_MOST_MISSING, _MISSING_PER_DOUBLING * distance)
     coefficients, deviations = fit.coefficients, fit.deviations
     terms, deviations_mib = {}, {}
     for stage, nominal in footprint.terms.items():
@@ -112,18 +117,11 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
         if residual_mib := fit.residuals_mib.get(stage):
             terms[stage]["residual"] = residual_mib
         errors_mib = [deviations[name] * mib for name, mib in nominal.items()]
-        deviations_mib[stage] = scale * math.hypot(SEED_NOISE_MIB, *errors_mib)
-
-    basis: Basis
-    notes = list(footprint.notes)
-    if not fit.cards or hardware.is_cpu:
-        basis = "analytic"
-        notes.append(f"No verl run on {hardware.card.backend} is in the fit: physics alone.")
-    elif distances:
-        basis = "extrapolated"
-        notes.append(f"Beyond the measured runs: {', '.join(distances)}.")
-    else:
-        basis = "measured" if fingerprint(footprint, hardware) in fit.measured else "interpolated"
+        modelled_mib = sum(mib for name, mib in nominal.items() if deviations[name])
+        deviations_mib[stage] = math.hypot(
+            scale * math.hypot(_SEED_NOISE_MIB, *errors_mib), missing_share * modelled_mib
+        )
+    basis, notes = _basis(fit, hardware, footprint, distances)
     return Estimate(
         terms=terms,
         deviations_mib=deviations_mib,
@@ -131,5 +129,15 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
         admissions=footprint.admissions,
         kv_cache_mib=footprint.kv_cache_mib,
         host_mib=footprint.host_mib,
-        notes=notes,
+        notes=footprint.notes + notes,
     )
+
+
+def _basis(
+    fit: BackendFit, hardware: Hardware, footprint: Footprint, distances: Mapping[str, float]
+) -> tuple[Basis, list[str]]:
+    if not fit.cards or hardware.is_cpu:
+        return "analytic", [f"No verl run on {hardware.card.backend} is in the fit: physics alone."]
+    if distances:
+        return "extrapolated", [f"Beyond the measured runs: {', '.join(distances)}."]
+    return "measured" if fingerprint(footprint, hardware) in fit.measured else "interpolated", []

@@ -9,7 +9,7 @@ carries over to other settings as far as they hold those terms.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -26,11 +26,14 @@ Array = NDArray[np.float64]
 _NORMAL = NormalDist()
 # The share of a term's deviation by which models differ from one another on one stack.
 _BETWEEN_MODELS = 0.4
-# An offset's deviation, as a share of the smallest stage; an unexplained error of a whole run.
+# An offset's deviation, as a share of the smallest stage.
 _OFFSET_ERROR = 0.05
 _STAGE_READING_ERROR = 0.03
 # A reading further off than this many deviations shows that the deviations were too small.
 _SURPRISE = 2.0
+# How much of another model's surprising peak is put down to the stack. Of its failure, nothing:
+# one can have any cause.
+_SHARED_SURPRISE = 0.25
 _KNOWN_EXACTLY = frozenset({"other_processes", "driver_reserve"})
 
 
@@ -50,58 +53,80 @@ class Correction:
         smallest_mib = min(sum(terms.values()) for terms in footprints[-1].terms.values())
         offset_mib = min(_OFFSET_ERROR, self._relative_error) * smallest_mib
         deviations = np.array([*map(self._deviation, names), *[offset_mib] * (len(stages) + 1)])
+        own_ways = (_BETWEEN_MODELS * deviations) ** 2
+        self._prior_variances = deviations**2 + own_ways
         self._covariance = np.diag(deviations**2)
-        between_models = _BETWEEN_MODELS * deviations
-        self._learn(others, between_models)
-        self._covariance += np.diag(between_models**2)
-        self._learn(own, np.zeros_like(deviations))
+        for case in others:
+            self._learn(case, own_ways, shared_surprise=0 if case.failed else _SHARED_SURPRISE)
+        self._covariance += np.diag(own_ways)
+        for case in own:
+            self._learn(case, np.zeros_like(own_ways), shared_surprise=1)
         # No term may shrink as it grows.
         lowest = [-self._coefficient(name) for name in names]
         self._changes[: len(names)] = np.maximum(self._changes[: len(names)], lowest)
 
     def apply(self, estimate: Estimate, footprint: Footprint) -> None:
+        """Move each stage, and scale its deviation as the filter's own has changed."""
         if not self._has_learned:
             return
         features = self._features(footprint.terms)
         changes_mib = (features @ self._changes).tolist()
-        variances = ((features @ self._covariance) * features).sum(axis=1).tolist()
-        before = estimate.stages()
-        for stage, change_mib, variance in zip(before, changes_mib, variances, strict=True):
-            estimate.shift(stage, max(change_mib, -before[stage]))
-            terms = footprint.terms[stage].items()
-            unseen = (self._deviation(n) * mib for n, mib in terms if n not in self._term_index)
-            repeat_mib = REPEAT_ERROR * (before[stage] + change_mib)
-            learned_mib = math.sqrt(max(0.0, variance))
-            estimate.deviations_mib[stage] = math.hypot(learned_mib, repeat_mib, *unseen)
+        variances_before = (features**2 @ self._prior_variances).tolist()
+        variances = self._variances(features).tolist()
+        for row, (stage, mib) in enumerate(estimate.stages().items()):
+            change_mib = max(changes_mib[row], -mib)
+            estimate.shift(stage, change_mib)
+            unseen = sum(
+                (self._deviation(name) * term_mib) ** 2
+                for name, term_mib in footprint.terms[stage].items()
+                if name not in self._term_index
+            )
+            left = max(0.0, variances[row] + unseen) / (variances_before[row] + unseen)
+            estimate.deviations_mib[stage] = math.hypot(
+                estimate.deviations_mib[stage] * math.sqrt(left), REPEAT_ERROR * (mib + change_mib)
+            )
 
-    def _learn(self, cases: Iterable[Case], between_models: Array) -> None:
-        for case in cases:
-            # A stage's reading is the less exact: it inherits memory from the stage before.
-            for reading in case.stage_readings():
-                self._read(reading, _STAGE_READING_ERROR, between_models)
-            if peak := case.peak_reading():
-                self._read(peak, REPEAT_ERROR, between_models)
+    def _learn(self, case: Case, own_ways: Array, shared_surprise: float) -> None:
+        # A stage's reading is the less exact: it inherits memory from the stage before.
+        readings = [(reading, _STAGE_READING_ERROR) for reading in case.stage_readings()]
+        if peak := case.peak_reading():
+            readings.append((peak, REPEAT_ERROR))
+        for reading, error in readings:
+            features = self._features(reading.candidates)
+            noises = (error * reading.low_mib) ** 2 + features**2 @ own_ways
+            for row, sign, bound_mib in self._bounds(reading, features, noises):
+                is_exact = reading.low_mib == reading.high_mib
+                self._update(
+                    sign * features[row], bound_mib, noises[row], is_exact, shared_surprise
+                )
 
-    def _read(self, reading: Reading, error: float, between_models: Array) -> None:
-        """Lower every stage that is above the reading; if none reaches it, raise the likeliest."""
-        features = self._features(reading.candidates)
+    def _bounds(
+        self, reading: Reading, features: Array, noises: Array
+    ) -> Iterator[tuple[int, int, float]]:
+        """Stages to correct, as (row, sign, bound): sign x the stage's change reaches the bound.
+
+        Every stage above the reading comes down. If there is none, the likeliest one goes up.
+        """
         prior_mib = np.array([self._prior_mib(*each) for each in reading.candidates.items()])
-        noises = (error * reading.low_mib) ** 2 + (features**2) @ between_models**2
         low_mib, high_mib = reading.low_mib - prior_mib, reading.high_mib - prior_mib
-        is_exact = reading.low_mib == reading.high_mib
-        shifts_mib = features @ self._changes
-        too_high = [
-            row for row in np.argsort(high_mib - shifts_mib) if shifts_mib[row] > high_mib[row]
-        ]
-        for row in too_high:
-            if features[row] @ self._changes > high_mib[row]:
-                self._update(-features[row], -high_mib[row], noises[row], is_exact)
-        if not too_high and reading.low_mib > 0:
-            variances = ((features @ self._covariance) * features).sum(axis=1) + noises
-            row = np.argmin((low_mib - shifts_mib) / np.sqrt(variances))
-            self._update(features[row], low_mib[row], noises[row], is_exact)
+        changes_mib = features @ self._changes
+        if (changes_mib > high_mib).any():
+            for row in np.argsort(high_mib - changes_mib).tolist():
+                if features[row] @ self._changes > high_mib[row]:
+                    yield row, -1, -high_mib[row]
+        elif reading.low_mib > 0:
+            distances = (low_mib - changes_mib) / np.sqrt(self._variances(features) + noises)
+            row = int(distances.argmin())
+            yield row, 1, low_mib[row]
 
-    def _update(self, features: Array, bound_mib: float, noise: float, is_exact: bool) -> None:
+    def _update(
+        self,
+        features: Array,
+        bound_mib: float,
+        noise: float,
+        is_exact: bool,
+        shared_surprise: float,
+    ) -> None:
         """Condition on `features @ changes` being `bound_mib`, or being at least that."""
         gap_mib = bound_mib - features @ self._changes
         direction = self._covariance @ features
@@ -109,7 +134,9 @@ class Correction:
         missing = (gap_mib / _SURPRISE) ** 2 - explained - noise
         if gap_mib > 0 and missing > 0:
             # Widen along the terms involved, leaving what they do not touch as sure as it was.
-            self._covariance += np.outer(direction, direction) * missing / explained**2
+            widening = shared_surprise * missing / explained**2
+            self._covariance += widening * np.outer(direction, direction)
+            noise += (1 - shared_surprise) * missing
             direction = self._covariance @ features
         variance = features @ direction + noise
         distance = gap_mib / math.sqrt(variance)
@@ -122,6 +149,10 @@ class Correction:
         self._changes += direction * pull / math.sqrt(variance)
         self._covariance -= np.outer(direction, direction) * narrowing / variance
         self._has_learned = True
+
+    def _variances(self, features: Array) -> Array:
+        variances: Array = ((features @ self._covariance) * features).sum(axis=1)
+        return variances
 
     def _features(self, stages: Mapping[str, Mapping[str, float]]) -> Array:
         features = np.zeros((len(stages), len(self._changes)))

@@ -60,15 +60,15 @@ def ranges_of(seen: Iterable[Mapping[str, float]]) -> Ranges:
     for figures in seen:
         for name, value in figures.items():
             low, high = ranges.get(name, (value, value))
-            ranges[name] = (min(low, round(value)), max(high, round(value)))
-    return {name: (round(low), round(high)) for name, (low, high) in ranges.items()}
+            ranges[name] = (min(low, value), max(high, value))
+    return {name: (math.floor(low), math.ceil(high)) for name, (low, high) in ranges.items()}
 
 
 def beyond(figures: Mapping[str, float], ranges: Ranges) -> dict[str, float]:
     """The traits outside their range, each with its distance in doublings."""
     distances = {}
-    for name, (low, high) in ranges.items():
-        value = figures[name]
+    for name, value in figures.items():
+        low, high = ranges.get(name, (value, value))
         if not low <= value <= high:
             ratio = max(low / value, value / high) / _SLACK.get(name, 1)
             if ratio > 1:

@@ -47,10 +47,16 @@ class Case(NamedTuple):
         return self.measurement.outcome == "memory_failure"
 
     @property
+    def lacked_kv_cache(self) -> bool:
+        """vLLM said that its pool was too small: the one failure that more memory use cures."""
+        return self.failed and self.measurement.kv_cache_mib == 0
+
+    @property
     def may_be_refusal(self) -> bool:
         """A run that an admission rule stopped says nothing about its peak."""
         rules = self.footprint.admissions
-        return self.failed and any(p_admitted(rule) < _SURELY_ADMITTED for rule in rules)
+        is_doubtful = any(p_admitted(rule) < _SURELY_ADMITTED for rule in rules)
+        return self.lacked_kv_cache or (self.failed and is_doubtful)
 
     def peak_bounds_mib(self) -> tuple[float, float]:
         """A failure only shows that the demand was above the capacity."""

@@ -38,6 +38,8 @@ _OUTLIER_MIB = 700
 _BETWEEN_MODELS = 0.2
 _RESIDUAL_SHRINKAGE = 20
 _MIN_MODELS_TO_CALIBRATE = 3
+# Above 0.9, since the next model tends to be further off than the few that were left out.
+_CALIBRATION_QUANTILE = 0.93
 _DIGITS = 4
 
 
@@ -130,7 +132,7 @@ def _residuals(estimates: Sequence[tuple[Case, Estimate]]) -> dict[str, float]:
 
 
 def _error_scale(left_out: Sequence[tuple[Case, Estimate]]) -> float:
-    """The factor on the deviations that puts 90% of the left-out peaks inside their interval."""
+    """The factor on the deviations that puts the left-out peaks inside their 90% intervals."""
     if not left_out:
         return 1.0
     half_widths_mib, errors_mib = [], []
@@ -138,7 +140,7 @@ def _error_scale(left_out: Sequence[tuple[Case, Estimate]]) -> float:
         stage, error_mib = _peak_error(case, estimate)
         half_widths_mib.append([NORMAL_90 * estimate.deviations_mib[stage]])
         errors_mib.append(abs(error_mib))
-    quantile = QuantileRegressor(quantile=0.9, alpha=0, fit_intercept=False)
+    quantile = QuantileRegressor(quantile=_CALIBRATION_QUANTILE, alpha=0, fit_intercept=False)
     return round(float(quantile.fit(half_widths_mib, errors_mib).coef_[0]), _DIGITS)
 
 

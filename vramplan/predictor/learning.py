@@ -59,6 +59,7 @@ class Lesson:
             return
         own, others = (_kv_errors_mib(cases, job) for cases in (self._own, self._others))
         error_mib = median(own) if own else median(others) / 2 if others else 0
+        error_mib = min([error_mib, *_kv_error_limits_mib(self._own, job)])
         estimate.kv_cache_mib = max(0.0, estimate.kv_cache_mib + error_mib)
         estimate.admissions = tuple(
             dataclasses.replace(rule, available_mib=rule.available_mib + error_mib)
@@ -120,4 +121,16 @@ def _kv_errors_mib(cases: Sequence[Case], job: Job) -> list[float]:
         if case.measurement.kv_cache_mib
         and case.footprint.kv_cache_mib
         and case.job.settings.rollout_tp_size == job.settings.rollout_tp_size
+    ]
+
+
+def _kv_error_limits_mib(cases: Sequence[Case], job: Job) -> list[float]:
+    """A pool that was too small for one request was off by at least what it had to spare."""
+    return [
+        rule.need_mib - rule.available_mib - rule.error_mib
+        for case in cases
+        if case.lacked_kv_cache
+        and case.job.settings.rollout_tp_size == job.settings.rollout_tp_size
+        for rule in case.footprint.admissions
+        if isinstance(rule, KvAdmission) and rule.need_mib <= rule.available_mib
     ]

@@ -34,7 +34,7 @@ class Predictor:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, *, learned: bool = True) -> Predictor:
-        """The shipped fit, or one that `save` wrote; with `learned`, your measurements correct it."""
+        """The shipped fit, or one that `save` wrote. If `learned`, your measurements correct it."""
         fit = _shipped_fit() if path is None else read_fit(Path(path))
         return cls(fit, store.load() if learned else ())
 

@@ -56,6 +56,7 @@ PRIORS = {
     "sampler": _ROUGH,
     "adapter_bucket": _PARTLY,
     "vllm_idle_activations": _PARTLY,
+    "sampler_cache": _UNKNOWN,
     "sampler_growth": _UNKNOWN,
     "retained_logits": _UNKNOWN,
     "retained_activations": _UNKNOWN,

@@ -174,7 +174,7 @@ def _hardware(
 
 
 def _warn_replaced(column: Any) -> None:
-    logger.warning("The column %r is not used: the command line replaces it.", column)
+    logger.warning("The column %r is not used: one value is given for every row.", column)
 
 
 def _warn_if_misspelt(column: Any, key: str, job: Job) -> None:

@@ -19,8 +19,21 @@ MEASURED_VLLM_VERSION = "0.18.0"
 
 _CONTEXTS_MIB = 2 * vllm.CONTEXT_MIB + 200  # the trainer's and vLLM's, and NCCL's channels
 _SAMPLER_BYTES_PER_LOGIT = 16  # four fp32 copies
+_WIDEST_MEASURED_BATCH = 256
 _RETAINED_SMALL_BLOCKS_MIB = 1024
 _HOST_PROCESSES_MIB = 8 * GIB / MIB  # Ray on a node, and again the two processes of each GPU
+
+_FREED_AFTER_BACKWARD = frozenset({"gathered_weights", "gathered_gradients", "unsharded_gradients"})
+_FROM_FIRST_UPDATE = frozenset(
+    {
+        "optimizer_state",
+        "critic_optimizer_state",
+        "retained_logits",
+        "retained_activations",
+        "retained_small_blocks",
+        "retained_weights",
+    }
+)
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
@@ -93,13 +106,15 @@ class _Run:
         engines = max(1, self.hardware.gpu_count // settings.rollout_tp_size)
         requests = max(1, settings.train_batch_size * settings.rollout_n / engines)
         prefill_tokens = min(settings.max_num_batched_tokens, requests * self.batch.prompt_tokens)
-        logits = min(settings.max_num_seqs, requests) * shape.vocab_size
-        sampler_mib = logits * _SAMPLER_BYTES_PER_LOGIT / MIB
+        running = min(settings.max_num_seqs, requests)
+        sampler_mib = running * shape.vocab_size * _SAMPLER_BYTES_PER_LOGIT / MIB
+        # Each batch size can leave blocks of its own in vLLM's cache, and a wide batch has many.
+        cached_mib = sampler_mib * min(1, running / _WIDEST_MEASURED_BATCH)
         terms = self.wake_up() | {
             "prefill": vllm.layer_pass_mib(shape, prefill_tokens, settings.rollout_tp_size),
             "sampler": sampler_mib,
-            # Every new batch size can leave another block of logits in vLLM's cache.
-            "sampler_growth": sampler_mib * self.batch.log_steps / math.log(100),
+            "sampler_cache": cached_mib,
+            "sampler_growth": cached_mib * self.batch.log_steps / math.log(100),
         }
         return terms if settings.total_training_steps > 1 else before_first_update(terms)
 
@@ -124,10 +139,12 @@ class _Run:
         if self.critic and self.has_fixed_segments:
             state["retained_critic_cache"] = self.critic.shard_mib + self.critic.whole_mib / 2
         # torch's foreach AdamW holds a square root of every second moment at once.
-        step = {"optimizer_temporaries": self.actor.gradients_mib}
+        step = state | {"optimizer_temporaries": self.actor.gradients_mib}
         if self.has_fixed_segments:
             step["retained_logits"] = self.logits["logits"]
-        return state | self.logits | self.activations, state | step
+        else:
+            step = _without(step, _FREED_AFTER_BACKWARD)
+        return state | self.logits | self.activations, step
 
     def critic_update(self, critic: ShardedModel) -> tuple[Terms, Terms]:
         state = (
@@ -142,7 +159,8 @@ class _Run:
         )
         tokens = self.batch.critic_tokens
         activations = verl_model.training_activations(critic.shape, self.settings, tokens)
-        return state | activations, state | {"optimizer_temporaries": critic.gradients_mib}
+        step = state if self.has_fixed_segments else _without(state, _FREED_AFTER_BACKWARD)
+        return state | activations, step | {"optimizer_temporaries": critic.gradients_mib}
 
     def weight_sync(self) -> Terms:
         """vLLM's weights are awake, and the actor's are loaded even when they are offloaded."""
@@ -241,21 +259,13 @@ class _Run:
         }
 
 
-_FROM_FIRST_UPDATE = frozenset(
-    {
-        "optimizer_state",
-        "critic_optimizer_state",
-        "retained_logits",
-        "retained_activations",
-        "retained_small_blocks",
-        "retained_weights",
-    }
-)
-
-
 def before_first_update(terms: Terms) -> Terms:
     """A stage as it is in the first step, when no optimizer has run."""
-    return {name: mib for name, mib in terms.items() if name not in _FROM_FIRST_UPDATE}
+    return _without(terms, _FROM_FIRST_UPDATE)
+
+
+def _without(terms: Terms, names: frozenset[str]) -> Terms:
+    return {name: mib for name, mib in terms.items() if name not in names}
 
 
 def _critic(job: Job, hardware: Hardware) -> ShardedModel:

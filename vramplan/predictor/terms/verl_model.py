@@ -141,7 +141,10 @@ def gradients(model: ShardedModel, settings: Settings, gpu_count: int) -> Terms:
     if defers and gpu_count > 1:
         terms["unsharded_gradients"] = model.trained_parameters * BF16 / MIB
     if not model.is_lora:
-        terms["gathered_gradients"] = model.largest_unit_mib * BF16 / model.element_bytes
+        # The head's or one layer's, until it is reduced. The embedding's comes after the peak.
+        shape = model.shape
+        largest = max(shape.vocab_size * shape.hidden_size, shape.largest_layer_parameters)
+        terms["gathered_gradients"] = largest * BF16 / MIB
     return terms
 
 

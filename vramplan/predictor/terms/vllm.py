@@ -28,6 +28,7 @@ _LORA_SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # Tied models whose vLLM class never builds an output head. The others build one and drop it.
 _SHARES_ITS_HEAD = frozenset({"qwen2", "qwen3", "gemma", "gemma2", "olmo2"})
 _CONTEXT_WITHOUT_LIMIT_TOKENS = 2048
+_INPUT_BUFFERS_MIB = 30
 _SERVING_ERROR_MIB = 300
 
 
@@ -82,7 +83,7 @@ class Engine:
             f"{format_mib(self.request_mib)} of KV cache, and the budget of "
             f"{format_mib(self.budget_mib)} leaves {format_mib(max(0, self.kv_cache_mib))}. "
             "Raise vllm_gpu_memory_utilization or rollout_tp_size, or lower max_model_len.",
-            error_mib=30 + 0.05 * (self.activations_mib + self.buffers_mib + self.graphs_mib),
+            error_mib=30 + 0.025 * (self.activations_mib + self.buffers_mib + self.graphs_mib),
         )
         return (free_memory, one_request) if self.checks_free_memory else (one_request,)
 
@@ -204,12 +205,15 @@ def _profile_mib(job: Job, element_bytes: int, version: tuple[int, int]) -> floa
     settings, shape = job.settings, job.shape
     tokens = settings.max_num_batched_tokens
     layer_mib = layer_pass_mib(shape, tokens, settings.rollout_tp_size, element_bytes)
-    # Before 0.17, top-k and top-p sorted every row, with int64 indices.
-    logit_bytes = element_bytes + (12 if version >= (0, 17) else 36)
+    # Until 0.17, top-k and top-p sorted every row, with int64 indices. No log is older than 0.11,
+    # but verl's recipes for 0.8 ran in budgets that could not have held that sort.
+    logit_bytes = element_bytes + (36 if (0, 9) <= version < (0, 17) else 12)
     logits = min(settings.max_num_seqs, tokens) * shape.vocab_size * logit_bytes
     hidden_states = 2 * tokens * shape.hidden_size * element_bytes
     expert_workspace = 2 * tokens * shape.experts_per_token * shape.hidden_size * element_bytes
-    return max(layer_mib, (logits + hidden_states) / MIB) + expert_workspace / MIB + 30
+    return (
+        max(layer_mib, (logits + hidden_states) / MIB) + expert_workspace / MIB + _INPUT_BUFFERS_MIB
+    )
 
 
 def _buffers_mib(tensor_parallel: int, version: tuple[int, int]) -> float:
@@ -223,7 +227,8 @@ def _graphs_mib(job: Job, lora_rank: int) -> float:
     """Captured for 1, 2, 4, every 8 tokens to 256 and every 16 to 512; with LoRA, twice."""
     largest = min(2 * job.settings.max_num_seqs, 512)
     sizes = 3 + min(largest, 256) // 8 + max(0, largest - 256) // 16
-    return sizes * (9 + 0.3 * job.shape.layers) * (2 if lora_rank else 1)
+    each_mib = 9 + 0.3 * job.shape.layers
+    return sizes * each_mib * (2 if lora_rank else 1)
 
 
 def _request_mib(job: Job, tokens: int, element_bytes: int, version: tuple[int, int]) -> float:
