@@ -178,7 +178,10 @@ def _measured_peak_bytes(job: Job, hardware: Hardware) -> int:
     ]
     parser = trl.TrlParser((getattr(trl, f"{name}Config"), trl.ModelConfig))
     config, model = parser.parse_args_and_config(arguments)
-    config.model_init_kwargs = {"dtype": model.dtype}
+    config.model_init_kwargs = {
+        "dtype": model.dtype,
+        "attn_implementation": model.attn_implementation,
+    }
     extras = {}
     if job.kind == "grpo":
         config.generation_kwargs = {"min_new_tokens": COMPLETION_TOKENS}

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 import vramplan
 from vramplan import Hardware, Job
+from vramplan.core.dialects.trl import COMMANDS
 from vramplan.core.errors import InputError
 from vramplan.core.trainer_batch import pin_batch
 from vramplan.devices import local_hardware
 from vramplan.frameworks import trl
-from vramplan.frameworks.trl_fields import COMMANDS, fields_by_kind
+from vramplan.frameworks.trl_fields import fields_by_kind
 
 QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 A100S = Hardware("A100-80GB", 4)
@@ -157,6 +158,11 @@ def test_zero_and_qlora_flags_parse():
     zero = json.loads(flags.deepspeed)["zero_optimization"]
     assert (zero["stage"], zero["offload_optimizer"]) == (3, {"device": "cpu"})
     assert (flags.load_in_4bit, flags.lora_r, flags.lora_task_type) == (True, 8, "SEQ_CLS")
+
+
+def test_adapters_on_experts_get_no_dropout():
+    job = Job("sft", "Qwen/Qwen3-30B-A3B", lora_rank=8, lora_target_modules="all-linear")
+    assert parsed("sft", trl.overrides(job, A100S)).lora_dropout == 0
 
 
 def test_a_colocated_engine_gets_a_length_and_keeps_its_generation_batch():

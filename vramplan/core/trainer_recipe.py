@@ -5,6 +5,7 @@ from vramplan.core.job import Job
 from vramplan.core.trainer_batch import batch_problems
 
 _PEFT_RANK = 16
+_REACH_EXPERTS = {"all-linear", "gate_proj", "up_proj", "down_proj"}
 _HOPPER_PADDING_TOKENS = 128
 """TRL pads to multiples of this on the GPUs where SDPA runs on cuDNN."""
 
@@ -14,6 +15,13 @@ def lora_rank(job: Job) -> int:
     if settings.use_peft is None:
         return settings.lora_rank
     return (settings.lora_rank or _PEFT_RANK) if settings.use_peft else 0
+
+
+def adapts_experts(job: Job) -> bool:
+    """Whether PEFT puts adapters on a mixture's experts, which are not linear modules."""
+    targets = job.settings.lora_target_modules or ["all-linear"]
+    is_asked = lora_rank(job) > 0 and not _REACH_EXPERTS.isdisjoint(targets)
+    return job.framework == "trl" and is_asked and job.shape.experts > 0
 
 
 def quantization(job: Job) -> str:
@@ -117,6 +125,10 @@ def _trl_rules(job: Job, hardware: Hardware) -> list[tuple[object, str]]:
         (
             stored != "none" and not lora_rank(job),
             "Quantised weights cannot be trained. Add an adapter (lora_rank) or load them plain.",
+        ),
+        (
+            adapts_experts(job) and job.given.get("lora_dropout"),
+            "PEFT's adapters on experts take no dropout. Set lora_dropout=0.",
         ),
         (settings.load_in_4bit and settings.load_in_8bit, "Load in 4 bits or in 8, not both."),
         (

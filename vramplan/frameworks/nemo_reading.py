@@ -52,13 +52,9 @@ _IGNORED = {
 
 
 def read(
-    path: Path | None,
-    env: Mapping[str, str],
-    overrides: Mapping[str, Any] | None = None,
-    kind: str | None = None,
+    path: Path | None, env: Mapping[str, str], overrides: Mapping[str, Any], kind: str | None
 ) -> Reading:
-    """`overrides` are the dotted keys of a launch script, which win."""
-    config = NemoConfig(path, env, overrides or {})
+    config = NemoConfig(path, env, overrides)
     try:
         return _Reader(config, kind or _kind(config, path)).reading()
     except UnresolvedError as error:

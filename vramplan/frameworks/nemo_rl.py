@@ -1,6 +1,7 @@
 """NeMo RL (v0.7.0): a job as overrides of its example configs. NeMo RL itself was never run."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,9 @@ from vramplan.core import dialects, trainer_batch
 from vramplan.core import trainer_recipe as recipe
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
+from vramplan.frameworks.base import Reading
 from vramplan.frameworks.hydra import override
 from vramplan.frameworks.launch_text import shell_text
-from vramplan.frameworks.nemo_reading import read
-
-__all__ = [
-    "TRIAL_STEPS",
-    "config",
-    "launch_text",
-    "overrides",
-    "read",
-    "trial_doubt",
-    "trial_overrides",
-]
 
 TRIAL_STEPS = 2
 
@@ -42,6 +33,18 @@ _TRACKERS = ("wandb", "tensorboard", "mlflow", "swanlab")
 _LOG_FOLDER = "nemo-logs"
 _STEP_LINE = re.compile(r"=+ Step (\d{1,9})/(\d{1,9}) =")
 _LONGEST_LINE = 65536
+
+
+def read(
+    path: Path | None,
+    env: Mapping[str, str],
+    overrides: Mapping[str, Any] | None = None,
+    kind: str | None = None,
+) -> Reading:
+    """`overrides` are what a launch script passes after the YAML, and win over it."""
+    from vramplan.frameworks import nemo_reading  # `suggest` has no need of it
+
+    return nemo_reading.read(path, env, overrides or {}, kind)
 
 
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:

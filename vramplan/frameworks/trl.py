@@ -1,21 +1,20 @@
 """TRL 1.20: a job as its flat YAML or as flags of `trl dpo`, `reward`, `sft` and `grpo`."""
 
 import json
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
-
 from vramplan.core import dialects, trainer_batch
 from vramplan.core import trainer_recipe as recipe
+from vramplan.core.dialects.trl import COMMANDS
 from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
+from vramplan.frameworks.base import Reading
 from vramplan.frameworks.launch_text import shell_text
-from vramplan.frameworks.trl_fields import COMMANDS
-from vramplan.frameworks.trl_reading import read
 from vramplan.frameworks.trl_trial import TRIAL_STEPS, trial_config, trial_doubt
 
 __all__ = [
@@ -50,6 +49,18 @@ _WHERE_GIVEN = (
 )
 _PEFT_ADAPTS_Q_AND_V = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2"}
 _USUAL_KL_WEIGHT = 0.001
+
+
+def read(
+    path: Path | None,
+    env: Mapping[str, str],
+    overrides: Mapping[str, Any] | None = None,
+    kind: str | None = None,
+) -> Reading:
+    """`overrides` are what a launch script passes after the YAML, and win over it."""
+    from vramplan.frameworks import trl_reading  # `suggest` has no need of it
+
+    return trl_reading.read(path, overrides or {}, kind)
 
 
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:
@@ -88,10 +99,10 @@ def trial_overrides(job: Job, hardware: Hardware, scratch: Path) -> list[str]:
 
 def launch_text(job: Job, hardware: Hardware) -> str:
     launcher = [] if hardware.is_cpu else ["--nproc_per_node", str(hardware.gpus_per_node)]
-    comment = ""
+    comment = f"# {job.kind}.yaml is your own: dataset_name, output_dir, learning_rate...\n"
     if hardware.nodes > 1:
         launcher += ["--nnodes", str(hardware.nodes)]
-        comment = "# On each node; add torchrun's --node_rank and --master_addr.\n"
+        comment += "# On each node; add torchrun's --node_rank and --master_addr.\n"
     head = ["trl", COMMANDS[job.kind], "--config", f"{job.kind}.yaml", *launcher]
     return comment + shell_text(head, overrides(job, hardware))
 
@@ -99,7 +110,7 @@ def launch_text(job: Job, hardware: Hardware) -> str:
 @cache
 def _checkpointing_key() -> str:
     """transformers 5.23 renamed it, and where a config has both names, the new one wins."""
-    is_older = Version(version("transformers")) < Version("5.23")
+    is_older = tuple(map(int, version("transformers").split(".")[:2])) < (5, 23)
     return "gradient_checkpointing" if is_older else "activation_checkpointing"
 
 
@@ -110,8 +121,8 @@ def _adapter(job: Job) -> dict[str, Any]:
     written: dict[str, Any] = {"use_peft": True, "lora_r": rank}
     if "lora_target_modules" in job.given or job.shape.model_type not in _PEFT_ADAPTS_Q_AND_V:
         written["lora_target_modules"] = list(settings.lora_target_modules or ["all-linear"])
-    if "lora_dropout" in job.given:
-        written["lora_dropout"] = settings.lora_dropout
+    if "lora_dropout" in job.given or recipe.adapts_experts(job):
+        written["lora_dropout"] = job.given.get("lora_dropout", 0.0)
     if job.kind == "rm":
         # The default, CAUSAL_LM, would leave the new score head frozen.
         written["lora_task_type"] = "SEQ_CLS"

@@ -9,13 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from vramplan.core.dialects.trl import COMMANDS
 from vramplan.core.errors import CannotJudgeError, InputError, did_you_mean
 from vramplan.core.files import read_text
 from vramplan.core.paths import DATA_DIR
 from vramplan.core.settings import declare
 from vramplan.core.settings.trainer import ATTENTION_KERNELS, OPTIMIZERS
-
-COMMANDS = {"dpo": "dpo", "rm": "reward", "sft": "sft", "grpo": "grpo"}
 
 _T = TypeVar("_T")
 _MOST_UNKNOWN_KEYS_NAMED = 10

@@ -60,14 +60,8 @@ _DEFAULTS = {
 _UNCAPPED = {"max_length": "max_length", "max_completion_length": "max_response_length"}
 
 
-def read(
-    path: Path | None,
-    env: Mapping[str, str],
-    overrides: Mapping[str, Any] | None = None,
-    kind: str | None = None,
-) -> Reading:
-    """`overrides` are flags of a launch script, which win. TRL expands no variables."""
-    fields = Fields({**_load(path), **(overrides or {})}, path.parent if path else Path())
+def read(path: Path | None, overrides: Mapping[str, Any], kind: str | None) -> Reading:
+    fields = Fields({**_load(path), **overrides}, path.parent if path else Path())
     notes = []
     if kind is None and (kind := _kind(fields, path)) is None:
         kind = "dpo"
@@ -168,8 +162,7 @@ def _model_settings(fields: Fields) -> dict[str, Any]:
     if not fields.flag("use_peft"):
         return settings
     settings["lora_rank"] = fields.get("lora_r", 16)
-    if fields.get("lora_dropout") is not None:
-        settings["lora_dropout"] = fields.get("lora_dropout")
+    settings["lora_dropout"] = fields.get("lora_dropout", 0.05)
     if targets := fields.words("lora_target_modules"):
         settings["lora_target_modules"] = ["all-linear"] if fields.targets_by_pattern else targets
     return settings

@@ -2,6 +2,8 @@
 
 from vramplan.core.settings import Value
 
+COMMANDS = {"dpo": "dpo", "rm": "reward", "sft": "sft", "grpo": "grpo"}
+
 _KEYS = {
     "actor_micro_batch": ("per_device_train_batch_size",),
     "gradient_checkpointing": ("activation_checkpointing", "gradient_checkpointing"),

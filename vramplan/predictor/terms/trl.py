@@ -6,6 +6,7 @@ from vramplan.core import trainer_recipe as recipe
 from vramplan.core.footprint import Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
+from vramplan.core.settings import DTYPE_BYTES
 from vramplan.core.trainer_batch import generated_completions
 from vramplan.core.units import MIB
 from vramplan.predictor.terms import trl_process, trl_rollout, vllm
@@ -23,10 +24,10 @@ _ERROR_UNCOMPARED = 0.1
 def footprint(job: Job, hardware: Hardware) -> Footprint:
     trl_process.refuse_unmodelled(job)
     trainer = build_trainer(job, hardware)
-    stages = {
-        name: trl_process.device_mib(hardware, tensors)
-        for name, tensors in _tensor_stages(job, hardware, trainer, hardware.is_cpu).items()
-    }
+    tensors = _tensor_stages(job, hardware, trainer, written_only=hardware.is_cpu)
+    if hardware.is_cpu:
+        tensors = {"loading": _loading(job, trainer)} | tensors
+    stages = {name: trl_process.device_mib(hardware, terms) for name, terms in tensors.items()}
     tokens = recipe.pass_tokens(job, job.settings.actor_micro_batch)
     host_bytes = trainer.state.host + trainer.offloaded_activation_bytes(tokens)
     if _has_reference_model(job, trainer):
@@ -108,6 +109,17 @@ def _notes(job: Job) -> list[str]:
 def _has_reference_model(job: Job, trainer: Trainer) -> bool:
     """With an adapter, the reference is the same model with the adapter off."""
     return recipe.needs_reference(job) and trainer.layer.adapter is None
+
+
+def _loading(job: Job, trainer: Trainer) -> Terms:
+    """A checkpoint in another type stays mapped, and so resident, until all of it is converted."""
+    converts = job.settings.dtype not in ("auto", job.shape.dtype)
+    reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
+    return {
+        "weights": trainer.weights.total_bytes,
+        **reference,
+        "checkpoint": converts * job.shape.parameters * DTYPE_BYTES[job.shape.dtype],
+    }
 
 
 def _reference_pass(job: Job, trainer: Trainer, tokens: int, head: Head) -> Terms:

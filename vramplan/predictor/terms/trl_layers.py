@@ -26,12 +26,13 @@ class Adapter:
     targets: tuple[Linear, ...]
     element_bytes: int
     dropout: bool
+    expert_widths: int
+    """Inputs plus outputs of every adapted expert's projections."""
 
     @property
     def parameters(self) -> int:
-        return self.rank * sum(
-            each.count * (each.in_features + each.out_features) for each in self.targets
-        )
+        widths = sum(each.count * (each.in_features + each.out_features) for each in self.targets)
+        return self.rank * (widths + self.expert_widths)
 
 
 def _role(linear: Linear, shape: ModelShape) -> str:
@@ -93,6 +94,11 @@ class Layer:
     def norm_saved(self) -> int:
         return self._norm_saved(self.shape.hidden_size, self.stream_bytes)
 
+    @property
+    def shared_mask(self) -> int:
+        """The model's own attention mask, which all layers read: boolean, or additive if eager."""
+        return self.length * (self.stream_bytes if self.eager else self.attention == "sdpa")
+
     @cached_property
     def backward_peak(self) -> int:
         """What is saved, plus the gradients in flight at the MLP or at the attention scores."""
@@ -101,7 +107,7 @@ class Layer:
         # The product's backward makes two gradients from one, once down_proj's input is freed.
         mlp = self.saved + max(3 * inner - self._product_saved, self._down_adapter_scratch)
         scores = self._attention_saved + 2 * self._scores * FP32 - self._cast_scores
-        return stream + max(mlp, scores)
+        return stream + self.shared_mask + max(mlp, scores)
 
     @cached_property
     def inference_peak(self) -> int:
@@ -112,7 +118,7 @@ class Layer:
         scores = self._scores * (
             2 * FP32 + (self.compute_bytes if self.compute_bytes < FP32 else 0)
         )
-        return stream + max(mlp, heads + scores + self._mask)
+        return stream + self.shared_mask + max(mlp, heads + scores + self._mask)
 
     @cached_property
     def _attention_saved(self) -> int:
@@ -142,7 +148,7 @@ class Layer:
     @property
     def _product_saved(self) -> int:
         if self.shape.experts:
-            return 0 if self.adapter else self.shape.intermediate_size * self._mlp_bytes
+            return self._trains_experts * self.shape.intermediate_size * self._mlp_bytes
         return self._inputs_saved("down", self.shape.intermediate_size, self.compute_bytes)
 
     @property
@@ -175,12 +181,13 @@ class Layer:
 
     @property
     def _down_adapter_scratch(self) -> int:
-        """The product, and the copies of it that an adapter on down_proj makes and drops."""
+        """While down_proj is recomputed: the product, and the copies that its adapter drops."""
         if self.adapter is None or not self._trained["down"]:
             return 0
         cast = self.adapter.element_bytes != self.compute_bytes
         copies = cast * (1 + self.adapter.dropout) * self.adapter.element_bytes
-        return self.shape.intermediate_size * (self.compute_bytes + copies)
+        residual_normed_output = 3 * self.shape.hidden_size * self.stream_bytes
+        return self.shape.intermediate_size * (self.compute_bytes + copies) + residual_normed_output
 
     @property
     def _mlp_bytes(self) -> int:
@@ -192,10 +199,12 @@ class Layer:
         """A token's copy for each of its experts (if they are trained), and their outputs."""
         if not self.shape.experts:
             return 0
-        copies = (
-            self.shape.experts_per_token if self.adapter else 2 * self.shape.experts_per_token + 1
-        )
+        copies = (1 + self._trains_experts) * self.shape.experts_per_token + self._trains_experts
         return copies * self.shape.hidden_size * self.stream_bytes
+
+    @property
+    def _trains_experts(self) -> bool:
+        return self.adapter is None or self.adapter.expert_widths > 0
 
     @property
     def _scores(self) -> int:

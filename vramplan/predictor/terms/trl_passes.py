@@ -125,7 +125,7 @@ class Trainer:
             "gradients": max(held["gradients"], made_share * self.state.gradients) + waiting,
             "activations": self._activations(tokens, below),
             "cast_weights": casts,
-            "layer_in_use": tokens * self.layer.backward_peak,
+            "layer_in_use": tokens * self.layer.backward_peak + self._merged_experts,
         }
 
     def _in_embedding(self, held: Terms, tokens: int) -> Terms:
@@ -156,10 +156,19 @@ class Trainer:
 
     @property
     def _layer_casts(self) -> float:
-        """Autocast's copies of one layer's projections."""
-        if not self.layer.autocast or self.dequantised_bytes:
+        """Copies of one layer's weights that its backward pass needs."""
+        casts = self.layer.autocast and not self.dequantised_bytes
+        projections = _linear_parameters(self.shape) / self.shape.layers
+        return casts * projections * self.layer.compute_bytes + self._merged_experts
+
+    @property
+    def _merged_experts(self) -> float:
+        """PEFT adds its adapters into a copy of all of a layer's experts, in every pass."""
+        adapter, shape = self.layer.adapter, self.shape
+        if adapter is None or not adapter.expert_widths:
             return 0
-        return _linear_parameters(self.shape) / self.shape.layers * self.layer.compute_bytes
+        experts = shape.parameters - shape.embedding_parameters - _linear_parameters(shape)
+        return experts / shape.layers * self.layer.stream_bytes
 
 
 def build_trainer(job: Job, hardware: Hardware) -> Trainer:
@@ -201,11 +210,17 @@ def _adapter(job: Job, element_bytes: int) -> Adapter | None:
     rank = recipe.lora_rank(job)
     if not rank:
         return None
+    shape, on_experts = job.shape, recipe.adapts_experts(job)
     # TRL's DPO and reward trainers switch every dropout off.
-    dropout = job.settings.lora_dropout > 0 and job.kind in ("sft", "grpo")
-    return Adapter(
-        rank, job.shape.lora_targets(job.settings.lora_target_modules), element_bytes, dropout
-    )
+    dropout = job.settings.lora_dropout > 0 and job.kind in ("sft", "grpo") and not on_experts
+    expert_widths = 0
+    if on_experts:
+        inner = shape.intermediate_size // shape.experts_per_token
+        # Gate and up are one tensor, whose adapter has twice the rank.
+        each = 2 * (shape.hidden_size + 2 * inner) + inner + shape.hidden_size
+        expert_widths = shape.layers * shape.experts * each
+    targets = shape.lora_targets(job.settings.lora_target_modules)
+    return Adapter(rank, targets, element_bytes, dropout, expert_widths)
 
 
 def _weights(job: Job, adapter: Adapter | None, stored_bytes: int, compute_bytes: int) -> Weights:
