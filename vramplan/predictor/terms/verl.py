@@ -242,13 +242,13 @@ class _Run:
     def _retained_terms(self) -> Terms:
         """With fixed segments, the first Adam moments land in the passes' cache and pin it.
 
-        They do not where the build left holes that fit them better.
+        They do not where the build left holes for them, with room to spare.
         """
         if not self.has_fixed_segments:
             return {}
         actor, shape = self.actor, self.shape
-        layer_mib = shape.largest_layer_parameters * actor.element_bytes / MIB
-        if self.idle.get("stranded_cache", 0) > actor.moments_mib + layer_mib:
+        two_layers_mib = 2 * shape.largest_layer_parameters * actor.element_bytes / MIB
+        if self.idle.get("stranded_cache", 0) > actor.moments_mib + two_layers_mib:
             return {}
         scoring = verl_model.training_logits(shape, self.settings, self.batch.log_prob_tokens)
         return {

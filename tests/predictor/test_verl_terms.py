@@ -1,0 +1,182 @@
+import pytest
+
+from vramplan import Hardware, Job
+from vramplan.predictor.priors import PRIORS
+from vramplan.predictor.terms import verl, verl_tokens
+
+QWEN_3B, QWEN_7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
+A100, H100 = Hardware("A100-40GB", 4), Hardware("H100-80GB", 8)
+
+
+def terms(job, hardware=A100):
+    return verl.footprint(job, hardware).terms
+
+
+def total(job, stage, hardware=A100):
+    return sum(terms(job, hardware)[stage].values())
+
+
+def test_the_frozen_base_is_stored_in_fp32_and_sharded(grpo):
+    parameters, adapter = 3_085_938_688, 119_734_272
+    update = terms(grpo())["update"]
+    assert update["weights"] == pytest.approx((parameters + adapter) * 4 / 4 / 2**20)
+    assert update["optimizer_state"] == pytest.approx(adapter * 8 / 4 / 2**20)
+    assert terms(grpo(dtype="bf16"))["update"]["weights"] == pytest.approx(update["weights"] / 2)
+
+
+def test_the_replayed_build_strands_what_the_7b_runs_show(grpo):
+    """Measured beside the offloaded runs: 4.3-4.8 GiB on four GPUs, next to none on two."""
+    on_four = terms(grpo(QWEN_7B))["wake_up"]["stranded_cache"]
+    on_two = terms(grpo(QWEN_7B), Hardware("MI250X", 2))["wake_up"]["stranded_cache"]
+    assert 3900 < on_four < 5000
+    assert on_two < 300
+    assert terms(grpo(QWEN_3B))["wake_up"].get("stranded_cache", 0) < 300
+
+
+def test_a_resident_7b_trainer_makes_vllm_refuse(predictor, grpo):
+    job = grpo(QWEN_7B, vllm_gpu_memory_utilization=0.7)
+    refused = predictor.predict(job, A100)
+    assert (refused.label, refused.limiting_stage) == ("memory_failure", "startup")
+    assert "Lower vllm_gpu_memory_utilization" in refused.refusal
+    assert predictor.predict(job.replace(parameter_offload=True), A100).approved
+
+
+def test_offload_does_not_save_a_7b_sync_on_two_gpus(predictor, grpo):
+    job = grpo(QWEN_7B, vllm_gpu_memory_utilization=0.45, parameter_offload=True)
+    prediction = predictor.predict(job, Hardware("A100-40GB", 2))
+    assert (prediction.label, prediction.limiting_stage) == ("memory_failure", "weight_sync")
+
+
+def test_a_budget_below_the_weights_leaves_no_kv_pool(predictor, grpo):
+    prediction = predictor.predict(grpo(QWEN_7B, vllm_gpu_memory_utilization=0.3), A100)
+    assert prediction.label == "memory_failure"
+    assert prediction.kv_cache_mib == 0
+    assert "Raise vllm_gpu_memory_utilization" in prediction.refusal
+
+
+@pytest.mark.parametrize(
+    ("change", "stage"),
+    [
+        ({"optimizer_offload": True}, "wake_up"),
+        ({"parameter_offload": True}, "wake_up"),
+        ({"use_kl_reference": False}, "wake_up"),
+        ({"sequence_parallel_size": 2}, "update"),
+        ({"activation_offload": True}, "update"),
+        ({"use_fused_kernels": True}, "update"),
+        ({"use_dynamic_bsz": True, "ppo_max_token_len_per_gpu": 3072}, "update"),
+        ({"entropy_chunking": True}, "log_prob"),
+        ({"rollout_tp_size": 4}, "weight_sync"),
+        ({"strategy": "fsdp2"}, "weight_sync"),
+        ({"quantization": "fp8"}, "weight_sync"),
+        ({"vllm_version": "0.24.0"}, "rollout"),
+    ],
+)
+def test_a_saving_lowers_its_stage(grpo, change, stage):
+    job = grpo(QWEN_7B, lora_rank=0, train_batch_size=256, rollout_logprob_micro_batch=16)
+    assert total(job.replace(**change), stage, H100) < total(job, stage, H100) - 200
+
+
+@pytest.mark.parametrize(
+    ("change", "stage"),
+    [
+        ({"gradient_checkpointing": False}, "update"),
+        ({"entropy_coeff": 0.001}, "update"),
+        ({"use_remove_padding": False}, "update"),
+        ({"free_cache_engine": False}, "update"),
+        ({"layered_summon": False}, "weight_sync"),
+        ({"total_training_steps": 500}, "rollout"),
+    ],
+)
+def test_a_cost_raises_its_stage(grpo, change, stage):
+    assert total(grpo(**change), stage) > total(grpo(), stage) + 200
+
+
+def test_unsharded_gradients_belong_to_the_measured_stacks(grpo):
+    def holds_them(**settings):
+        return "unsharded_gradients" in terms(grpo(lora_rank=0, **settings))["update"]
+
+    assert holds_them(vllm_version="0.18.0")
+    assert holds_them(use_no_sync_for_gradient_accumulation=True)
+    assert not holds_them()
+    assert not holds_them(vllm_version="0.18.0", use_no_sync_for_gradient_accumulation=False)
+
+
+def test_ppo_trains_a_whole_critic_of_its_own_size(grpo):
+    same = terms(grpo(kind="ppo"))["critic"]
+    small = terms(grpo(kind="ppo", critic_model="Qwen/Qwen2.5-0.5B-Instruct"))["critic"]
+    assert same["critic_optimizer_state"] == pytest.approx(3_085_938_688 * 8 / 4 / 2**20)
+    assert small["critic_optimizer_state"] == pytest.approx(494_032_768 * 8 / 4 / 2**20)
+
+
+def test_only_rocm_keeps_the_cache_through_a_wake_up(grpo):
+    assert "retained_logits" in terms(grpo(), Hardware("MI250X", 4))["wake_up"]
+    assert "retained_logits" not in terms(grpo())["wake_up"]
+
+
+def test_offload_costs_host_memory(grpo):
+    job = grpo(QWEN_7B, lora_rank=0)
+    resident = verl.footprint(job, A100).host_mib
+    offloaded = verl.footprint(job.replace(parameter_offload=1, optimizer_offload=1), A100).host_mib
+    assert offloaded - resident == pytest.approx(7_615_616_512 * 12 / 2**20, rel=0.01)
+
+
+def test_every_prior_belongs_to_a_term(grpo):
+    changes = [{}, {"lora_rank": 0, "vllm_version": "0.18.0"}, {"layered_summon": False}]
+    changes += [{"gradient_checkpointing": False, "entropy_coeff": 0.1, "parameter_offload": True}]
+    names = {
+        name
+        for change in changes
+        for model in (QWEN_7B, "microsoft/Phi-4-mini-instruct")
+        for hardware in (A100, Hardware("MI250X", 2))
+        for stage in terms(grpo(model, "ppo", total_training_steps=9, **change), hardware).values()
+        for name in stage
+    }
+    assert names == PRIORS.keys() - {"other_processes"}
+
+
+def test_lengths_that_are_not_given_are_assumed_aloud():
+    job = Job("grpo", QWEN_3B, max_response_length=4096, mean_prompt_length=100)
+    typical = verl_tokens.batch(job.settings, 4)
+    at_cap = verl_tokens.batch(job.replace(assume_lengths="cap").settings, 4)
+    assert (typical.response_tokens, at_cap.response_tokens) == (325, 4096)
+    assert "responses of 325 tokens: typical" in verl_tokens.assumptions(typical)[0]
+    assert "responses of 4,096 tokens: the cap" in verl_tokens.assumptions(at_cap)[0]
+    known = job.replace(mean_response_length=200)
+    assert verl_tokens.assumptions(verl_tokens.batch(known.settings, 4)) == []
+
+
+def test_real_tokens_count_and_caps_do_not(grpo):
+    assert terms(grpo(max_response_length=8192))["update"] == terms(grpo())["update"]
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu_count", "changes"),
+    [
+        (QWEN_7B, 2, {"rollout_tp_size": 2, "vllm_gpu_memory_utilization": 0.6}),
+        ("Qwen/Qwen2.5-14B-Instruct", 4, {"rollout_tp_size": 4}),
+        (
+            "Qwen/Qwen2.5-72B-Instruct",
+            32,
+            {"rollout_tp_size": 16, "use_dynamic_bsz": True, "ppo_max_token_len_per_gpu": 24000},
+        ),
+    ],
+)
+def test_verls_minimum_hardware_recipes_are_borderline(predictor, model, gpu_count, changes):
+    """From verl's device tuning page: they ran on 80 GB cards, on GSM8K, with little to spare."""
+    job = Job(
+        "grpo",
+        model,
+        ppo_mini_batch_size=256,
+        actor_micro_batch=16,
+        parameter_offload=True,
+        optimizer_offload=True,
+        mean_prompt_length=100,
+        mean_response_length=180,
+        vllm_version="0.8.2",
+        **changes,
+    )
+    hardware = Hardware("H100-80GB", gpu_count)
+    prediction = predictor.predict(job, hardware)
+    assert prediction.refusal is None
+    assert prediction.peak_low_mib < hardware.capacity_mib < prediction.peak_high_mib
+    assert prediction.basis == "extrapolated"
