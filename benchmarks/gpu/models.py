@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.gpu.scale import Bench
 from benchmarks.harness import Result
@@ -14,12 +14,16 @@ from vramplan.core.paths import DATA_DIR
 
 # At transformers' usual 0.02, attention is nearly uniform and a wrong mask would go unnoticed.
 PROJECTION_GAIN = 1.5
+SPECIAL_TOKENS = ("<pad>", "<s>", "</s>")
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
 
 
 def measure(bench: Bench) -> Iterator[Result]:
     """Makes what the other steps load; it has no result of its own."""
     _save(bench.scale.model, bench.scale.layers, bench.model, bench.device)
+    # For some architectures (Qwen2) transformers puts a tokenizer of its own in place of ours.
+    if AutoTokenizer.from_pretrained(bench.model).encode("t5 t2900") != [5, 2900]:
+        raise RuntimeError("the tokenizer was replaced, so rows would not have their lengths")
     for name, folder in bench.parity_models.items():
         _save(name, bench.scale.parity_layers, folder, bench.device)
     yield from ()
@@ -46,8 +50,9 @@ def _save(name: str, layers: int | None, folder: Path, device: str) -> None:
 
 def _tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
     """Token N is the word `tN`, so text and ids convert without loss."""
-    backend = Tokenizer(models.WordLevel({f"t{n}": n for n in range(vocab_size)}, unk_token="t0"))
+    words = [*SPECIAL_TOKENS, *(f"t{n}" for n in range(len(SPECIAL_TOKENS), vocab_size))]
+    backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="t0", eos_token="t2", chat_template=CHAT_TEMPLATE
+        tokenizer_object=backend, pad_token="<pad>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )

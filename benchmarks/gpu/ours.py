@@ -1,9 +1,12 @@
 """Driving our engines in this process."""
 
+import gc
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from benchmarks.gpu.scale import Bench
 from vramplan.core.job import Job
@@ -24,6 +27,11 @@ def generation_job(bench: Bench, model: Path, **settings: Any) -> Job:
         longest_prompt_length=max(lengths),
         **settings,
     )
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def finish(engine: Engine, requests: Sequence[Request]) -> list[Any]:

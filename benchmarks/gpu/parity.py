@@ -11,7 +11,7 @@ from benchmarks.gpu.scale import Bench
 from benchmarks.harness import Result
 from vramplan.core.job import Job
 from vramplan.engine import load_engine
-from vramplan.engine.backend import default_dtype, release_memory
+from vramplan.engine.backend import default_dtype
 
 ROWS = 8
 NEW_TOKENS = 32
@@ -39,7 +39,7 @@ def _share_of_same_text(bench: Bench, folder: Path) -> float:
     job = ours.generation_job(bench, folder, dtype="float32", temperature=0, rollout_n=1)
     job = job.replace(max_num_seqs=ROWS - 3, max_response_length=new_tokens)
     texts = [row.texts[0] for row in ours.finish(load_engine(job, [bench.device]), prompts)]
-    release_memory()
+    ours.release_memory()
     model = plain.load(folder, bench.device, torch.float32)
     expected = AutoTokenizer.from_pretrained(folder).batch_decode(
         [plain.generate(model, [each], max_new_tokens=new_tokens)[0] for each in prompts],
@@ -50,9 +50,9 @@ def _share_of_same_text(bench: Bench, folder: Path) -> float:
 
 def _largest_logp_gap(bench: Bench, folder: Path, dtype: str) -> float:
     pairs = bench.pairs(ROWS)
-    release_memory()
+    ours.release_memory()
     scored = ours.finish(load_engine(Job("precompute", folder, dtype=dtype), [bench.device]), pairs)
-    release_memory()
+    ours.release_memory()
     model = plain.load(folder, bench.device, getattr(torch, dtype))
     return max(
         abs(logp - expected)

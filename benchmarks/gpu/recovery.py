@@ -12,7 +12,6 @@ from benchmarks.gpu.scale import Bench
 from benchmarks.harness import Result
 from vramplan.core.units import MIB
 from vramplan.engine import load_engine
-from vramplan.engine.backend import release_memory
 from vramplan.predictor.terms.builtin_layout import cache_layout
 
 ROWS = 8
@@ -30,6 +29,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     token_bytes = job.shape.kv_elements_per_token() * FP32_BYTES
     while cache_layout(job.settings).tokens * token_bytes < pool_bytes:
         job = job.replace(max_num_seqs=round(job.settings.max_num_seqs * 1.1) + 1)
+    ours.release_memory()
     engine = load_engine(job, [bench.device])
     with _only_spare(bench.device, int(SPARE_SHARE_OF_POOL * pool_bytes)):
         recovered = ours.finish(engine, prompts)
@@ -42,7 +42,7 @@ def measure(bench: Bench) -> Iterator[Result]:
 @contextmanager
 def _only_spare(device: str, spare_bytes: int) -> Iterator[None]:
     """Fill the GPU up to that much; on the CPU, have the kernel refuse anything past it."""
-    release_memory()
+    ours.release_memory()
     if device != "cpu":
         free_bytes, _ = torch.cuda.mem_get_info(device)
         _ballast = torch.empty(max(free_bytes - spare_bytes, 0), dtype=torch.uint8, device=device)

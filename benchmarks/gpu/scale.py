@@ -32,7 +32,7 @@ class Scale:
 
 
 GPU = Scale(
-    model="Qwen/Qwen2.5-1.5B-Instruct",
+    model="meta-llama/Llama-3.2-1B-Instruct",
     layers=None,
     parity_models=("Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-0.6B", "google/gemma-2-9b-it"),
     parity_layers=2,

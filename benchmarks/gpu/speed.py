@@ -11,7 +11,7 @@ from benchmarks.gpu.scale import Bench
 from benchmarks.harness import Result
 from vramplan.core.job import Job
 from vramplan.engine import load_engine
-from vramplan.engine.backend import default_dtype, release_memory
+from vramplan.engine.backend import default_dtype
 
 TOP_P = 0.95
 
@@ -20,7 +20,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     token_rate, pair_rate = _our_token_rate(bench), _our_pair_rate(bench)
     yield Result("generate, vramplan", (token_rate,), "tokens/s")
     yield Result("precompute, vramplan", (pair_rate,), "pairs/s")
-    release_memory()
+    ours.release_memory()
     model = plain.load(bench.model, bench.device, default_dtype(torch.device(bench.device)))
     ratio = token_rate / _best(_plain_token_rate, bench, model)
     yield Result("generate against transformers", (ratio,), "x tokens/s", target=1)

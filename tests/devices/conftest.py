@@ -55,10 +55,11 @@ def driver(nvml_library, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlLib", library)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr(discovery, "DRIVER_NODES", ())
+    monkeypatch.setattr(discovery, "_last_seen", {})
     for variable in discovery.ORDER_VARIABLES:
         monkeypatch.delenv(variable, raising=False)
-    discovery._cached_torch_gpus.cache_clear()
+    discovery._torch_gpus.cache_clear()
     driver = Driver(library)
     yield driver
-    discovery._cached_torch_gpus.cache_clear()
+    discovery._torch_gpus.cache_clear()
     assert driver.sessions.value == 0, "every nvmlInit needs its nvmlShutdown"

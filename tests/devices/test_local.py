@@ -90,6 +90,13 @@ def test_workers_get_gpus_by_uuid_and_trainers_by_number(monkeypatch):
     assert trainer_env(Hardware("A100-40GB", 1))["CUDA_VISIBLE_DEVICES"] == "2"
 
 
+@pytest.mark.usefixtures("three_gpus")
+def test_a_gpu_workers_allocator_is_set_unless_the_user_chose(monkeypatch):
+    assert "expandable" in worker_env(local_hardware(), [0])["PYTORCH_CUDA_ALLOC_CONF"]
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64")
+    assert "PYTORCH_CUDA_ALLOC_CONF" not in worker_env(local_hardware(), [0])
+
+
 def test_cpu_workers_share_the_cores_and_see_no_gpu(monkeypatch):
     monkeypatch.setattr(host, "compute_threads", lambda: 8)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

@@ -18,20 +18,38 @@ ORDER_VARIABLES = (
 )
 
 
+_last_seen: dict[tuple[str | None, ...], list[Gpu]] = {}
+
+
 def visible_gpus() -> list[Gpu]:
-    """The visible devices; item i is `cuda:i` in a Hardware's `devices`."""
-    cards = nvml.installed_gpus()
-    if not cards:
-        return _torch_gpus() if any(node.exists() for node in DRIVER_NODES) else []
-    if _cuda_may_reorder(cards):
-        by_uuid = {gpu.selector: gpu for card in cards for gpu in card}
-        if ordered := [by_uuid[gpu.selector] for gpu in _torch_gpus() if gpu.selector in by_uuid]:
-            return ordered
-    return select_visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    """The visible devices, read now; item i is `cuda:i` in a Hardware's `devices`."""
+    _last_seen[_variables()] = _discover()
+    return known_gpus()
+
+
+def known_gpus() -> list[Gpu]:
+    """As last read. Enough to name devices, and starting NVML can take seconds on an idle node."""
+    return list(_last_seen[_variables()]) if _variables() in _last_seen else visible_gpus()
 
 
 def has_gpu() -> bool:
-    return bool(visible_gpus())
+    return bool(known_gpus())
+
+
+def _variables() -> tuple[str | None, ...]:
+    return tuple(map(os.environ.get, ORDER_VARIABLES))
+
+
+def _discover() -> list[Gpu]:
+    cards = nvml.installed_gpus()
+    if not cards:
+        return _torch_gpus(_variables()) if any(node.exists() for node in DRIVER_NODES) else []
+    if _cuda_may_reorder(cards):
+        by_uuid = {gpu.selector: gpu for card in cards for gpu in card}
+        in_order = (gpu.selector for gpu in _torch_gpus(_variables()))
+        if ordered := [by_uuid[uuid] for uuid in in_order if uuid in by_uuid]:
+            return ordered
+    return select_visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def _cuda_may_reorder(cards: list[list[Gpu]]) -> bool:
@@ -45,11 +63,7 @@ def _cuda_may_reorder(cards: list[list[Gpu]]) -> bool:
     )
 
 
-def _torch_gpus() -> list[Gpu]:
-    return list(_cached_torch_gpus(tuple(map(os.environ.get, ORDER_VARIABLES))))
-
-
 @functools.cache
-def _cached_torch_gpus(_variables: tuple[str | None, ...]) -> list[Gpu]:
+def _torch_gpus(_under_variables: tuple[str | None, ...]) -> list[Gpu]:
     """Asking takes seconds, and the answer changes only with those variables."""
     return torch_counters.listed_gpus()

@@ -11,7 +11,7 @@ from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.units import MIB, format_mib
 from vramplan.devices import host
-from vramplan.devices.discovery import visible_gpus
+from vramplan.devices.discovery import known_gpus, visible_gpus
 from vramplan.devices.gpu import Gpu
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def gpus_of(hardware: Hardware) -> list[Gpu]:
     if hardware.is_cpu:
         return []
     named = _gpu_indices(",".join(hardware.devices)) if hardware.devices else None
-    return _pick(visible_gpus(), named or range(hardware.gpus_per_node))
+    return _pick(known_gpus(), named or range(hardware.gpus_per_node))
 
 
 def card_of(gpu: Gpu) -> Card:

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from vramplan.core.units import MIB
 from vramplan.devices.gpu import Gpu
@@ -61,7 +62,7 @@ def _with_best_counter(gpu: Gpu) -> Gpu:
 def _describe(ordinal: int) -> Gpu:
     import torch
 
-    card = torch.cuda.get_device_properties(ordinal)
+    card: Any = torch.cuda.get_device_properties(ordinal)  # its stub lacks the PCI fields
     is_rocm = torch.version.hip is not None
     return Gpu(
         name=card.name,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vramplan.core.hardware import Hardware
 from vramplan.devices import host
-from vramplan.devices.discovery import visible_gpus
+from vramplan.devices.discovery import known_gpus
 from vramplan.devices.gpu import Gpu
 from vramplan.devices.local import gpus_of
 
@@ -34,7 +34,7 @@ def trainer_env(hardware: Hardware) -> dict[str, str]:
 
     GPUs go by number where that is certain, since verl and many scripts call int() on them.
     """
-    gpus, visible = gpus_of(hardware), visible_gpus()
+    gpus, visible = gpus_of(hardware), known_gpus()
     if gpus and gpus == visible:
         return {}
     if gpus and all(gpu.ordinal is not None for gpu in gpus):

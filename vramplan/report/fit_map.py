@@ -37,7 +37,7 @@ class FitMap:
 def fit_map(plan: Plan, predictor: Predictor) -> FitMap:
     pick = plan.tuned_job
     across, down = _axes(pick)
-    tried = [plan.job_with(trial.tuned) for trial in plan.trials]
+    tried = [plan.base_job.replace(**trial.tuned) for trial in plan.trials]
     searched = _searched(plan, across, down)
 
     def place(job: Job) -> tuple[Any, Any]:

@@ -46,7 +46,9 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
 
 
 def _confirms_the_pick(plan: Plan) -> bool:
-    return plan.confirmed is not None and plan.job_with(plan.confirmed.tuned) == plan.tuned_job
+    """Not once the user has pinned another value in the file."""
+    pick = plan.tuned_job
+    return plan.confirmed is not None and pick.replace(**plan.confirmed.tuned) == pick
 
 
 def _map_if_possible(plan: Plan) -> FitMap | None:
