@@ -62,6 +62,11 @@ def test_what_a_script_leaves_out_is_verls_default_not_ours(check):
     assert len(found["problems"]) == 4
 
 
+def test_a_setting_is_also_read_from_the_engines_own_key(check):
+    script = with_overrides(f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2")
+    assert check(script, *A100, "--json").json["settings"]["sequence_parallel_size"] == 2
+
+
 def test_a_script_saved_on_windows_reads_the_same(check):
     clean = check(FITTING, *A100, "--json").json
     assert (
@@ -98,7 +103,8 @@ def test_launchers_are_seen_through(check, launcher):
         ("dpo.yaml", DPO, A100),
         (
             "dpo.sh",
-            f"trl dpo --model_name_or_path {QWEN} --use_peft --max_length 4096 --per_device_train_batch_size 64",
+            f"trl dpo --model_name_or_path {QWEN} --dtype bfloat16 --use_peft \\\n"
+            "  --max_length 4096 --per_device_train_batch_size 64",
             A100,
         ),
         ("nemo.yaml", NEMO, ("--gpu", "A100-80GB")),
@@ -126,6 +132,21 @@ def test_the_diff_applies_and_then_the_file_passes(check, name, text, options):
     assert fixed.json["settings"].get("train_batch_size") == failed.json["settings"].get(
         "train_batch_size"
     )
+
+
+def test_where_no_tuning_helps_it_says_what_would(check):
+    found = check(DPO.replace("bfloat16", "float32"), *A100, "--json", name="dpo.yaml").json
+    assert found["fix"] == {}
+    assert any("dtype=bfloat16" in way for way in found["ways_out"])
+
+
+def test_a_failure_that_rests_on_capped_lengths_says_so(check):
+    script = with_overrides("data.max_response_length=8192", f"{ROLLOUT}.max_model_len=8704")
+    failed = check(script, *A100, "--json")
+    assert failed.status == 1
+    assert any("cap of 8192" in note for note in failed.json["notes"])
+    lengths = ("--set", "mean_prompt_length=100", "--set", "mean_response_length=200")
+    assert check(script, *A100, *lengths).status == 0
 
 
 def test_the_fix_is_shown_where_the_file_says_it(check):

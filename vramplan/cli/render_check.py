@@ -13,7 +13,7 @@ _DIFF_STYLES = {"+": "green", "-": "red"}
 
 
 def print_json(check: Check, compared: Sequence[Check], fix: Fix) -> None:
-    fields = _fields(check) | {"fix": fix.changes, "diff": fix.diff}
+    fields = _fields(check) | {"fix": fix.changes, "diff": fix.diff, "ways_out": fix.ways_out}
     if len(compared) > 1:
         fields["cards"] = [_fields(each) for each in compared]
     render.print_json(fields)
@@ -49,7 +49,7 @@ def print_check(check: Check, compared: Sequence[Check], fix: Fix, saved_as: Pat
     _print_list("Not modelled, so the real peak may differ", check.file.reading.unmodelled)
     render.print_notes(check.notes())
     if not check.passes:
-        _print_fix(check, fix)
+        _print_fix(fix)
     if saved_as is not None:
         trainer = shlex.quote(str(check.file.path)) if check.file.launch else "train.sh"
         command = "" if job.framework == "builtin" else f" -- bash {trainer}"
@@ -63,14 +63,11 @@ def _print_list(title: str, items: Sequence[str]) -> None:
         render.console().print("\n".join(f"  - {item}" for item in items))
 
 
-def _print_fix(check: Check, fix: Fix) -> None:
+def _print_fix(fix: Fix) -> None:
     out = render.console()
     if fix.prediction is None:
-        out.print(
-            "\nNo tuning, and no number of these GPUs, makes this job pass: the job itself must "
-            "change. `vramplan suggest` with its settings lists what would fit.",
-            style="bold",
-        )
+        out.print("\nNo tuning, and no number of these GPUs, makes it pass.", style="bold")
+        _print_list("Ways out", fix.ways_out)
     elif fix.changes or fix.diff:
         changes = f": {render.assignments(fix.changes)}" if fix.changes else ""
         out.print(f"\nSmallest fix{changes}", style="bold")

@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import cast
 
 from vramplan.core.errors import InputError
-
 from vramplan.frameworks.base import Framework, Reading
 
 __all__ = ["Framework", "Reading", "get"]
@@ -15,7 +14,5 @@ _MODULES = {"verl": "verl", "trl": "trl", "nemo-rl": "nemo_rl", "vllm": "vllm"}
 def get(name: str) -> Framework:
     """The module of a framework, imported on first use."""
     if name not in _MODULES:
-        raise InputError(
-            f"There are no overrides for {name!r}; use one of {', '.join(_MODULES)}."
-        )
+        raise InputError(f"There are no overrides for {name!r}; use one of {', '.join(_MODULES)}.")
     return cast(Framework, import_module(f"{__name__}.{_MODULES[name]}"))

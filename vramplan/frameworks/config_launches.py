@@ -17,6 +17,7 @@ from vramplan.frameworks.hydra import parse_value, split_override
 from vramplan.frameworks.launches import Flag, Launch, split_flags
 from vramplan.frameworks.shell.unknowns import first_unknown, is_known
 
+_LAUNCHER_FLAGS = ("num_processes", "num_machines", "nproc_per_node", "nnodes", "config_file")
 _MODEL_KEYS = ("model_name_or_path", "policy.model_name")
 _GPU_KEYS = (
     "num_processes",
@@ -60,9 +61,6 @@ def _trl_flags(launch: Launch) -> tuple[dict[str, Any], dict[str, str]]:
     for name in [name for name in values if name.startswith("no_") and values[name] is True]:
         values[name.removeprefix("no_")] = not values.pop(name)
     return values, {flag.name: flag.doubt for flag in flags if flag.doubt}
-
-
-_LAUNCHER_FLAGS = ("num_processes", "num_machines", "nproc_per_node", "nnodes", "config_file")
 
 
 def _typed(flag: Flag) -> Any:

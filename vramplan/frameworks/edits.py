@@ -16,7 +16,7 @@ from vramplan.frameworks.launch_text import flag_arguments
 from vramplan.frameworks.launches import Launch, split_flags, written_words
 from vramplan.frameworks.shell.state import Argument
 from vramplan.frameworks.shell.syntax import Source, Span
-from vramplan.frameworks.vllm.read import SHORT_FLAGS
+from vramplan.frameworks.vllm.flags import SHORT_FLAGS
 
 _PASSES_ON = ('"$@"', "$@", '"${@}"', "${@}", "$*")
 
@@ -50,9 +50,11 @@ def script_diff(launch: Launch, changes: Mapping[str, Any]) -> str:
 def _hydra_edit(arguments: Sequence[Argument], key: str, value: Any) -> tuple[Span | None, str]:
     for argument in reversed(arguments):
         parts = split_override(argument.text)
-        if parts and parts[1] == key and parts[0] != "~":
-            text = shlex.quote(parts[0] + override(key, value))
-            return _own_word(arguments, [argument], f"{parts[0]}{key}="), text
+        if parts and parts[1] == key.lstrip("+") and parts[0] != "~":
+            written = parts[0] + parts[1]
+            if span := _own_word(arguments, [argument], f"{written}="):
+                return span, shlex.quote(override(written, value))
+            break
     return None, shlex.quote(override(key, value))
 
 

@@ -16,6 +16,7 @@ from vramplan.frameworks.shell.unknowns import NOT_SET, first_unknown, is_known,
 _ONLY_MENTION = frozenset(
     {"echo", "printf", "cat", "cp", "ls", "grep", "sed", "pgrep", "pkill", "pip", "pip3", "git"}
 )
+_LONGEST_PATH = 1024
 _VERL = re.compile(
     r"(?:^|[/.])(main_ppo(?:_\w+)?(?:\.py)?)$"
     r"|^(?:verl\.(?:trainer|experimental)|recipe)\.[\w.]*(?:main|trainer)\w*$"
@@ -67,7 +68,7 @@ def _recognise(call: Call) -> Launch | None:
     for at, text in enumerate(texts):
         text = text.removeprefix("-m")
         program, subcommand = text.rpartition("/")[2], "".join(texts[at + 1 : at + 2])
-        if "=" in text:
+        if "=" in text or len(text) > _LONGEST_PATH:
             continue
         if _VERL.search(text):
             return Launch("verl", None, text, call, at + 1)

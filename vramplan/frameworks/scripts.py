@@ -11,7 +11,6 @@ from vramplan.core.cards import matching_cards
 from vramplan.core.errors import CannotJudgeError, InputError, VramplanError
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS
-from vramplan.frameworks import verl, vllm
 from vramplan.frameworks.base import Reading
 from vramplan.frameworks.config_launches import read_config_launch
 from vramplan.frameworks.forwarding import trace_command
@@ -19,8 +18,16 @@ from vramplan.frameworks.launches import Launch, find_launches
 from vramplan.frameworks.shell.slurm import Allocation, read_allocation
 from vramplan.frameworks.shell.trace import Trace, read_source, trace
 from vramplan.frameworks.shell.unknowns import first_unknown, is_known
+from vramplan.frameworks.verl import read as verl
+from vramplan.frameworks.vllm import read as vllm
 
 MAX_LAUNCHES = 200
+_LEARNED = {
+    name
+    for name, declared in DECLARATIONS.items()
+    if not declared.tunable
+    and name not in ("total_training_steps", "layered_summon", "update_weights_bucket_mib")
+}
 
 
 def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
@@ -61,14 +68,6 @@ def changed_by_plan(job: Job, command: Sequence[str]) -> list[str]:
     ]
 
 
-_LEARNED = {
-    name
-    for name, declared in DECLARATIONS.items()
-    if not declared.tunable
-    and name not in ("total_training_steps", "layered_summon", "update_weights_bucket_mib")
-}
-
-
 def _read(launch: Launch, env: Mapping[str, str]) -> Reading:
     if launch.framework == "verl":
         return verl.read_launch(launch)
@@ -93,6 +92,7 @@ def _nothing_launched(path: Path, traced: Trace) -> VramplanError:
         f"{path} starts nothing that vramplan knows: verl.trainer.main_ppo, vllm serve, trl "
         "dpo|grpo|sft|reward, or NeMo RL's examples/run_*.py. For a program of your own, check its "
         "YAML, or describe the job to `vramplan suggest`."
+        + "".join(f"\n{note}" for note in dict.fromkeys(traced.notes))
     )
 
 

@@ -29,6 +29,8 @@ class Fix:
     diff: str = ""
     prediction: Prediction | None = None
     """With the changes made."""
+    ways_out: list[str] = field(default_factory=list)
+    """Where no tuning helps: changes to the job itself, or other cards, that would."""
 
 
 @dataclass
@@ -79,7 +81,7 @@ class Check:
         job, hardware = self._changed(changes)
         prediction = self.predictor.predict(job, hardware)
         if not prediction.approved or planner.problems(job, hardware):
-            return Fix()
+            return Fix(ways_out=self._ways_out())
         changes = {name: job.given[name] for name in self._missing} | changes
         diff = self.file.diff((self.job, self.hardware), (job, hardware), self._missing)
         return Fix(changes, diff, prediction)
@@ -98,6 +100,12 @@ class Check:
             rest = planner.smallest_fix(check.job, self.hardware, self.predictor)
             options += [shorter | rest] if rest or check._fits() else []
         return min(options, key=lambda each: (not each, each.get("gpu_count", 0), len(each)))
+
+    def _ways_out(self) -> list[str]:
+        try:
+            return self.plan({}, None).ways_out
+        except InputError:
+            return []  # It breaks a rule that no tuning mends, and `problems` says which.
 
     def _fits(self) -> bool:
         return self.prediction.approved and not planner.problems(self.job, self.hardware)
@@ -121,11 +129,12 @@ class Check:
         typical = self.predictor.predict(job.replace(assume_lengths="typical"), self.hardware)
         if typical.peak_mib >= self.prediction.peak_mib:
             return []
+        data = self.file.reading.data or "FILE"
         return [
             f"The verdict is for responses at their cap of {job.settings.max_response_length} "
-            f"tokens. At the lengths of the measured runs the peak is {format_mib(typical.peak_mib)} "
-            f"({typical.label.replace('_', ' ')}). Give real lengths with --data "
-            f"{self.file.reading.data or 'FILE'} and --set mean_response_length=TOKENS."
+            "tokens. At the lengths of the measured runs the peak is "
+            f"{format_mib(typical.peak_mib)} ({typical.label.replace('_', ' ')}). Give real "
+            f"lengths with --data {data} and --set mean_response_length=TOKENS."
         ]
 
     def plan(self, pinned: Tuning, data: Path | None) -> Plan:

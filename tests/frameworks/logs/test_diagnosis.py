@@ -150,6 +150,18 @@ def test_the_answer_does_not_depend_on_where_blocks_end(explained, monkeypatch, 
     assert explained(log) == whole
 
 
+def test_many_near_misses_do_not_hide_the_failure(explained):
+    assert explained("The model ran out of memory, said the answer.\n" * 5000 + WAKE).line == 5004
+
+
+def test_rays_guess_at_a_dead_worker_yields_to_a_real_error(explained):
+    guess = (
+        "There are some potential root causes. (1) The process is killed by SIGKILL by OOM killer"
+    )
+    assert explained(guess).kind == "killed"
+    assert explained(f"KeyError: 'reward'\n{guess}").evidence == "KeyError: 'reward'"
+
+
 def test_a_large_log_is_streamed(tmp_path):
     path = tmp_path / "run.log.gz"
     with gzip.open(path, "wb", compresslevel=1) as file:

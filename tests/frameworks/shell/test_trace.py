@@ -103,6 +103,13 @@ def test_a_sourced_file_that_is_absent_is_noted(traced):
     assert "/cluster/env.sh" in traced("source /cluster/env.sh; source venv/bin/activate").notes[0]
 
 
+def test_another_script_that_cannot_be_read_is_noted(traced, tmp_path):
+    (tmp_path / "install.sh").write_text("if (")
+    found = traced("bash install.sh; show")
+    assert "install.sh, line 1" in found.notes[0]
+    assert found.calls[-1].arguments[0].text == "show"
+
+
 @pytest.mark.parametrize(
     ("script", "message"),
     [
@@ -111,6 +118,7 @@ def test_a_sourced_file_that_is_absent_is_noted(traced):
         ("show x=${data.max_length}", "single quotes"),
         ("show " + "$(" * 5000, "nested more than"),
         ("f() { f; }; f", "recurses"),
+        ("f() { : " + "${X:-" * 30 + "$(f)" + "}" * 30 + "; }; f", "recurses"),
         ("source run.sh", "recurses"),
         ("X=a; while true; do X=$X$X; done", "too much to follow"),
         ("#" * 300_000, "limit"),

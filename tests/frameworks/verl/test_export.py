@@ -33,6 +33,8 @@ def assert_verls_rules(config):
     assert update % ranks == 0
     assert gpus % config[f"{ROLLOUT}.tensor_model_parallel_size"] == 0
     assert config[f"{ROLLOUT}.max_model_len"] >= longest
+    if config["algorithm.adv_estimator"] == "gae":
+        assert config["critic.ppo_infer_max_token_len_per_gpu"] * gpus // ranks >= longest
     if config[f"{ACTOR}.use_dynamic_bsz"]:
         assert config[f"{ROLLOUT}.log_prob_use_dynamic_bsz"]
         assert config[f"{ACTOR}.ppo_max_token_len_per_gpu"] * gpus // ranks >= longest
@@ -56,7 +58,7 @@ def test_overrides_compose_with_the_real_yaml(verl_config, name):
     config = verl_config(verl.overrides(job, A100S))
     assert_verls_rules(config)
     for key, value in verl.config(job, A100S).items():
-        assert config[key] == (list(value) if isinstance(value, tuple) else value)
+        assert config[key.lstrip("+")] == (list(value) if isinstance(value, tuple) else value)
     assert config["trainer.total_training_steps"] == JOBS[name].given.get("total_training_steps")
     assert config[f"{ROLLOUT}.load_format"] == ("safetensors" if name == "lora" else "dummy")
 
@@ -75,7 +77,7 @@ def test_the_text_to_paste_reads_back_as_the_same_job(tmp_path, name):
     script.write_text(verl.launch_text(job, A100S))
     reading, _ = read_script(script, {})
     assert not (reading.problems or reading.missing or reading.unresolved or reading.unmodelled)
-    again = Job(reading.kind, reading.model, **reading.settings)
+    again = planner.prepare(Job(reading.kind, reading.model, **reading.settings), A100S)
     assert verl.config(again, A100S).items() >= verl.config(job, A100S).items()
 
 

@@ -11,14 +11,16 @@ JOB = Job(
     "serve", QWEN, rollout_tp_size=2, max_model_len=8192, kv_cache_dtype="fp8", enforce_eager=False
 )
 H100S = Hardware("H100-80GB", 4)
-ARGUMENTS = f"(APIServer pid=1) INFO non-default args: {{'model_tag': '{QWEN}', 'gpu_memory_utilization': 0.85}}\n"
+ARGUMENTS = f"non-default args: {{'model_tag': '{QWEN}', 'gpu_memory_utilization': 0.85}}\n"
 ENGINE = (
     f"(EngineCore pid=2) INFO Initializing a V1 LLM engine (v0.24.0) with config: model='{QWEN}', "
     "speculative_config=None, dtype=torch.bfloat16, max_seq_len=4096, tensor_parallel_size=2, "
     "pipeline_parallel_size=1, quantization=None, enforce_eager=True, kv_cache_dtype=auto\n"
 )
 POOL = "\x1b[0;36m(Worker_TP0 pid=3)\x1b[0;0m INFO Available KV cache memory: 57.25 GiB\n"
-ADVICE = "Free memory on device (78.6/79.19 GiB) on startup. Desired GPU memory utilization is (0.85, 67.31 GiB).\n"
+ADVICE = (
+    "device (78.6/79.19 GiB) on startup. Desired GPU memory utilization is (0.85, 67.31 GiB).\n"
+)
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def test_the_command_to_paste_reads_back_as_the_same_job(written):
 
 def test_flags_as_people_write_them_win_over_a_config_file(written):
     written("max-num-seqs: 64\ntensor-parallel-size: 8\nenable-lora: true\n", "serve.yaml")
-    script = f"nohup vllm serve {QWEN} --config serve.yaml -tp 2 --max_model_len=32K --port $PORT $MORE &"
+    script = "vllm serve m --config serve.yaml -tp 2 --max_model_len=32K --port $PORT $MORE &"
     reading, _ = read_script(written(script), {})
     assert not reading.unresolved
     assert (

@@ -56,11 +56,16 @@ _CRITIC_KEYS = {
     "critic_parameter_offload": "critic.fsdp.param_offload",
     "critic_optimizer_offload": "critic.fsdp.optimizer_offload",
 }
+# The FSDP engine's own copies, which a script may set instead.
+_ENGINE_KEYS = {
+    "sequence_parallel_size": (f"{_ACTOR}.fsdp_config.ulysses_sequence_parallel_size",),
+    "entropy_chunking": (f"{_ACTOR}.fsdp_config.entropy_from_logits_with_chunking",),
+}
 
 
 def keys(kind: str) -> dict[str, tuple[str, ...]]:
     own = _KEYS | _CRITIC_KEYS if kind == "ppo" else _KEYS
-    return {name: (key,) for name, key in own.items()}
+    return {name: (key, *_ENGINE_KEYS.get(name, ())) for name, key in own.items()}
 
 
 def defaults(kind: str) -> dict[str, Value]:

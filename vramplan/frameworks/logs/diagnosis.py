@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from vramplan.frameworks.logs import failures
@@ -16,8 +16,6 @@ from vramplan.frameworks.logs.stream import blocks, clean, last_step, lines_with
 CONTEXT_BYTES = 2**15
 """Around a failure; enough for its traceback, with other ranks' lines between."""
 _EVIDENCE_CHARACTERS = 400
-_MAX_FALSE_LEADS = 2000
-"""For each phrase and block, lines that hold the phrase and turn out to be no failure."""
 
 _STAGE_OF_KIND = {
     **dict.fromkeys(("startup_refusal", "empty_kv_pool", "context_too_long"), "startup"),
@@ -92,14 +90,18 @@ def diagnose(path: Path) -> Diagnosis:
             return _explain(place, head, memory=True)
         known = known or _first(block, OTHER_FAILURES)
         error = _last_error(block)
-        is_echo = error and last_error and failures.CONSEQUENCE.search(error.text)
-        last_error = error if error and not (is_echo and error.kind == "error") else last_error
+        if error and not (last_error and _echoes(error, last_error)):
+            last_error = error
         steps = last_step(block.data) or steps
     # Training that went on for steps afterwards survived it.
     place = known or (last_error if last_error and steps <= last_error.steps + 1 else None)
     if place is None:
         return Diagnosis(kind="none", memory=False, cause=CAUSES["none"], steps=steps)
     return _explain(place, head, memory=False)
+
+
+def _echoes(error: _Place, earlier: _Place) -> bool:
+    return error.steps == earlier.steps and bool(failures.CONSEQUENCE.search(error.text))
 
 
 def _numbered_blocks(path: Path) -> Iterator[_Block]:
@@ -114,7 +116,7 @@ def _numbered_blocks(path: Path) -> Iterator[_Block]:
 def _first(block: _Block, wordings: tuple[Wording, ...]) -> _Place | None:
     hits = []
     for phrase in {wording.phrase for wording in wordings}:
-        for start, end in islice(lines_with(block.data, phrase), _MAX_FALSE_LEADS):
+        for start, end in lines_with(block.data, phrase):
             if found := failures.match_failure(clean(block.data[start:end]).strip(), wordings):
                 hits.append((start, end, found[0]))
                 break
@@ -131,15 +133,13 @@ def _last_error(block: _Block) -> _Place | None:
     echo = None
     for start, end in reversed(lines):
         text = clean(block.data[start:end]).strip()
-        if failures.KILLED.search(text):
-            return block.place("killed", start, end)
-        if failures.EXCEPTION.search(text) and not re.search(
-            r"\b(INFO|DEBUG|WARNING)\b", text[:80]
-        ):
-            if not failures.CONSEQUENCE.search(text):
-                return block.place("error", start, end)
-            echo = echo or (start, end)
-    return block.place("error", *echo) if echo else None
+        is_raised = failures.EXCEPTION.search(text) and not failures.CHATTER.search(text[:80])
+        kind = "killed" if failures.KILLED.search(text) else "error" if is_raised else None
+        if kind and not failures.CONSEQUENCE.search(text):
+            return block.place(kind, start, end)
+        if kind == "killed" or (kind and not echo):
+            echo = kind, start, end
+    return block.place(*echo) if echo else None
 
 
 def _last_lines_with(data: bytes, phrase: bytes) -> Iterator[tuple[int, int]]:

@@ -28,25 +28,29 @@ MEMORY_FAILURES = (
     _wording("empty_kv_pool", "No available memory for the cache blocks"),
     _wording(
         "context_too_long",
-        "seq len (",
+        "max seq len (",
         rf"max seq len \((?P<length>\d+)\)(?:, \((?P<need>{NUMBER}) GiB KV cache is needed"
         rf".{{0,80}}?KV cache memory \((?P<free>{NUMBER}) GiB\)"
         r"| is larger than the maximum number of tokens)",
     ),
-    _wording("warmup_oom", "of memory", r"out of memory occurred when warming up"),
-    _wording("wakeup_oom", "of memory", r"(?:CUDA|HIP) Error: out of memory at \S*cumem_allocator"),
+    _wording("warmup_oom", "ut of memory", r"out of memory occurred when warming up"),
+    _wording(
+        "wakeup_oom", "ut of memory", r"(?:CUDA|HIP) Error: out of memory at \S*cumem_allocator"
+    ),
     _wording(
         "device_oom",
-        "of memory",
+        "ut of memory",
         r"(?:CUDA|HIP) out of memory\. Tried to allocate"
         r"|(?:Error|error|failure(?: 2)?):? '?(?:CUDA |HIP |Triton Error \[CUDA\]: )?"
         r"(?:error: )?out of memory|\[CUDA\]: out of memory",
     ),
+    _wording("device_oom", "MemoryError", r"torch\.(?:cuda\.)?OutOfMemoryError: \w"),
+    _wording("host_oom", "MemoryError", r"ray\.exceptions\.OutOfMemoryError: \w"),
     _wording("device_oom", "_STATUS_ALLOC_FAILED"),
-    _wording("host_oom", "low on memory", r"killed due to the node running low on memory"),
+    _wording("host_oom", "killed due to the node running low on memory"),
     _wording("host_oom", "memory pressure (OOM)"),
     _wording("host_oom", "kill event", r"Detected \d+ oom[-_]kill event"),
-    _wording("host_oom", "of memory", r"[Oo]ut of memory: Kill(?:ed)? process"),
+    _wording("host_oom", "ut of memory", r"[Oo]ut of memory: Kill(?:ed)? process"),
     _wording("host_oom", "Out Of Memory", r"task \d+: Out Of Memory"),
     _wording("host_oom", "OOMKilled", r"OOMKilled(?!\W{1,3}false)"),
     _wording(
@@ -63,11 +67,14 @@ MEMORY_FAILURES = (
 
 OTHER_FAILURES = (
     _wording(
-        "length_above_model", "max_model_len (", r"User-specified max_model_len \(\d+\) is greater"
+        "length_above_model",
+        "User-specified max_model_len",
+        r"User-specified max_model_len \(\d+\) is greater",
     ),
     _wording("neighbour", "Error in memory profiling"),
     _wording("neighbour", "Memory usage increased after sleeping"),
-    _wording("shared_memory", "shared memory", r"insufficient shared memory|out of shared memory"),
+    _wording("shared_memory", "insufficient shared memory"),
+    _wording("shared_memory", "out of shared memory"),
     _wording("time_limit", "DUE TO TIME LIMIT"),
 )
 
@@ -75,9 +82,10 @@ KILLED = re.compile(r"\bKilled\b|SIGKILL|exit ?code\s*:?\s*(?:137|-9)\b|signal 9
 EXCEPTION = re.compile(
     r"(?:^|[\s\]])((?:\w{1,40}\.){0,8}[A-Z]\w{0,60}(?:Error|Exception)(?::.*|$))"
 )
+CHATTER = re.compile(r"\b(?:INFO|DEBUG|WARNING)\b")
 CONSEQUENCE = re.compile(
     r"ChildFailedError|CalledProcessError|RayTaskError|EngineDeadError|ActorDiedError"
-    r"|Engine core initialization failed|BrokenPipeError"
+    r"|Engine core initialization failed|BrokenPipeError|some potential root causes"
 )
 """Errors that only report that another process failed."""
 
@@ -99,7 +107,7 @@ _STAGE_OF_FUNCTION = (
 )
 # The actor and the critic share these, so they count only where no other frame tells.
 _STAGE_OF_SHARED_FUNCTION = (
-    ("update", r"train_(mini_)?batch|training_step|_inner_training_loop|^backward$"),
+    ("update", r"train_(mini_)?batch|training_step|compute_loss|_inner_training_loop|^backward$"),
     ("log_prob", r"infer_batch"),
 )
 

@@ -74,13 +74,16 @@ def _is_shell_script(path: Path) -> bool:
         return path.suffix == ".sh" or bool(re.match(rb"#!.*\b(ba|z|da)?sh\b", file.readline(80)))
 
 
-def trace(source: Source, env: Mapping[str, str], arguments: Sequence[str] = ()) -> Trace:
+def trace(source: Source, env: Mapping[str, str]) -> Trace:
     """Of this process's environment, the script sees only who and where the user is."""
     given = {"HOME": str(Path.home()), "PWD": str(Path.cwd()), **env}
     if "USER" in os.environ:
         given.setdefault("USER", os.environ["USER"])
     tracer = _Tracer(State(given, source.name))
-    tracer.child_shell(source, [Argument(text) for text in arguments])
+    try:
+        tracer.child_shell(source, parse(source), [])
+    except RecursionError:
+        raise InputError(f"{source.name} nests or recurses too deeply; simplify it.") from None
     return tracer.trace
 
 
@@ -93,13 +96,15 @@ class _Tracer(Flow):
         self._current: Call | None = None
         self._shadowed: list[dict[str, Value | None]] = []
 
-    def child_shell(self, source: Source, arguments: Sequence[Argument]) -> Truth:
+    def child_shell(
+        self, source: Source, body: syntax.Block, arguments: Sequence[Argument]
+    ) -> Truth:
         def start() -> Truth:
             values = self.state.values
             inherited = {name: values[name] for name in self._exported if name in values}
             self.state.values = {**inherited, "0": source.name, "BASH_SOURCE": source.name}
             self.state.assign_array(POSITIONAL, as_array(arguments))
-            return self.until_jump("return", partial(self._run_source, source))
+            return self.until_jump("return", partial(self.run, body))
 
         exported = set(self._exported)
         try:
@@ -107,9 +112,25 @@ class _Tracer(Flow):
         finally:
             self._exported = exported
 
-    def _run_source(self, source: Source) -> Truth:
+    def _parsed(self, script: Source | Path) -> tuple[Source, syntax.Block] | None:
+        """Another script may be an installer or the like, so one that is refused is only noted."""
+        try:
+            source = read_source(script) if isinstance(script, Path) else script
+            body = parse(source)
+        except InputError as error:
+            self.trace.notes.append(f"Not followed: {error}")
+            self.state.spend(20 * MAX_SCRIPT_BYTES)
+            return None
         self.state.spend(20 * len(source.text))
-        return self.run(parse(source))
+        return source, body
+
+    def _start(self, script: Source | Path, arguments: Sequence[Argument]) -> Truth | None:
+        parsed = self._parsed(script)
+        return self.child_shell(*parsed, arguments) if parsed else None
+
+    def _include(self, script: Source | Path) -> Truth:
+        parsed = self._parsed(script)
+        return self.run(parsed[1]) if parsed else True
 
     def simple(self, command: syntax.Simple) -> Truth:
         self.state.spend(COMMAND_WORK // 2)
@@ -230,7 +251,7 @@ class _Tracer(Flow):
                 status = texts[0] == "0" if texts and is_known(texts[0]) else undecided(span)
                 raise JumpError(name, status if texts else True)
             case "eval":
-                return self._run_source(Source(" ".join(texts), str(span)))
+                return self._include(Source(" ".join(texts), str(span)))
             case "cd" | "pushd":
                 target = texts[-1] if texts else self.state.scalar("HOME") or ""
                 path = str(Path(self.state.scalar("PWD") or "", target))
@@ -283,9 +304,9 @@ class _Tracer(Flow):
             elif text.startswith("-") or text == "pipefail":
                 continue
             elif shell_at is not None and re.fullmatch(r"-[a-z]*c", texts[at - 1]):
-                return self.child_shell(Source(text, str(span)), arguments[at + 2 :])
+                return self._start(Source(text, str(span)), arguments[at + 2 :])
             elif (path := self._find(text)) and (shell_at is not None or _is_shell_script(path)):
-                return self.child_shell(read_source(path), arguments[at + 1 :])
+                return self._start(path, arguments[at + 1 :])
             elif shell_at is not None or Path(text).name.startswith("python"):
                 break
         return None
@@ -300,7 +321,7 @@ class _Tracer(Flow):
             return True
         self._shadow("BASH_SOURCE", self._shadowed[-1])
         self.state.assign("BASH_SOURCE", str(path))
-        return self.until_jump("return", partial(self._run_source, read_source(path)))
+        return self.until_jump("return", partial(self._include, path))
 
     def _find(self, name: str) -> Path | None:
         """From the working folder, else from the script's: it may be meant to start there."""

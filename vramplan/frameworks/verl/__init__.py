@@ -1,7 +1,6 @@
 """verl 0.9.1: `python -m verl.trainer.main_ppo` with FSDP and a colocated vLLM."""
 
 from vramplan.frameworks.verl.export import config, launch_text, overrides
-from vramplan.frameworks.verl.read import read_launch
 from vramplan.frameworks.verl.trial import TRIAL_ENV, TRIAL_STEPS, trial_doubt, trial_overrides
 
 __all__ = [
@@ -10,7 +9,6 @@ __all__ = [
     "config",
     "launch_text",
     "overrides",
-    "read_launch",
     "trial_doubt",
     "trial_overrides",
 ]

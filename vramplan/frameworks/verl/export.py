@@ -1,5 +1,6 @@
 """A job as verl's overrides."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,15 @@ from vramplan.core.job import Job
 from vramplan.frameworks.hydra import override
 from vramplan.frameworks.launch_text import shell_text
 from vramplan.frameworks.verl import keys
+from vramplan.predictor.terms import verl_tokens
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# verl's YAML ties these to the actor's flag, but a script may have set them apart.
+_FOLLOW_DYNAMIC = (
+    f"{keys.ROLLOUT}.log_prob_use_dynamic_bsz",
+    f"{keys.REF}.log_prob_use_dynamic_bsz",
+    "critic.use_dynamic_bsz",
+)
 # Shown by `launch_text` even at verl's own default, because people look for them.
 _ALWAYS_SHOWN = (
     "train_batch_size",
@@ -37,7 +45,9 @@ def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     }
     values |= {spelled[name][0]: value for name, value in _settings(job).items() if name in spelled}
     values |= _followers(job, values)
-    return dict(sorted(values.items()))
+    if job.kind == "ppo":
+        values |= _critic(job, hardware, values[keys.MODEL_PATH])
+    return dict(sorted(values.items(), key=lambda item: item[0].lstrip("+")))
 
 
 def overrides(job: Job, hardware: Hardware) -> list[str]:
@@ -51,7 +61,7 @@ def launch_text(job: Job, hardware: Hardware) -> str:
     arguments = [
         override(key, value)
         for key, value in config(job, hardware).items()
-        if key in shown or keys.DEFAULTS.get(key) != value
+        if key in shown or (keys.DEFAULTS.get(key) != value and key not in _FOLLOW_DYNAMIC)
     ]
     return shell_text(["python", "-m", keys.ENTRY], arguments)
 
@@ -93,13 +103,12 @@ def _settings(job: Job) -> dict[str, Any]:
 def _followers(job: Job, values: dict[str, Any]) -> dict[str, Any]:
     """Keys that have no setting of their own, and that verl needs to agree with one."""
     settings = job.settings
-    followers: dict[str, Any] = {}
+    followers: dict[str, Any] = dict.fromkeys(_FOLLOW_DYNAMIC, settings.use_dynamic_bsz)
+    followers[keys.ENGINE_SEQUENCE_PARALLEL] = settings.sequence_parallel_size
     if settings.lora_rank and settings.layered_summon:
         followers[keys.LOAD_FORMAT] = "safetensors"
     if settings.use_dynamic_bsz:
         budget = values[f"{keys.ROLLOUT}.log_prob_max_token_len_per_gpu"]
-        followers[f"{keys.ROLLOUT}.log_prob_use_dynamic_bsz"] = True
-        followers[f"{keys.REF}.log_prob_use_dynamic_bsz"] = True
         followers[f"{keys.REF}.log_prob_max_token_len_per_gpu"] = budget
     if settings.lora_target_modules == ("all-linear",) and settings.lora_rank:
         followers[f"{keys.MODEL}.target_modules"] = "all-linear"
@@ -107,6 +116,19 @@ def _followers(job: Job, values: dict[str, Any]) -> dict[str, Any]:
         followers[f"{keys.MODEL}.trust_remote_code"] = True
     if (job.kind == "ppo") != (values["algorithm.adv_estimator"] == "gae"):
         followers["critic.enable"] = job.kind == "ppo"
-    if job.kind == "ppo" and settings.critic_model is None:
-        followers["critic.model.path"] = values[keys.MODEL_PATH]
     return followers
+
+
+def _critic(job: Job, hardware: Hardware, actor_path: str) -> dict[str, Any]:
+    """Its token budget, under the keys of both trainers, makes a pass as large as planned."""
+    settings = job.settings
+    parallel = settings.sequence_parallel_size
+    one_sequence = (settings.max_prompt_length + settings.max_response_length) / parallel
+    planned = verl_tokens.batch(settings, hardware.gpu_count).critic_tokens
+    budget_tokens = math.ceil(max(one_sequence, planned))
+    return {
+        "critic.model.path": settings.critic_model or actor_path,
+        "critic.ppo_max_token_len_per_gpu": budget_tokens,
+        f"++{keys.CRITIC_TOKENS}": budget_tokens,
+        "critic.fsdp.ulysses_sequence_parallel_size": parallel,
+    }

@@ -16,8 +16,12 @@ REF = "actor_rollout_ref.ref"
 MODEL_PATH = f"{MODEL}.path"
 ENGINE = f"{ROLLOUT}.name"
 LOAD_FORMAT = f"{ROLLOUT}.load_format"
+ENGINE_SEQUENCE_PARALLEL = f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size"
 GPUS_PER_NODE = "trainer.n_gpus_per_node"
 NODES = "trainer.nnodes"
+CRITIC_TOKENS = "critic.ppo_infer_max_token_len_per_gpu"
+"""verl never hands the critic its micro-batch: it fills each pass to this budget, by default
+32,768 tokens. The key is only in the dataclass, so an override of it needs `++`."""
 
 DEFAULTS: dict[str, Any] = {
     "data.train_batch_size": 1024,
@@ -35,6 +39,7 @@ DEFAULTS: dict[str, Any] = {
     f"{ACTOR}.use_dynamic_bsz": False,
     f"{ACTOR}.ppo_max_token_len_per_gpu": 16384,
     f"{ACTOR}.ulysses_sequence_parallel_size": 1,
+    ENGINE_SEQUENCE_PARALLEL: 1,
     f"{ACTOR}.fsdp_config.param_offload": False,
     f"{ACTOR}.fsdp_config.optimizer_offload": False,
     f"{ACTOR}.use_kl_loss": False,
@@ -101,8 +106,6 @@ UNMODELLED_CRITIC: dict[str, Any] = {
     "critic.model.use_remove_padding": True,
     "critic.fsdp.model_dtype": "fp32",
     "critic.fsdp.fsdp_size": -1,
-    "critic.ulysses_sequence_parallel_size": 1,
-    "critic.ppo_max_token_len_per_gpu": 32768,
 }
 UNMODELLED_GROUPS = (f"{ROLLOUT}.engine_kwargs.vllm", f"{MODEL}.override_config")
 

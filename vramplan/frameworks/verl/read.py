@@ -54,7 +54,11 @@ def _full_context(job: Job, hardware: Hardware) -> dict[str, Any]:
 def _settings(composed: Composed, kind: str) -> tuple[dict[str, Any], dict[str, str]]:
     settings: dict[str, Any] = {}
     unresolved = {}
-    for name, (key, *_) in dialects.keys(kind, "verl").items():
+    for name, own_keys in dialects.keys(kind, "verl").items():
+        changed = (
+            k for k in own_keys if composed.get(k) != keys.DEFAULTS.get(k) or k in composed.doubts
+        )
+        key = next(changed, own_keys[0])
         if key in composed.doubts:
             unresolved[name] = f"{key}: {composed.doubts[key]}"
         elif (value := composed.get(key)) is not None:
@@ -158,6 +162,10 @@ def _unmodelled(composed: Composed, kind: str) -> list[str]:
             f"{keys.ACTOR}.ppo_max_token_len_per_gpu"
         )
     found = []
+    if kind == "ppo" and keys.CRITIC_TOKENS not in composed.values:
+        found.append(
+            f"{keys.CRITIC_TOKENS}=32768 (it sizes the critic's passes, not the micro-batch)"
+        )
     for key, value in composed.values.items():
         if key in assumed or key.startswith(keys.UNMODELLED_GROUPS):
             if key in composed.doubts:

@@ -9,7 +9,6 @@ from vramplan.core.files import load_yaml
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.frameworks.hydra import override
-from vramplan.frameworks.logs import finished_steps
 from vramplan.frameworks.verl import keys
 from vramplan.frameworks.verl.export import config
 from vramplan.predictor.terms import verl_tokens
@@ -51,6 +50,8 @@ def trial_overrides(job: Job, hardware: Hardware, scratch: Path) -> list[str]:
         "trainer.default_local_dir": str(scratch / "checkpoints"),
         "hydra.run.dir": str(scratch / "hydra"),
     }
+    if job.kind == "ppo":
+        values["critic.ppo_mini_batch_size"] = values[f"{keys.ACTOR}.ppo_mini_batch_size"]
     return [override(key, value) for key, value in values.items()]
 
 
@@ -59,6 +60,8 @@ def trial_doubt(job: Job, log: Path, scratch: Path) -> str | None:
 
     That record is missing where the driver ran on another machine, as under `ray job submit`.
     """
+    from vramplan.frameworks.logs import finished_steps  # Not on the path of `suggest`.
+
     steps = finished_steps(log)
     if steps == 0:
         return "the log has no `step:N` line, so no training step is known to have run"

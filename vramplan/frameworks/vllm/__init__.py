@@ -9,7 +9,6 @@ from vramplan.frameworks.vllm.export import (
     trial_doubt,
     trial_overrides,
 )
-from vramplan.frameworks.vllm.read import read_launch
 from vramplan.frameworks.vllm.startup import measurements_from_log
 
 __all__ = [
@@ -19,7 +18,6 @@ __all__ = [
     "launch_text",
     "measurements_from_log",
     "overrides",
-    "read_launch",
     "trial_doubt",
     "trial_overrides",
 ]

@@ -9,14 +9,14 @@ from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.frameworks.launch_text import flag_arguments, shell_text
 from vramplan.frameworks.logs import matching_lines
+from vramplan.frameworks.vllm.flags import QUANTIZATIONS
 
 TRIAL_STEPS = 0
 """Start-up is the whole trial: it profiles the widest pass and allocates the KV pool."""
 
 _TRIAL_NAME = "vramplan-trial"
 _READY = re.compile(r"Application startup complete|Starting vLLM (?:API )?server")
-# Other methods are properties of a checkpoint, which vLLM finds by itself.
-_QUANTIZATION_FLAGS = {"fp8": "fp8", "nf4": "bitsandbytes"}
+_QUANTIZATION_FLAGS = {ours: flag for flag, ours in QUANTIZATIONS.items()}
 
 
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:

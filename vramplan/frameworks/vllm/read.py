@@ -6,39 +6,14 @@ from typing import Any
 from vramplan.core import dialects
 from vramplan.core.errors import CannotJudgeError, InputError
 from vramplan.core.files import load_yaml
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS
 from vramplan.frameworks.base import Reading
 from vramplan.frameworks.launches import Launch, split_flags
 from vramplan.frameworks.shell.unknowns import first_unknown, is_known
+from vramplan.frameworks.vllm.flags import QUANTIZATIONS, SHORT_FLAGS, UNMODELLED, server_defaults
 
-SHORT_FLAGS = {
-    "tp": "tensor_parallel_size",
-    "pp": "pipeline_parallel_size",
-    "dp": "data_parallel_size",
-    "ep": "enable_expert_parallel",
-    "q": "quantization",
-    "sc": "speculative_config",
-    "cc": "compilation_config",
-}
-UNMODELLED = (
-    "cpu_offload_gb",
-    "kv_cache_memory",
-    "kv_cache_memory_bytes",
-    "num_gpu_blocks_override",
-    "enable_lora",
-    "enable_expert_parallel",
-    "speculative_config",
-    "compilation_config",
-    "limit_mm_per_prompt",
-    "hf_overrides",
-    "decode_context_parallel_size",
-)
-QUANTIZATIONS = {"bitsandbytes": "nf4", "fp8": "fp8"}
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])")
 _SIZE_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-_LARGE_CARD_MIB = 70 * 1024
 
 
 def read_launch(launch: Launch) -> Reading:
@@ -80,15 +55,6 @@ def read_launch(launch: Launch) -> Reading:
             if key.split(".")[0] in UNMODELLED
         ],
     )
-
-
-def server_defaults(job: Job, hardware: Hardware) -> dict[str, Any]:
-    """`EngineArgs.get_batch_defaults` for the API server."""
-    is_large = hardware.card.usable_mib >= _LARGE_CARD_MIB and "A100" not in hardware.card.name
-    return {
-        "max_num_seqs": 1024 if is_large else 256,
-        "max_num_batched_tokens": 8192 if is_large else 2048,
-    }
 
 
 def _flags(launch: Launch) -> tuple[dict[str, Any], dict[str, str]]:

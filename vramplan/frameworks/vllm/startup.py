@@ -15,7 +15,7 @@ from vramplan.core.job import Job
 from vramplan.core.measurement import Measurement
 from vramplan.frameworks.logs import matching_lines
 from vramplan.frameworks.logs.failures import NUMBER
-from vramplan.frameworks.vllm.read import QUANTIZATIONS, UNMODELLED, server_defaults
+from vramplan.frameworks.vllm.flags import QUANTIZATIONS, UNMODELLED, server_defaults
 
 _ARGUMENTS = "non-default args:"
 _ENGINE = "LLM engine (v"
@@ -27,6 +27,16 @@ _FIGURES = {
     "The current --gpu-memory-utilization": rf"utilization=(?P<gpu_memory_utilization>{NUMBER})",
     _ENGINE: r"LLM engine \(v(?P<vllm_version>[^)]{1,60})\)",
 }
+_ENGINE_KEYS = (
+    "model",
+    "dtype",
+    "max_seq_len",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "quantization",
+    "enforce_eager",
+    "kv_cache_dtype",
+)
 _ENGINE_FIELD = re.compile(r"\b(\w{1,40})=(?:torch\.)?'?([^,']{0,400})")
 _ARGUMENT_FIELD = re.compile(r"'(\w{1,40})': '?([^,'}]{0,400})")
 _SAME_CARD_MIB = 300
@@ -72,18 +82,6 @@ def _startups(path: Path) -> Iterator[dict[str, str]]:
             if phrase in line and (figures := re.search(pattern, line)):
                 found |= figures.groupdict()
     yield found
-
-
-_ENGINE_KEYS = (
-    "model",
-    "dtype",
-    "max_seq_len",
-    "tensor_parallel_size",
-    "pipeline_parallel_size",
-    "quantization",
-    "enforce_eager",
-    "kv_cache_dtype",
-)
 
 
 def _measurement(
