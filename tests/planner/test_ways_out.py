@@ -26,14 +26,14 @@ def test_the_fewest_gpus_fit_and_one_step_fewer_do_not():
 
 
 def test_every_way_out_really_fits():
-    job, hardware = Job("sft", QWEN_7B), Hardware("RTX-4090", 2)
+    job, hardware = Job("sft", "Qwen/Qwen3-4B"), Hardware("RTX-4090")
     plan = vramplan.suggest(job, hardware)
     assert not plan.fits
     assert plan.best.prediction.shortfall_mib > 0
     assert len(plan.ways_out) >= 3
     for way in plan.ways_out:
         count, card = re.search(r"--gpus (\d+)", way), re.search(r"--gpu (\S+)\.", way)
-        other = Hardware(card[1] if card else "RTX-4090", int(count[1]) if count else 2)
+        other = Hardware(card[1] if card else "RTX-4090", int(count[1]) if count else 1)
         changes = dict(re.findall(r"--set (\w+)=(\S+)", way))
         assert vramplan.suggest(job.replace(**changes), other).fits, way
 

@@ -1,5 +1,6 @@
 """The `vramplan` command. It imports only the subcommand that is asked for."""
 
+import io
 import json
 import logging
 import os
@@ -84,6 +85,8 @@ def main() -> None:
     Exit status: 0 done or fits; 1 does not fit, nothing confirmed or some rows failed; 2 bad input;
     3 cannot judge.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logger = logging.getLogger("vramplan")

@@ -77,11 +77,12 @@ def print_prediction(prediction: Prediction, hardware: Hardware) -> None:
         limits = "  <- limits" if stage == prediction.limiting_stage else ""
         bar = _bar(mib, hardware, ascii_only=out.options.ascii_only)
         out.print(Text(f"  {stage:<{width}}  ") + bar + f" {format_mib(mib):>9}{limits}")
-    out.print(
-        f"  {'':<{width}}  | marks the margin of {format_mib(hardware.margin_mib)}", style="dim"
-    )
-    if prediction.kv_cache_mib is not None and prediction.kv_cache_mib > 0:
-        out.print(f"  {'':<{width}}  KV pool: {format_mib(prediction.kv_cache_mib)}", style="dim")
+    legend = [f"| marks the margin of {format_mib(hardware.margin_mib)}"]
+    if (prediction.kv_cache_mib or 0) > 0:
+        legend.append(f"KV pool {format_mib(prediction.kv_cache_mib or 0)}")
+    if prediction.host_mib and not hardware.is_cpu:
+        legend.append(f"host RAM {format_mib(prediction.host_mib)} a node")
+    out.print(f"  {'':<{width}}  {'; '.join(legend)}", style="dim")
     if prediction.refusal:
         out.print(f"\n{prediction.refusal}", style="red")
 

@@ -8,6 +8,7 @@ from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS, Tuning
 from vramplan.core.trainer_batch import accumulation_steps
+from vramplan.planner.preparation import prepare
 from vramplan.planner.rules import problems
 from vramplan.planner.search import Search, cost
 from vramplan.planner.spaces import space_for
@@ -23,6 +24,7 @@ def smallest_fix(job: Job, hardware: Hardware, predictor: Predictor) -> Tuning:
 
     Empty where the job fits as it is, or where nothing helps.
     """
+    job = prepare(job, hardware)
     if _is_usable(job, hardware, predictor):
         return {}
     if (changes := _fewest_changes(job, hardware, predictor)) is not None:

@@ -83,12 +83,10 @@ def _other_hardware(job: Job, hardware: Hardware, predictor: Predictor) -> Itera
             return
     if more := fewest_gpus(job, hardware, predictor, at_least=hardware.gpu_count + 1):
         yield f"{more.gpu_count} of these GPUs would fit: --gpus {more.gpu_count}."
-    larger = {
-        card.total_mib // 4096: card  # One of each size.
-        for card in sorted(catalog().values(), key=lambda card: card.total_mib)
-        if card.backend == hardware.card.backend and card.total_mib > 1.1 * hardware.card.total_mib
-    }
-    for card in larger.values():
+    same_maker = (card for card in catalog().values() if card.backend == hardware.card.backend)
+    for card in sorted(same_maker, key=lambda card: round(card.total_mib / 1024)):
+        if card.total_mib < 1.1 * hardware.card.total_mib:
+            continue
         if _fits(job, other := Hardware(card, hardware.gpu_count), predictor):
             yield f"{other} would fit: --gpu {card.name}."
             return
