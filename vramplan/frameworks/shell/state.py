@@ -79,12 +79,12 @@ class State:
         self.values[name] = value
 
     def assign_array(self, name: str, array: Array) -> None:
-        self.spend(len(array))
+        self.spend(4 * len(array))
         self.values[name] = array
 
     def merge(self, other: Values, doubt: str) -> None:
         """Keeps what is the same in `other`; the rest depends on the mark `doubt`."""
-        self.spend(2 * len(other))
+        self.spend(10 * len(other))
         for name in {*self.values, *other}:
             mine, theirs = self.values.get(name), other.get(name)
             if mine is theirs or mine == theirs:

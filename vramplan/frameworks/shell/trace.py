@@ -299,6 +299,7 @@ class _Tracer(Flow):
             return self._source(texts[1], span)
         shell_at = None
         for at, text in enumerate(texts if _WRAPPERS.fullmatch(Path(texts[0]).name) else texts[:1]):
+            self.state.spend(COMMAND_WORK)
             if Path(text).name in _SHELLS:
                 shell_at = at
             elif text.startswith("-") or text == "pipefail":

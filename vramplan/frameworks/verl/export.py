@@ -37,7 +37,7 @@ def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     """Everything that the prediction rests on, so that it also holds after a script's own keys."""
     spelled = dialects.keys(job.kind, "verl")
     model = Path(job.model).expanduser()
-    values = {
+    values: dict[str, Any] = {
         keys.MODEL_PATH: str(model.absolute()) if model.is_dir() else job.model,
         keys.ENGINE: "vllm",
         keys.GPUS_PER_NODE: hardware.gpus_per_node,
