@@ -13,13 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness import MissingInputError, Options, Result
-from vramplan import Job, Plan, Predictor, local_hardware, planner
+from vramplan import InputError, Job, Plan, Predictor, local_hardware, planner
 from vramplan.core.paths import user_cache_dir
 from vramplan.core.settings import Tuning
 from vramplan.devices.process import Supervised
 
-CAP_POSITION = 0.7
-"""The limit lies this far from the smallest setting's predicted peak to the largest's."""
+CAP_POSITION = 0.4
+"""The limit lies this far from the smallest setting's predicted peak to the largest's.
+
+Where loading sets the peak of every setting, it lies just high enough for one to be approved.
+"""
 CUT_OFF = 1.3
 LONGEST_SECONDS = 900
 QUICK_DIVISOR = 4
@@ -59,10 +62,12 @@ def workloads(options: Options) -> Iterator[Workload]:
         return path
 
     context = (options.workloads / "context.txt").read_text(encoding="utf-8")
-    generate = Job("generate", options.model, max_response_length=8 if options.quick else 32)
-    yield Workload("context", generate.replace(system=context), head("questions.txt", 16))
-    yield Workload("questions", generate.replace(rollout_n=2), head("questions.txt", 32))
-    yield Workload("pairs", Job("precompute", options.model), head("pairs.jsonl", 16))
+    generate = Job("generate", options.model, max_response_length=4 if options.quick else 16)
+    yield Workload(
+        "context", generate.replace(system=context, rollout_n=8), head("questions.txt", 16)
+    )
+    yield Workload("questions", generate.replace(rollout_n=2), head("questions.txt", 48))
+    yield Workload("pairs", Job("precompute", options.model), head("pairs.jsonl", 32))
 
 
 def compare(workload: Workload, scratch: Path) -> Iterator[Result]:
@@ -99,8 +104,9 @@ def grid_and_cap(workload: Workload) -> tuple[list[Tuning], int]:
     job = planner.prepare(workload.job, roomy, workload.data)
     grid = planner.tunings(job, roomy)
     predictor = Predictor.load(learned=False)
-    peaks_mib = [predictor.predict(job.replace(**tuned), roomy).peak_mib for tuned in grid]
-    limit_mib = min(peaks_mib) + CAP_POSITION * (max(peaks_mib) - min(peaks_mib))
+    largest, smallest = (predictor.predict(job.replace(**grid[at]), roomy) for at in (0, -1))
+    between_mib = smallest.peak_mib + CAP_POSITION * (largest.peak_mib - smallest.peak_mib)
+    limit_mib = max(between_mib, smallest.peak_high_mib)
     return grid, round(limit_mib * roomy.capacity_mib / roomy.limit_mib)
 
 
@@ -145,6 +151,8 @@ def vramplan(arguments: list[str | Path], home: str, cut_off_seconds: float) -> 
     ):
         status = process.wait(cut_off_seconds)
         seconds = time.monotonic() - started
+    if status == InputError.exit_status or "Traceback" in stderr.read_text():
+        raise RuntimeError(f"Broken, not slow or out of memory: {stderr.read_text()}")
     return Command(
         seconds, json.loads(stdout.read_bytes()) if status == 0 else None, stderr.read_text()
     )
