@@ -1,5 +1,6 @@
 """What differs between the CPU and a GPU. The rest of the engine is the same code on both."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -63,6 +64,13 @@ def default_dtype(device: torch.device) -> torch.dtype:
     with torch.cuda.device(device):
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float16
+
+
+def make_resident(module: torch.nn.Module) -> None:
+    """CPU weights may be pages of the file, read on first use. A probe must see all of them."""
+    for tensor in module.parameters():
+        if tensor.is_cpu:
+            tensor.detach().flatten()[:: mmap.PAGESIZE // tensor.element_size()].clone()
 
 
 def chunks_for(device: torch.device) -> Chunks:

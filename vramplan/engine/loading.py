@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vramplan.core.errors import InputError
 from vramplan.core.job import Job
-from vramplan.engine.backend import default_dtype, is_out_of_memory
+from vramplan.engine.backend import default_dtype, is_out_of_memory, make_resident
 from vramplan.engine.model import Model
 
 _BITSANDBYTES = {
@@ -41,6 +41,7 @@ def load_model(job: Job, devices: Sequence[str]) -> Model:
         )
     if settings.adapter:
         module = _with_adapter(module, settings.adapter)
+    make_resident(module)
     return Model(module.eval())
 
 

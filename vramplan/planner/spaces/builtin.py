@@ -17,7 +17,7 @@ __all__ = ["cost", "expected_seconds", "ladders", "side_ladders", "smaller", "wh
 # A CPU's matmuls are at full rate from a few hundred rows, and larger passes leave its cache.
 _CPU_SEQUENCES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 _GPU_SEQUENCES = (*_CPU_SEQUENCES, 192, 256, 384, 512, 768, 1024)
-_CPU_TOKENS = (128, 256, 512, 1024, 2048)
+_CPU_TOKENS = (128, 256, 512, 1024)
 _GPU_TOKENS = (512, 1024, 2048, 4096, 8192, 16384)
 
 _GPU_SHARE_OF_PEAK = 0.5
@@ -80,13 +80,13 @@ def _batches(job: Job, hardware: Hardware) -> list[Tuning]:
         )
         return [{"max_num_batched_tokens": tokens} for tokens in useful]
     if "max_num_seqs" in job.given:
-        return [{"max_num_batched_tokens": tokens} for tokens in budgets[:-1]]
+        return [{"max_num_batched_tokens": tokens} for tokens in budgets]
     sequences = _up_to(_CPU_SEQUENCES if is_cpu else _GPU_SEQUENCES, rows * settings.rollout_n)
-    tokens_per_sequence = 8 if is_cpu else 32
+    tokens_per_sequence = 8 if is_cpu else 16
     return [
         {
             "max_num_seqs": count,
-            "max_num_batched_tokens": _up_to(budgets[:-1], tokens_per_sequence * count)[-1],
+            "max_num_batched_tokens": _up_to(budgets, tokens_per_sequence * count)[-1],
         }
         for count in sequences
     ]
@@ -100,10 +100,13 @@ def _devices_per_replica(job: Job, hardware: Hardware) -> int:
     if "devices_per_replica" in job.given or hardware.is_cpu:
         return job.settings.devices_per_replica
     most = min(hardware.gpus_per_node, job.shape.layers)
+    if most == 1:
+        return 1
+    predictor = Predictor.load()
     for split in range(1, most):
         spread = job.replace(devices_per_replica=split)
         least = spread.replace(**unpinned(job, _batches(spread, hardware))[0])
-        if Predictor.load().predict(least, hardware).approved:
+        if predictor.predict(least, hardware).approved:
             return split
     return most
 

@@ -10,19 +10,22 @@ from vramplan.core.job import Job
 from vramplan.core.settings import DTYPE_BYTES
 from vramplan.core.units import MIB
 from vramplan.predictor.terms import builtin_layout as layout
-from vramplan.predictor.terms.builtin_passes import Passes
+from vramplan.predictor.terms.builtin_passes import Passes, Terms
 
-# Measured with torch 2.13 (CPU build) and transformers 5.27, after a first forward pass.
-CPU_RUNTIME_MIB = 420
+# Measured with torch 2.13 (CPU build) and transformers 5.27, in a worker process.
+CPU_RUNTIME_MIB = 410
 # The CUDA context, the kernels that get loaded, and cuBLAS's workspace.
 GPU_RUNTIME_MIB = 750
-# Freed blocks that the allocator keeps, as a share of what a pass holds at its peak.
-CPU_SLACK = 0.5
+# Freed blocks that torch keeps, with expandable segments, as a share of what a pass holds.
 GPU_SLACK = 0.3
+# Measured: glibc's heap keeps holes where activations were. Tensors over 32 MiB bypass it.
+CPU_ACTIVATION_SLACK = 2.0
+CPU_OTHER_SLACK = 0.5
+CPU_MOST_SLACK_MIB = 160
 
 # With their scales.
 _QUANTISED_BYTES = {"fp8": 1.0, "int8": 1.0, "int4": 0.54, "nf4": 0.5625}
-_TOKENIZER_BYTES_PER_ENTRY = 1100
+_TOKENIZER_BYTES_PER_ENTRY = 800
 
 
 def dtype_bytes(job: Job, hardware: Hardware) -> int:
@@ -44,14 +47,15 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
     is_packed = job.shape.model_type in layout.PACKED_MODEL_TYPES
     chunks = layout.CPU_CHUNKS if hardware.is_cpu else layout.GPU_CHUNKS
     passes = Passes(job, chunks, dtype_bytes(job, hardware))
-    resident = _runtime(job, hardware) | {"weights": weight_bytes(job, hardware)}
+    resident = {"runtime": _runtime_mib(hardware) * MIB, "weights": weight_bytes(job, hardware)}
     kv_bytes = _kv_tokens(job, is_packed) * passes.kv_token_bytes * _layer_share(job)
-    slack = CPU_SLACK if hardware.is_cpu else GPU_SLACK
 
     stages = {"load": resident | _loading(job, hardware)}
+    if hardware.is_cpu and job.kind == "generate":
+        resident["runtime"] += job.shape.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
     for stage, terms in passes.stages(is_packed).items():
-        stages[stage] = resident | {"kv cache": kv_bytes} | terms
-        stages[stage]["allocator slack"] = slack * sum(terms.values())
+        slack = {"allocator slack": _slack_bytes(terms, hardware)}
+        stages[stage] = resident | {"kv cache": kv_bytes} | terms | slack
     return Footprint(
         terms={
             stage: {name: size / MIB for name, size in terms.items()}
@@ -69,13 +73,18 @@ def _layer_share(job: Job) -> float:
     return -(-layers // job.settings.devices_per_replica) / layers
 
 
-def _runtime(job: Job, hardware: Hardware) -> dict[str, float]:
+def _runtime_mib(hardware: Hardware) -> float:
+    driver_reserve_mib = hardware.card.total_mib - hardware.card.usable_mib
+    return CPU_RUNTIME_MIB if hardware.is_cpu else GPU_RUNTIME_MIB + driver_reserve_mib
+
+
+def _slack_bytes(terms: Terms, hardware: Hardware) -> float:
     if not hardware.is_cpu:
-        driver_reserve_mib = hardware.card.total_mib - hardware.card.usable_mib
-        return {"runtime": (GPU_RUNTIME_MIB + driver_reserve_mib) * MIB}
-    decodes_text = job.kind == "generate"
-    tokenizer_bytes = decodes_text * job.shape.vocab_size * _TOKENIZER_BYTES_PER_ENTRY
-    return {"runtime": CPU_RUNTIME_MIB * MIB + tokenizer_bytes}
+        return GPU_SLACK * sum(terms.values())
+    activations = terms.get("activations", 0)
+    others = sum(terms.values()) - activations
+    holes = CPU_ACTIVATION_SLACK * activations + CPU_OTHER_SLACK * others
+    return min(holes, CPU_MOST_SLACK_MIB * MIB)
 
 
 def _loading(job: Job, hardware: Hardware) -> dict[str, float]:

@@ -87,13 +87,7 @@ class Passes:
 
     def _decode(self, cache: layout.CacheLayout) -> Terms:
         shape, sequences = self._shape, cache.sequences
-        readers = min(self._settings.rollout_n, sequences)
-        page_visits = cache.prompt_pages * readers + cache.completion_pages
-        scores = shape.attention_heads * max(
-            sequences * cache.shared_tokens, page_visits * PAGE_TOKENS
-        )
-        queries_and_results = 2 * page_visits * shape.attention_heads * shape.head_dim
-        attention_bytes = 2 * scores * _FP32_BYTES + queries_and_results * self._element_bytes
+        attention_bytes = self._decode_attention(cache)
         samples = self._settings.temperature > 0
         sorted_elements = samples * min(self._chunks.sort_elements, sequences * shape.vocab_size)
         sampling_bytes = self._logits(sequences) + sorted_elements * _SORT_BYTES
@@ -104,6 +98,22 @@ class Passes:
             else {"logits": sampling_bytes}
         )
         return {"activations": self._activations(sequences), **larger}
+
+    def _decode_attention(self, cache: layout.CacheLayout) -> float:
+        """Partial results of all pools, and the queries, scores and weights of the largest."""
+        readers = min(self._settings.rollout_n, cache.sequences)
+        visits_and_page_tokens = (
+            (cache.sequences, cache.shared_tokens),
+            (cache.prompt_pages * readers, PAGE_TOKENS),
+            (cache.completion_pages, PAGE_TOKENS),
+        )
+        head_bytes = self._shape.head_dim * self._element_bytes
+        results = sum(visits * head_bytes for visits, _ in visits_and_page_tokens)
+        largest = max(
+            visits * (head_bytes + 2 * tokens * _FP32_BYTES)
+            for visits, tokens in visits_and_page_tokens
+        )
+        return self._shape.attention_heads * (results + largest)
 
     def _logits(self, rows: int) -> float:
         """In the model's precision and, where that is another, in fp32."""
