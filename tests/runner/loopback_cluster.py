@@ -15,6 +15,7 @@ def environment(folder):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "HOME": str(folder),  # The cluster's token is made here.
+        "RAY_worker_niceness": "0",  # Or actors starve beside other tests.
         "RAY_TMPDIR": str(folder),
     }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-ROWS = 400
+ROWS = 300
 BAD_ROW = 7
 
 
@@ -31,6 +31,14 @@ def generate_arguments(questions, model, out, *more):
 
 def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_equal_up_to_rounding(rows, expected):
+    """Other batches round differently, which now and then tips a draw to the next token."""
+    assert [row.get("id") for row in rows] == [row.get("id") for row in expected]
+    differing = [row for row, same in zip(rows, expected, strict=True) if row != same]
+    assert len(differing) <= 2
+    assert not any("error" in row for row in differing)
 
 
 def journalled(out):

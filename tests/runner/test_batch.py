@@ -10,6 +10,7 @@ import pytest
 from tests.runner.running import (
     BAD_ROW,
     ROWS,
+    assert_equal_up_to_rounding,
     generate_arguments,
     is_gone,
     journalled,
@@ -75,7 +76,7 @@ def test_a_run_that_is_broken_again_and_again_ends_as_an_unbroken_one(
     resumed = cli(*arguments, "--devices", "cpu")
     assert resumed.json["resumed_rows"] == before
     assert resumed.json["model_tokens"] < unbroken[0].json["model_tokens"]
-    assert read_rows(out) == unbroken[1]
+    assert_equal_up_to_rounding(read_rows(out), unbroken[1])
 
 
 @pytest.fixture

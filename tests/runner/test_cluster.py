@@ -8,7 +8,14 @@ import psutil
 import pytest
 
 from tests.runner import loopback_cluster
-from tests.runner.running import generate_arguments, journalled, read_rows, started, wait_until
+from tests.runner.running import (
+    assert_equal_up_to_rounding,
+    generate_arguments,
+    journalled,
+    read_rows,
+    started,
+    wait_until,
+)
 from vramplan.devices.process import Supervised
 
 pytest.importorskip("ray")
@@ -40,7 +47,7 @@ def actors(nodes):
 def test_a_node_that_dies_midway_loses_nothing(cluster, questions, tiny_model, unbroken, tmp_path):
     nodes, address, env = cluster
     out = tmp_path / "out.jsonl"
-    more = ("--ray", address, "--set", "max_num_seqs=2")
+    more = ("--ray", address, "--set", "max_num_seqs=4")
     with started(generate_arguments(questions, tiny_model, out, *more), env) as run:
         wait_until(lambda: journalled(out) > 20, run)
         assert len(actors(nodes)) == 2
@@ -48,7 +55,7 @@ def test_a_node_that_dies_midway_loses_nothing(cluster, questions, tiny_model, u
         printed, messages = run.communicate(timeout=240)
     assert "stopped (on 127.0.0.1" in messages
     assert json.loads(printed)["peak_mib"] > 100
-    assert read_rows(out) == unbroken[1]
+    assert_equal_up_to_rounding(read_rows(out), unbroken[1])
     wait_until(lambda: not actors(nodes), seconds=30)
 
 

@@ -2,7 +2,10 @@
 
 import logging
 import socket
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,9 +68,9 @@ class RayPool:
     """
 
     def __init__(self, address: str, cpu_workers: int | None = None) -> None:
-        self._owns_connection = not ray.is_initialized()
-        if self._owns_connection:
-            _connect(address)
+        self._connection = ExitStack()
+        if not ray.is_initialized():
+            self._connection.enter_context(_connected(address))
         self._actors: dict[int, Any] = {}
         self._calls: dict[Any, int] = {}
         alive = [node for node in ray.nodes() if node["Alive"]]
@@ -147,8 +150,7 @@ class RayPool:
     def close(self) -> None:
         while self._actors:
             ray.kill(self._actors.popitem()[1])
-        if self._owns_connection:
-            ray.shutdown()
+        self._connection.close()
 
     def _receive(self, call: Any) -> tuple[int, Event]:
         worker = self._calls.pop(call)
@@ -175,6 +177,17 @@ def join_cluster(
     except BaseException:
         pool.close()
         raise
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    # Ray tells of a lost node on stdout, which is for results.
+    with redirect_stdout(sys.stderr):
+        _connect(address)
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _connect(address: str) -> None:

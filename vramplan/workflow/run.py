@@ -1,4 +1,7 @@
-"""The third step: running a plan, or planning and running in one go."""
+"""The third step: running a plan, or planning and running in one go.
+
+The planner and the prober are imported where they are used, so that workers start before them.
+"""
 
 import logging
 import os
@@ -8,7 +11,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from vramplan import planner, prober
 from vramplan.core.errors import DoesNotFitError, InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
@@ -101,7 +103,10 @@ def run_command(plan: Plan, command: Sequence[str], *, quiet_stdout: bool = Fals
             f"A {plan.job.kind} plan runs through your own command: "
             "`vramplan run PLAN.yaml -- bash train.sh`."
         )
-    launched = prober.launch(plan, command, quiet_stdout=quiet_stdout)
+
+    from vramplan.prober import launch
+
+    launched = launch(plan, command, quiet_stdout=quiet_stdout)
     return RunResult(
         exit_status=launched.exit_status,
         seconds=round(launched.seconds, 2),
@@ -124,13 +129,17 @@ def plan_and_run(
     with Batch(job, data, out, overwrite=overwrite) as batch:
         pool, hardware = start_pool()
         with closing(pool):
-            plan = planner.suggest(job, hardware, data=batch.tables[0].path)
+            from vramplan.planner import suggest
+
+            plan = suggest(job, hardware, data=batch.tables[0].path)
             return _execute(plan, hardware, batch, pool, probing, started)
 
 
 def _pool_for(plan: Plan, ray: str | None) -> tuple[Pool, Hardware]:
     if ray is None:
-        hardware = prober.hardware_here(plan)
+        from vramplan.prober import hardware_here
+
+        hardware = hardware_here(plan)
         return LocalPool(hardware, plan.tuned_job.settings.devices_per_replica), hardware
 
     from vramplan.runner.cluster import join_cluster
@@ -143,8 +152,10 @@ def _pool_for(plan: Plan, ray: str | None) -> tuple[Pool, Hardware]:
 
 
 def _plan_again(plan: Plan, hardware: Hardware) -> None:
+    from vramplan.planner import suggest
+
     logger.warning("The plan was made for %s; planning again for %s.", plan.hardware, hardware)
-    fresh = planner.suggest(plan.base_job, hardware)
+    fresh = suggest(plan.base_job, hardware)
     plan.hardware, plan.candidates, plan.ways_out = hardware, fresh.candidates, fresh.ways_out
     plan.confirmed = None
 
@@ -156,7 +167,9 @@ def _execute(
     rows_left = batch.resume(_job_to_run(plan, hardware))
     if rows_left and probing.wanted:
         if hardware.devices:
-            prober.probe_before_run(plan, rows_left, probing.budget)
+            from vramplan.prober import probe_before_run
+
+            probe_before_run(plan, rows_left, probing.budget)
         elif plan.confirmed is None:
             logger.info(
                 "No probe on a cluster: `vramplan probe` on one of its nodes confirms a plan."
