@@ -106,12 +106,12 @@ def test_a_trial_wins_over_the_users_config_and_leaves_nothing(kind, tiny_model,
         "save_steps": 1,
         "eval_strategy": "steps",
         "report_to": "wandb",
-        "push_to_hub": False,
     }
 
     log = train(kind, users, trl.trial_overrides(job, cpu, scratch))
 
     assert trl.trial_doubt(job, log, scratch) is None
+    assert not parsed(kind, ["--push_to_hub", *trl.trial_overrides(job, cpu, scratch)]).push_to_hub
     assert not (tmp_path / "real-output").exists()
     assert not list(scratch.glob("*/checkpoint-*"))
     if kind == "grpo":

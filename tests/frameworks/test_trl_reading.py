@@ -133,6 +133,21 @@ def test_sharding_comes_from_the_files_that_the_config_names(read, tmp_path):
     assert "gone.json" in read("deepspeed: gone.json").unresolved["strategy"]
 
 
+def test_the_users_deepspeed_config_is_replaced_only_for_another_layout(read):
+    job = Job("dpo", QWEN, **read("accelerate_config: zero2").settings)
+    hardware = Hardware("A100-80GB", 8)
+    assert "deepspeed" not in trl.config(job, hardware)
+    assert "deepspeed" in trl.config(job.replace(optimizer_offload=True), hardware)
+
+
+def test_checkpointing_is_on_in_one_place_only(read):
+    fsdp = "fsdp: true\nfsdp_config: {activation_checkpointing: true}\n"
+    assert "in one of them" in read(fsdp).problems[0]
+    job = Job("dpo", QWEN, **read(f"{fsdp}gradient_checkpointing: false").settings)
+    assert job.settings.gradient_checkpointing
+    assert "true" not in trl.overrides(job, Hardware("A100-80GB", 8))
+
+
 def test_a_null_length_is_asked_for(read):
     assert "max_length" in read("max_length: null").unresolved
 

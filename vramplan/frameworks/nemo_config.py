@@ -144,7 +144,8 @@ def _load(path: Path, loaded: list[Path]) -> dict[str, Any]:
                     "inside the NeMo RL checkout, or copy that file along."
                 ) from error
             raise
-    return _merge(tree, own)
+    merged: dict[str, Any] = _merge(tree, own)
+    return merged
 
 
 def _merge(base: Any, own: Any) -> Any:

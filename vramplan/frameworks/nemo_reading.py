@@ -119,7 +119,7 @@ class _Reader:
 
     def _settings(self) -> dict[str, Any]:
         defaults = dialects.defaults(self.kind, "nemo-rl")
-        settings = {name: defaults[name] for name in _TUNED}
+        settings: dict[str, Any] = {name: defaults[name] for name in _TUNED}
         has_adapter = self.config.get(f"{_LORA}.enabled")
         for name, (key,) in dialects.keys(self.kind, "nemo-rl").items():
             if name in _BUDGETS or (key.startswith(_LORA) and not has_adapter):

@@ -48,6 +48,7 @@ _WHERE_GIVEN = (
     "beta",
 )
 _PEFT_ADAPTS_Q_AND_V = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2"}
+_OFFLOADS = ("parameter_offload", "optimizer_offload")
 _USUAL_KL_WEIGHT = 0.001
 
 
@@ -133,17 +134,28 @@ def _adapter(job: Job) -> dict[str, Any]:
 
 
 def _sharding(job: Job) -> dict[str, Any]:
+    """A config of the user's own holds more than ours would, so it stays while it suits."""
     settings = job.settings
     if settings.strategy == "ddp":
         return {}
-    if settings.strategy.startswith("fsdp"):
-        generation = 2 if settings.strategy == "fsdp2" else 1
-        accumulation = {"sync_each_batch": settings.sync_each_batch}
-        return {
-            "fsdp": True,
-            "fsdp_config": {"version": generation, "cpu_offload": settings.parameter_offload},
-            "accelerator_config": {"gradient_accumulation_kwargs": accumulation},
-        }
+    offloads = [name for name in _OFFLOADS if getattr(settings, name)]
+    configured = set(settings.configured_sharding or ())
+    is_configured = configured - {"gradient_checkpointing"} == {settings.strategy, *offloads}
+    if settings.strategy.startswith("zero"):
+        return {} if is_configured else _deepspeed(job)
+    accumulation = {"sync_each_batch": settings.sync_each_batch}
+    syncing = {"accelerator_config": {"gradient_accumulation_kwargs": accumulation}}
+    if is_configured:
+        # transformers refuses to checkpoint where FSDP's config already does.
+        has_own = "gradient_checkpointing" in configured
+        return syncing | ({_checkpointing_key(): False} if has_own else {})
+    generation = 2 if settings.strategy == "fsdp2" else 1
+    fsdp_config = {"version": generation, "cpu_offload": settings.parameter_offload}
+    return {"fsdp": True, "fsdp_config": fsdp_config, **syncing}
+
+
+def _deepspeed(job: Job) -> dict[str, Any]:
+    settings = job.settings
     zero: dict[str, Any] = {"stage": int(settings.strategy[-1])}
     if settings.optimizer_offload:
         zero["offload_optimizer"] = {"device": "cpu"}

@@ -71,7 +71,14 @@ def read(path: Path | None, overrides: Mapping[str, Any], kind: str | None) -> R
         )
     trl_fields.refuse_unmodelled(fields, kind)
     layout = read_layout(fields)
-    settings = _settings(fields, kind) | layout.settings
+    own = _settings(fields, kind)
+    settings = own | layout.settings
+    problems = trl_fields.problems(fields, kind)
+    if own["gradient_checkpointing"] and layout.settings.get("gradient_checkpointing"):
+        problems.append(
+            "FSDP's config turns checkpointing on, and so does the trainer's (by default), which "
+            "transformers refuses. Set activation_checkpointing: false in one of them."
+        )
     uncapped = {
         name: f"{field} is null, so nothing limits a sequence's length"
         for field, name in _UNCAPPED.items()
@@ -90,7 +97,7 @@ def read(path: Path | None, overrides: Mapping[str, Any], kind: str | None) -> R
         nodes=layout.nodes,
         unresolved=no_model | uncapped | layout.unresolved,
         late_defaults=_full_context if settings.get("use_vllm") else None,
-        problems=trl_fields.problems(fields, kind),
+        problems=problems,
         unmodelled=trl_fields.unmodelled(fields) + layout.unmodelled,
         notes=notes + _notes(fields, kind),
     )
@@ -131,7 +138,7 @@ def _kind(fields: Fields, path: Path | None) -> str | None:
 
 def _settings(fields: Fields, kind: str) -> dict[str, Any]:
     values = _DEFAULTS | fields.values
-    settings = {
+    settings: dict[str, Any] = {
         name: DECLARATIONS[name].read(values[field], field)
         for name, field in (_SHARED | _OWN[kind]).items()
         if values.get(field) is not None

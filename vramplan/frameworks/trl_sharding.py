@@ -19,6 +19,7 @@ _BUNDLED = {
 }
 _FULL_SHARDING = {"true", "1", "full_shard"}
 _ZERO_BUFFERS = ("bucket_size", "max_live_parameters", "sub_group_size", "hpz", "quantized")
+_SWITCHES = ("parameter_offload", "optimizer_offload", "gradient_checkpointing")
 _REPLICATED = {"strategy": "ddp", "parameter_offload": False, "optimizer_offload": False}
 
 
@@ -40,6 +41,10 @@ def read_layout(fields: Fields) -> Layout:
         layout = _fsdp(fields, " ".join(fields.words("fsdp")).lower().split(), default_version=2)
     if layout.settings.get("strategy") in ("fsdp", "fsdp2"):
         layout = replace(layout, settings=layout.settings | _syncing(fields))
+    if layout.settings.get("strategy", "ddp") != "ddp":
+        switches = [name for name in _SWITCHES if layout.settings.get(name)]
+        configured = {"configured_sharding": [layout.settings["strategy"], *switches]}
+        layout = replace(layout, settings=layout.settings | configured)
     nodes = fields.count("nnodes") or fields.count("num_machines") or launched.nodes
     per_node = (
         None if fields.get("nproc_per_node") in ("auto", "gpu") else fields.count("nproc_per_node")

@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from functools import partial
 
-from vramplan.core.settings.declare import OFFLINE, TRAINING, choice, flag, number, setting, whole
+from vramplan.core.settings.declare import (
+    OFFLINE,
+    TRAINING,
+    choice,
+    flag,
+    names,
+    number,
+    setting,
+    whole,
+)
 
 _both = partial(setting, jobs=TRAINING, frameworks={"trl", "nemo-rl"})
 _trl = partial(setting, jobs=TRAINING, frameworks={"trl"})
@@ -50,6 +59,12 @@ class TrainerSettings:
     )
     per_device_eval_batch_size: int | None = _trl(
         None, whole(), "Examples in one evaluation pass. Default: no evaluation.", jobs=OFFLINE
+    )
+    configured_sharding: tuple[str, ...] | None = _trl(
+        None,
+        names,
+        "The strategy and offloads that your own FSDP or DeepSpeed config sets up; `check` fills "
+        "it in. While the plan asks for just those, no override replaces that config.",
     )
     sync_each_batch: bool = _trl(
         True,

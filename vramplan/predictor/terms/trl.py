@@ -156,7 +156,7 @@ def _generation(job: Job, hardware: Hardware, trainer: Trainer) -> Terms:
     idle = trainer.idle()
     if job.settings.strategy in ("fsdp", "zero3"):
         idle["gathered_weights"] = trainer.weights.gathered_bytes
-    prefill = {
+    prefill: Terms = {
         "kv_cache": prompt_tokens * kv_bytes,
         "inference_pass": prompt_tokens * layer.inference_peak,
     }
