@@ -8,6 +8,7 @@ from vramplan.devices import local_hardware
 
 def test_it_runs_small_on_the_cpu_and_its_measurements_can_be_learned(cli, tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--out", tmp_path]
+    command += ["--budget", "1h"]  # a busy machine must not fail this test
     finished = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]

@@ -65,7 +65,8 @@ def _commands(plan: Plan, plan_name: str) -> dict[str, str]:
     name = shlex.quote(plan_name)
     if job.framework == "builtin":
         out = "completions.jsonl" if job.kind == "generate" else "reference"
-        return {"Run the plan": f"vramplan run {name} --out {out}"}
+        title = "Run the plan" if plan.data else "Once the plan names its input (data: FILE)"
+        return {title: f"vramplan run {name} --out {out}"}
     if plan.data is not None and job.settings.ref_logps_given:
         overrides = frameworks.get(job.framework).overrides(job, plan.hardware)
         return {"From the precomputed log-probs": shlex.join([*train_argv(plan.data), *overrides])}
