@@ -88,6 +88,7 @@ def test_train_fits_on_that_folder_alone(predict, tmp_path):
         (MATRIX.replace(",2,", ",two,"), FOR_ALL, "matrix.csv, line 3: gpu_count='two'"),
         (MATRIX.replace(",2,", ",,"), FOR_ALL, "matrix.csv, line 3: gpu_count is blank"),
         (MATRIX.replace("1e3,grpo", "1e3,gpro"), FOR_ALL, "line 3: Unknown job 'gpro'"),
+        (MATRIX.replace("1e3,grpo", "1e3,"), FOR_ALL, "line 3: the algorithm is blank"),
         (MATRIX.replace("model", "net"), FOR_ALL, "matrix.csv: there is no `model` column"),
         (f'model,max_prompt_length\n{QWEN},"1,024"\n', FOR_ALL, "could be 1024 or 1.024"),
         (f"model,gpus,gpu_count\n{QWEN},2,4\n", FOR_ALL, "both 'gpus' and 'gpu_count'"),

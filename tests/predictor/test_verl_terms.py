@@ -108,6 +108,15 @@ def test_ppo_trains_a_whole_critic_of_its_own_size(grpo):
     assert small["critic_optimizer_state"] == pytest.approx(494_032_768 * 8 / 4 / 2**20)
 
 
+def test_the_critic_keeps_fp32_and_its_own_token_budget(grpo):
+    job = grpo(kind="ppo", train_batch_size=1024)
+    assert (
+        terms(job.replace(dtype="bf16"))["critic"]["gradients"] == terms(job)["critic"]["gradients"]
+    )
+    assert verl_tokens.batch(job.settings, 4).critic_tokens == 32768
+    assert verl_tokens.batch(job.replace(critic_micro_batch=2).settings, 4).critic_tokens < 4000
+
+
 def test_only_rocm_keeps_the_cache_through_a_wake_up(grpo):
     assert "retained_logits" in terms(grpo(), Hardware("MI250X", 4))["wake_up"]
     assert "retained_logits" not in terms(grpo())["wake_up"]
@@ -118,6 +127,14 @@ def test_offload_costs_host_memory(grpo):
     resident = verl.footprint(job, A100).host_mib
     offloaded = verl.footprint(job.replace(parameter_offload=1, optimizer_offload=1), A100).host_mib
     assert offloaded - resident == pytest.approx(7_615_616_512 * 12 / 2**20, rel=0.01)
+
+
+def test_too_little_host_memory_is_said_and_not_approved(predictor, grpo):
+    job = grpo(QWEN_7B, parameter_offload=True)
+    assert predictor.predict(job, A100.replace(host_memory_mib=512 * 1024)).approved
+    short = predictor.predict(job, A100.replace(host_memory_mib=64 * 1024))
+    assert (short.label, short.approved) == ("within_margin", False)
+    assert "host RAM on a node that has 64.0 GiB" in short.notes[0]
 
 
 def test_every_prior_belongs_to_a_term(grpo):

@@ -128,7 +128,7 @@ class Correction:
         shared_surprise: float,
     ) -> None:
         """Condition on `features @ changes` being `bound_mib`, or being at least that."""
-        gap_mib = bound_mib - features @ self._changes
+        gap_mib = bound_mib - float(features @ self._changes)
         direction = self._covariance @ features
         explained = features @ direction
         missing = (gap_mib / _SURPRISE) ** 2 - explained - noise

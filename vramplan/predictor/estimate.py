@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from vramplan.core.footprint import Admission, Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.prediction import Basis, Label, Prediction
+from vramplan.core.units import format_mib
 from vramplan.predictor.terms.vllm import EstimatedAdmission
 
 NORMAL_90 = 1.645
@@ -74,9 +75,10 @@ def judge(estimate: Estimate, hardware: Hardware) -> Prediction:
     risk = _CRASH_COST * p_crash + _ABOVE_MARGIN_COST * (1 - p_fit - p_crash)
     half_widths = [(mib, NORMAL_90 * deviations[stage]) for stage, mib in stages.items()]
     shortfall_mib = max(0, peak_mib - hardware.limit_mib, _excess_mib(refusal) if refusal else 0)
+    host_warnings = _host_warnings(estimate, hardware)
     return Prediction(
         label=label,
-        approved=label == "within_margin" and risk < p_fit,
+        approved=label == "within_margin" and risk < p_fit and not host_warnings,
         p_fit=round(p_fit, 4),
         peak_mib=round(peak_mib, 1),
         peak_low_mib=round(max(0.0, *(mib - half for mib, half in half_widths)), 1),
@@ -89,7 +91,7 @@ def judge(estimate: Estimate, hardware: Hardware) -> Prediction:
         refusal=refusal.message if refusal else None,
         shortfall_mib=round(float(shortfall_mib), 1),
         terms=estimate.terms,
-        notes=estimate.notes,
+        notes=host_warnings + estimate.notes,
     )
 
 
@@ -102,6 +104,17 @@ def label_of(peak_mib: float, hardware: Hardware) -> Label:
 def p_admitted(admission: Admission) -> float:
     error_mib = admission.error_mib if isinstance(admission, EstimatedAdmission) else 0
     return _p_below(admission.need_mib, admission.available_mib, error_mib)
+
+
+def _host_warnings(estimate: Estimate, hardware: Hardware) -> list[str]:
+    """The label is about the device alone. A run that was seen to finish had the RAM."""
+    need_mib, have_mib = estimate.host_mib, hardware.host_memory_mib
+    if not need_mib or not have_mib or need_mib <= have_mib or estimate.seen == "within_margin":
+        return []
+    return [
+        f"Needs about {format_mib(need_mib)} of host RAM on a node that has "
+        f"{format_mib(have_mib)}. Offload less, use fewer GPUs on each node, or ask for more RAM."
+    ]
 
 
 def _chances(

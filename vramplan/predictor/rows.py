@@ -65,8 +65,9 @@ class RowReader:
     def read(self, fields: Mapping[Any, Any]) -> tuple[Job, Hardware]:
         cells = {name: cell(fields, column) for name, column in self._place_columns.items()}
         place = {name: value for name, value in cells.items() if value is not None} | self._places
-        if "model" not in place:
-            raise InputError("the model is blank.")
+        for name in ("model", "algorithm"):
+            if name in cells and name not in place:
+                raise InputError(f"the {name} is blank. Fill it in, or delete the row.")
         kind = place.get("algorithm") or self._usual_kind
         job = Job(
             str(kind), str(place["model"]), place.get("framework") and str(place["framework"])

@@ -86,8 +86,11 @@ def named_measurements(
             if observed.outcome:
                 version = job.settings.vllm_version
                 stack = {"vllm": version} if version else {}
-                values = observed._asdict() | {"stack": stack, "source": configs.name}
-                yield name, Measurement.of(job, hardware, **values)
+                values = observed._asdict()
+                yield (
+                    name,
+                    Measurement.of(job, hardware, **values, stack=stack, source=configs.name),
+                )
 
 
 @contextmanager

@@ -67,7 +67,7 @@ class RlSettings:
     critic_micro_batch: int | None = _critic(
         None,
         whole(),
-        "Sequences in one critic pass on one GPU. Default: `actor_micro_batch`.",
+        "Sequences in one critic pass on one GPU. Default: as many as fill 32,768 tokens.",
         tunable=True,
     )
     critic_parameter_offload: bool | None = _critic(

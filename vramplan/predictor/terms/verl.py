@@ -64,7 +64,7 @@ class _Run:
         self.hardware = hardware
         self.batch = verl_tokens.batch(settings, hardware.gpu_count)
         self.actor = verl_model.sharded_model(
-            shape, settings, hardware.gpu_count, settings.lora_rank
+            shape, settings, hardware.gpu_count, lora_rank=settings.lora_rank, dtype=settings.dtype
         )
         self.critic = _critic(job, hardware) if job.kind == "ppo" else None
         self.engine = engine = vllm.engine(
@@ -269,11 +269,13 @@ def _without(terms: Terms, names: frozenset[str]) -> Terms:
 
 
 def _critic(job: Job, hardware: Hardware) -> ShardedModel:
-    """It trains every weight, whatever the actor's LoRA rank."""
+    """It trains every weight in fp32, whatever the actor's LoRA rank and precision."""
     settings = job.settings
     is_own_model = settings.critic_model in (None, job.model)
     shape = job.shape if is_own_model else load_shape(settings.critic_model)
-    return verl_model.sharded_model(shape, settings, hardware.gpu_count, lora_rank=0)
+    return verl_model.sharded_model(
+        shape, settings, hardware.gpu_count, lora_rank=0, dtype="float32"
+    )
 
 
 def _either(own: bool | None, actors: bool) -> bool:

@@ -56,10 +56,10 @@ class ShardedModel(NamedTuple):
 
 
 def sharded_model(
-    shape: ModelShape, settings: Settings, gpu_count: int, lora_rank: int
+    shape: ModelShape, settings: Settings, gpu_count: int, *, lora_rank: int, dtype: str
 ) -> ShardedModel:
     """With LoRA the frozen base is stored in `dtype` too: fp32 unless told otherwise."""
-    element_bytes = DTYPE_BYTES.get(settings.dtype) or DTYPE_BYTES[shape.dtype]
+    element_bytes = DTYPE_BYTES.get(dtype) or DTYPE_BYTES[shape.dtype]
     adapter = shape.lora_parameters(lora_rank, settings.lora_target_modules)
     trained = adapter or shape.parameters
     whole_mib = (shape.parameters + adapter) * element_bytes / MIB

@@ -17,6 +17,7 @@ _PROMPT_TAIL = 0.15
 _RESPONSE_TAIL = 0.35
 _TAIL_FOR_STEPS = 0.3
 _GROWTH_ENDS_AT_STEP = 1000
+_CRITIC_BUDGET_TOKENS = 32768
 
 
 class Batch(NamedTuple):
@@ -38,9 +39,11 @@ class Batch(NamedTuple):
 
     @property
     def critic_tokens(self) -> float:
-        size = self.settings.critic_micro_batch or self.settings.actor_micro_batch
-        budget = self.settings.ppo_max_token_len_per_gpu
-        return self._tokens(size, budget, self.mini_batch_sequences)
+        """Left alone, verl's critic ignores micro-batches and fills a token budget of its own."""
+        settings, available = self.settings, self.mini_batch_sequences
+        size = settings.critic_micro_batch or available
+        tokens = self._tokens(size, settings.ppo_max_token_len_per_gpu, available)
+        return tokens if settings.critic_micro_batch else min(tokens, _CRITIC_BUDGET_TOKENS)
 
     @property
     def log_prob_tokens(self) -> float:
