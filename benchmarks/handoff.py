@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.harness import MissingInputError, Options, Result
 
-PAIRS = 16
+PAIRS = 8
 QUICK_PAIRS = 2
 BATCH_PAIRS = 4
 BETA = 0.1

@@ -218,3 +218,10 @@ def test_a_folder_of_version_1_still_trains_and_a_newer_one_is_refused(build, tm
     (tmp_path / PROVENANCE_FILE).write_text('{"version": 2}')
     with pytest.raises(InputError, match="Upgrade vramplan"):
         read_provenance(tmp_path)
+
+
+def test_in_bf16_the_first_loss_is_near_ln_2(build, precompute, caplog):
+    settings = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}}
+    trainer = build(precomputed=precompute(EVAL, EVAL, dtype="bfloat16"), settings=settings)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(math.log(2), abs=0.01)
+    assert "computed with" not in caplog.text

@@ -86,7 +86,7 @@ def test_column_and_a_rows_own_system_message(tiny_model):
         ([{"role": "user", "content": [{"type": "image"}]}], "more than text"),
         ([USER, {"role": "assistant", "content": "So."}], "nothing to answer"),
         ("\ud83d", "refuses the row"),
-        ("x" * 2029, "its 2,048 tokens leave none of the model's 2,048 positions"),
+        ("x" * 2029, "long: 2,048 tokens leave none of the model's 2,048 positions"),
         ("x" * 10_000_000, "more than 2,048 tokens"),
     ],
     ids=lambda value: ascii(value)[:20],

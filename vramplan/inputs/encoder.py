@@ -72,7 +72,7 @@ class Encoder:
         if limit and (hopeless or len(ids) >= limit):
             length = f"{len(ids):,}" if ids else f"more than {limit:,}"
             raise BadRowError(
-                f"the prompt is too long: its {length} tokens leave none of the model's "
+                f"the prompt is too long: {length} tokens leave none of the model's "
                 f"{limit:,} positions for an answer; shorten it"
             )
         if not ids:
