@@ -50,7 +50,7 @@ def traits(job: Job, hardware: Hardware) -> dict[str, float]:
         "LoRA rank": max(settings.lora_rank, 64),
         "max_num_seqs": max(settings.max_num_seqs, 64),
         "response length": max(batch.response_tokens, 256),
-        "micro-batch tokens": max(batch.update_tokens, batch.log_prob_tokens, 1024),
+        "micro-batch tokens": max(batch.update_tokens, batch.log_prob_tokens, 4096),
         **{name: _ON if is_on else _OFF for name, is_on in switches.items()},
     }
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vramplan.core.settings import Settings
 
-# Means over the RLVRAMBench configurations, rounded.
+# The means over the RLVRAMBench configurations, 226 and 318, rounded up.
 TYPICAL_PROMPT_TOKENS = 300
 TYPICAL_RESPONSE_TOKENS = 325
 
