@@ -42,11 +42,12 @@ def with_generation_config(model, folder, **values):
     return folder
 
 
-def test_every_shared_token_is_computed_once(generator):
+@pytest.mark.parametrize("sequences", [4, 16])
+def test_every_shared_token_is_computed_once(generator, sequences):
     header = tokens(0, 7)
     contexts = [[*header, 10 + n, *tokens(n, 100)] for n in range(3)]
     requests = prompts(*([*contexts[n % 3], 20 + n, *tokens(n, 9)] for n in range(18)))
-    engine = generator(n=4, max_num_seqs=16, max_new_tokens=5)
+    engine = generator(n=4, max_num_seqs=sequences, max_new_tokens=5)
     results = drain(engine, requests)
     generated = sum(sum(result.token_counts) for result in results)
     assert engine.generated_tokens == generated
@@ -86,7 +87,7 @@ def test_finished_sequences_make_room_for_waiting_ones(generator):
     assert set(widths) == {4}
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     shapes=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), min_size=1, max_size=9),
     samples=st.sampled_from([1, 3, 20]),

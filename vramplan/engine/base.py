@@ -17,6 +17,8 @@ from vramplan.predictor.terms.builtin_layout import smaller
 
 logger = logging.getLogger(__name__)
 
+# A context is kept only while a queued row has it, so even a small batch queues this many.
+LOOK_AHEAD_ROWS = 8
 NOT_FINITE = "the model gave a value that is not finite; in float16, try bfloat16 or float32"
 
 

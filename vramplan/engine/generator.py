@@ -10,7 +10,7 @@ from vramplan.core.job import Job
 from vramplan.core.work import Completions, PromptRequest, RowError
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints
-from vramplan.engine.base import NOT_FINITE, Engine
+from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, Engine
 from vramplan.engine.batch import Batch
 from vramplan.engine.cache import Cache
 from vramplan.engine.model import Model
@@ -52,7 +52,7 @@ class Generator(Engine):
     def _rows_to_hold(self) -> int:
         started = len(self._leaves) - len(self._waiting)
         next_sequences = len(self._batch.free()) + self._cache.layout.sequences / 2
-        return started + 1 + math.ceil(next_sequences / self._samples)
+        return started + max(LOOK_AHEAD_ROWS, math.ceil(next_sequences / self._samples))
 
     def _problem(self, request: PromptRequest) -> str | None:
         return self._token_problem(request.token_ids, self._model.max_positions - 1)
@@ -185,8 +185,10 @@ class Generator(Engine):
             return
         if len(longest.token_ids) > self._cache.layout.prompt_pages * PAGE_TOKENS:
             self._make_room(longest)
-        prompt, budget = np.array(longest.token_ids), settings.max_num_batched_tokens
-        prefill = longest_prefill(self._cache, prompt, budget, self._model.chunks)
-        decoded = self._model.hidden_states(full_decode(self._cache, prompt, self._samples))
-        self._sampler.draw(self._model.head.logits(decoded), self._batch.keys, np.arange(sequences))
-        self._model.hidden_states(prefill)
+        prompt, model, cache = np.array(longest.token_ids), self._model, self._cache
+        # Pools are allocated by their first pass: this one, and the decode step for its own.
+        model.hidden_states(longest_prefill(cache, prompt[:1], 1, model.chunks))
+        decoded = model.hidden_states(full_decode(cache, prompt, self._samples))
+        self._sampler.draw(model.head.logits(decoded), self._batch.keys, np.arange(sequences))
+        budget_tokens = settings.max_num_batched_tokens
+        model.hidden_states(longest_prefill(cache, prompt, budget_tokens, model.chunks))

@@ -15,7 +15,7 @@ from vramplan.core.job import Job
 from vramplan.engine.backend import default_dtype, is_out_of_memory, make_resident
 from vramplan.engine.model import Model
 
-_BITSANDBYTES = {
+_BITSANDBYTES: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
     "int8": {"load_in_8bit": True},
 }

@@ -134,6 +134,7 @@ def _attend(
     visible = block.visible(layer.window)
     grouped = queries.unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3)  # [kv, group, tokens, dim]
     group = grouped.shape[1]
+    output: torch.Tensor
     if layer.softcap:  # which no fused kernel of torch applies
         scores = layer.scores((grouped * layer.scaling).flatten(1, 2), keys)
         scores.unflatten(1, (group, -1)).masked_fill_(~visible, HIDDEN_SCORE)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from vramplan.core.work import PairLogps, PairRequest, RowError
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints
-from vramplan.engine.base import NOT_FINITE, Engine
+from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, Engine
 from vramplan.engine.pools import SharedPool
 from vramplan.engine.prefill import Prefill, Run
 from vramplan.engine.prefix_tree import Node, PrefixTree
@@ -49,7 +49,8 @@ class Scorer(Engine):
 
     def _rows_to_hold(self) -> int:
         settings = self.job.settings
-        return 2 + math.ceil(2 * settings.max_num_batched_tokens / pair_tokens(settings))
+        pairs_per_pass = math.ceil(settings.max_num_batched_tokens / pair_tokens(settings))
+        return pairs_per_pass + max(LOOK_AHEAD_ROWS, pairs_per_pass)
 
     def _problem(self, request: PairRequest) -> str | None:
         answers = request.chosen_ids, request.rejected_ids

@@ -44,7 +44,7 @@ class Stops:
     def have_ended(self, tokens: Ints, rows: Ints, counts: Ints) -> Bools:
         """Which of these rows of `tokens` [any, most tokens], each `counts` long, just ended."""
         last = tokens[rows, counts - 1]
-        ended = np.isin(last, self._end_ids) | (last == NO_TOKEN)
+        ended: Bools = np.isin(last, self._end_ids) | (last == NO_TOKEN)
         if self._strings:
             self._classify(last[~ended & ~self._is_classified[last]])
             for index in np.flatnonzero(~ended & self._may_end_string[last]):
