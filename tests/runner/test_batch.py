@@ -1,5 +1,6 @@
 """Whole runs with real workers, broken in the ways that real runs break."""
 
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -134,3 +135,24 @@ def test_an_input_that_changes_during_the_run_is_not_joined_to_its_results(tiny_
         data.write_text("two\n")
         with pytest.raises(RunError, match="changed during the run"):
             batch.write(job)
+
+
+def test_a_disk_that_fills_under_the_output_costs_no_computing(cli, tiny_model, tmp_path):
+    job, data, out = Job("generate", tiny_model, dtype="fp32"), tmp_path / "in.txt", tmp_path / "o"
+    data.write_text("one\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with Batch(job, data, out, overwrite=False) as batch:
+        batch.resume(job)
+        batch._journal.append([Completions(0, ["kept"], [1], ["stop"])])
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+        try:
+            with pytest.raises(RunError, match="Every row is kept"):
+                batch.write(job)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not out.exists()
+    again = cli(
+        "run", "generate", data, "--model", tiny_model, "--out", out, "--devices", "cpu", "--json"
+    )
+    assert (again.status, again.json["model_tokens"]) == (0, 0)
+    assert read_rows(out)[0]["completions"] == ["kept"]
