@@ -140,3 +140,12 @@ print({{"torch", "transformers"}} & sys.modules.keys())
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.stdout.splitlines()[-2:] == ["set()", "set()"], finished.stderr
+
+
+def test_offload_that_the_host_cannot_hold_is_not_recommended(cli):
+    job = ["suggest", "sft", "--model", "Qwen/Qwen2.5-7B-Instruct", "--gpu", "4090", "--gpus", "2"]
+    assert cli(*job, "--host-memory", "512GB").status == 0
+    result = cli(*job, "--host-memory", "64GB")
+    assert result.status == 1
+    assert "at best, host RAM is" in result.stdout
+    assert "of host RAM would fit" in result.stdout

@@ -42,13 +42,14 @@ def test_candidates_are_approved_valid_and_leave_the_result_alone(job):
 def test_the_search_finds_what_trying_everything_finds(job):
     plan, predictor = vramplan.suggest(job, FOUR_A100), Predictor.load()
     everything = (plan.job_with(each) for each in planner.tunings(plan.base_job, FOUR_A100))
-    fastest = next(each for each in everything if predictor.predict(each, FOUR_A100).approved)
+    fastest = next(each for each in everything if predictor.predict(each, FOUR_A100).p_fit >= 0.9)
     found = min(planner.cost(plan.job_with(each.tuned), FOUR_A100) for each in plan.candidates)
     assert found <= planner.cost(fastest, FOUR_A100)
 
 
-def test_offload_is_left_off_where_there_is_room():
-    settings = vramplan.suggest(Job("grpo", QWEN_3B, lora_rank=64), FOUR_A100).settings
+@pytest.mark.parametrize("model", [QWEN_3B, QWEN_7B])
+def test_offload_is_left_off_where_there_is_room(model):
+    settings = vramplan.suggest(Job("grpo", model, lora_rank=64), FOUR_A100).settings
     assert not settings["parameter_offload"]
     assert not settings["optimizer_offload"]
 

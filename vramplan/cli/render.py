@@ -11,7 +11,7 @@ from rich.text import Text
 
 from vramplan.core.hardware import Hardware
 from vramplan.core.prediction import Prediction
-from vramplan.core.units import format_mib
+from vramplan.core.units import format_chance, format_mib
 
 BAR_CELLS = 36
 _VERDICTS = {
@@ -49,10 +49,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
-def chance(p_fit: float) -> str:
-    return ">99%" if p_fit > 0.99 else "<1%" if p_fit < 0.01 else f"{p_fit:.0%}"
-
-
 def assignments(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
@@ -62,11 +58,11 @@ def print_prediction(prediction: Prediction, hardware: Hardware) -> None:
     out = console()
     verdict, colour = _VERDICTS[prediction.label]
     if prediction.label == "within_margin" and not prediction.approved:
-        verdict, colour = "May fit, but too close to recommend", "yellow"
+        verdict, colour = "May fit, but is not safe to recommend", "yellow"
     out.print(
         Text(verdict, style=f"bold {colour}")
         + f": peak {format_mib(prediction.peak_mib)} of {format_mib(hardware.capacity_mib)}, "
-        f"{chance(prediction.p_fit)} chance of fitting"
+        f"{format_chance(prediction.p_fit)} chance of fitting"
     )
     out.print(
         f"90% interval {format_mib(prediction.peak_low_mib)} to "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.cli import render
-from vramplan.core.units import format_mib
+from vramplan.core.units import format_chance, format_mib
 from vramplan.workflow.check import Check, Fix
 
 _DIFF_STYLES = {"+": "green", "-": "red"}
@@ -73,7 +73,7 @@ def _print_fix(fix: Fix) -> None:
         out.print(f"\nSmallest fix{changes}", style="bold")
         out.print(
             f"Then the peak is {format_mib(fix.prediction.peak_mib)}, with a "
-            f"{render.chance(fix.prediction.p_fit)} chance of fitting.\n"
+            f"{format_chance(fix.prediction.p_fit)} chance of fitting.\n"
         )
         for line in fix.diff.splitlines():
             out.print(line, style=_DIFF_STYLES.get(line[:1]))

@@ -1,5 +1,6 @@
 """A plan, for the terminal and for --json."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from vramplan import frameworks
 from vramplan.cli import render
 from vramplan.core.plan import Candidate, Plan
-from vramplan.core.units import format_mib
+from vramplan.core.units import format_chance, format_mib
 
 
 def plan_fields(plan: Plan, compared: Sequence[Plan] = ()) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def _print_candidates(plan: Plan) -> None:
     ]
     predictions = [candidate.prediction for candidate in candidates]
     rows.append(["peak", *(format_mib(each.peak_mib) for each in predictions)])
-    rows.append(["chance of fitting", *(render.chance(each.p_fit) for each in predictions)])
+    rows.append(["chance of fitting", *(format_chance(each.p_fit) for each in predictions)])
     first = "recommended" if plan.fits else "nearest miss"
     header = ["", first, *(f"option {number}" for number in range(2, len(candidates) + 1))]
     out = render.console()
@@ -85,12 +86,14 @@ def _print_candidates(plan: Plan) -> None:
 
 def _print_ways_out(plan: Plan) -> None:
     out, nearest = render.console(), plan.best.prediction
-    short = f"is {format_mib(nearest.shortfall_mib)} short" if nearest.shortfall_mib > 0 else ""
-    out.print(
-        f"\nNo setting is safe to recommend: at best, {nearest.limiting_stage} "
-        f"{short or 'is too close to its limit'}. Ways out:",
-        style="bold",
-    )
+    missing_host_mib = (nearest.host_mib or 0) - (plan.hardware.host_memory_mib or math.inf)
+    if nearest.shortfall_mib > 0:
+        cause = f"{nearest.limiting_stage} is {format_mib(nearest.shortfall_mib)} short"
+    elif missing_host_mib > 0:
+        cause = f"host RAM is {format_mib(missing_host_mib)} short"
+    else:
+        cause = f"{nearest.limiting_stage} is too close to its limit"
+    out.print(f"\nNo setting is safe to recommend: at best, {cause}. Ways out:", style="bold")
     out.print("\n".join(f"  - {way}" for way in plan.ways_out))
 
 
@@ -130,6 +133,6 @@ def _comparison_row(plan: Plan) -> list[object]:
         "yes" if plan.fits else "no",
         format_mib(prediction.peak_mib),
         format_mib(hardware.capacity_mib),
-        render.chance(prediction.p_fit),
+        format_chance(prediction.p_fit),
         prediction.limiting_stage,
     ]

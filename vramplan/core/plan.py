@@ -57,6 +57,8 @@ class Trial(_Record, kw_only=True):
 class Confirmation(_Record, kw_only=True):
     tuned: Tuning
     peak_mib: float
+    settings: dict[str, Any] = {}
+    """Every setting of the trial, so that an edit of the plan shows on any machine."""
     context: str
     environment: dict[str, str]
     """The cards and the versions that it was confirmed on."""

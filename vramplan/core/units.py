@@ -41,6 +41,11 @@ def format_mib(mib: float) -> str:
     return f"{mib / 1024:,.1f} GiB" if abs(mib) >= 1024 else f"{mib:,.0f} MiB"
 
 
+def format_chance(probability: float) -> str:
+    """Never 0% or 100%: no prediction is that sure."""
+    return ">99%" if probability > 0.99 else "<1%" if probability < 0.01 else f"{probability:.0%}"
+
+
 def _seconds_in(text: str) -> float:
     """Zero where the text is no time."""
     if re.fullmatch(_NUMBER, text):

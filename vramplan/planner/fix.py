@@ -24,7 +24,8 @@ def smallest_fix(job: Job, hardware: Hardware, predictor: Predictor) -> Tuning:
 
     Empty where the job fits as it is, or where nothing helps.
     """
-    job = prepare(job, hardware)
+    if job.applies("train_batch_size"):  # Even a default batch is not the fix's to change.
+        job = prepare(job.replace(train_batch_size=job.settings.train_batch_size), hardware)
     if _is_usable(job, hardware, predictor):
         return {}
     if (changes := _fewest_changes(job, hardware, predictor)) is not None:

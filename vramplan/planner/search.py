@@ -16,6 +16,8 @@ from vramplan.planner.spaces import space_for
 from vramplan.predictor import Predictor
 
 MAX_CANDIDATES = 4
+# Approval is about crashes. A recommendation should also keep the margin, where any can.
+LIKELY_FIT = 0.9
 # Candidates that agree in these are too alike to be alternatives to each other.
 _LAYOUT_SETTINGS = (
     "parameter_offload",
@@ -79,6 +81,9 @@ class _Option:
     def is_approved(self) -> bool:
         return not self.problems and self.prediction.approved
 
+    def is_likely(self, least_p_fit: float) -> bool:
+        return self.is_approved and self.prediction.p_fit >= least_p_fit
+
     @property
     def layout(self) -> tuple[object, ...]:
         return tuple(self.tuning.get(name) for name in _LAYOUT_SETTINGS)
@@ -95,7 +100,7 @@ class Search:
         ]
 
     def anything_fits(self) -> bool:
-        return any(ladder[0].is_approved for ladder in reversed(self._ladders))
+        return any(_fastest(ladder, None, least_p_fit=0) for ladder in reversed(self._ladders))
 
     def candidates(self) -> list[Candidate]:
         """The fastest approved tuning and real alternatives to it; else the nearest misses."""
@@ -110,18 +115,19 @@ class Search:
         ]
 
     def _approved(self) -> list[_Option]:
-        by_layout = self._fastest_of_each_layout()
+        by_layout = self._fastest_of_each_layout(LIKELY_FIT) or self._fastest_of_each_layout(0)
         by_rank = attrgetter("cost_with_risk")
-        chosen = sorted(map(self._raise_side_batches, by_layout), key=by_rank)[: MAX_CANDIDATES - 1]
+        refined = (self._raise_side_batches(self._top_up_engine(each)) for each in by_layout)
+        chosen = _first_of_each_layout(sorted(refined, key=by_rank))
         while chosen and len(chosen) < MAX_CANDIDATES and (roomier := self._roomier_than(chosen)):
             chosen.append(roomier)
         return sorted(chosen, key=by_rank)
 
-    def _fastest_of_each_layout(self) -> list[_Option]:
+    def _fastest_of_each_layout(self, least_p_fit: float) -> list[_Option]:
         fastest: dict[tuple[object, ...], _Option] = {}
         for ladder in self._ladders:
-            layout = ladder[0].layout
-            if option := _fastest(ladder, to_beat=fastest.get(layout)):
+            layout = (*ladder[0].layout, ladder[0].tuning.get("optimizer_offload"))
+            if option := _fastest(ladder, to_beat=fastest.get(layout), least_p_fit=least_p_fit):
                 fastest[layout] = option
         return list(fastest.values())
 
@@ -136,6 +142,16 @@ class Search:
                 best = _fastest(ladder, to_beat=best, most_mib=lowest_mib - step_mib) or best
         return best
 
+    def _top_up_engine(self, option: _Option) -> _Option:
+        """Between the grid's steps: where the weights take most of vLLM's share, 1% is a lot."""
+        name = "vllm_gpu_memory_utilization"
+        if name not in option.tuning or self.job.kind == "serve":
+            return option
+        shares = (round(option.tuning[name] + percent / 100, 2) for percent in range(1, 5))
+        raised = [_Option(self, option.tuning | {name: share}) for share in shares]
+        safe = [each for each in raised if each.cost < option.cost and each.is_likely(LIKELY_FIT)]
+        return min([option, *safe], key=attrgetter("cost_with_risk"))
+
     def _raise_side_batches(self, option: _Option) -> _Option:
         """Past half the memory, only under the peak of other stages: the gain is small."""
         for ladder in self._space.side_ladders(self.job, self.hardware, option.tuning):
@@ -149,30 +165,43 @@ class Search:
         valid = [option for option in smallest if not option.problems]
         if not valid:
             raise InputError(" ".join(min((option.problems for option in smallest), key=len)))
-        nearest: dict[tuple[object, ...], _Option] = {}
-        for option in sorted(valid, key=_distance_from_fitting):
-            nearest.setdefault(option.layout, option)
-        return list(nearest.values())[: MAX_CANDIDATES - 1]
+        return _first_of_each_layout(sorted(valid, key=_distance_from_fitting))
+
+
+def _first_of_each_layout(ranked: Sequence[_Option]) -> list[_Option]:
+    """The best few, with a place left for a roomier one."""
+    first: dict[tuple[object, ...], _Option] = {}
+    for option in ranked:
+        first.setdefault(option.layout, option)
+    return list(first.values())[: MAX_CANDIDATES - 1]
 
 
 def _fastest(
-    ladder: Sequence[_Option], to_beat: _Option | None, most_mib: float = float("inf")
+    ladder: Sequence[_Option],
+    to_beat: _Option | None,
+    most_mib: float = float("inf"),
+    least_p_fit: float = LIKELY_FIT,
 ) -> _Option | None:
-    """The highest approved rung, if it is faster than `to_beat`. Two bisections find it."""
+    """The fastest rung that is likely to fit, if it is faster than `to_beat`.
 
-    def fails(option: _Option) -> bool:
-        return not option.is_approved or option.prediction.peak_mib > most_mib
+    Only the peak is sure to rise along a ladder: far from the data, a small batch is uncertain too.
+    """
+
+    def is_too_large(option: _Option) -> bool:
+        if option.problems:
+            return True
+        return option.prediction.label != "within_margin" or option.prediction.peak_mib > most_mib
 
     bar = to_beat.cost if to_beat else float("inf")
     if not ladder or ladder[-1].cost >= bar:
         return None
     first = bisect_left(ladder, True, key=lambda option: option.cost < bar) if to_beat else 0
-    if fails(ladder[first]):
+    if is_too_large(ladder[first]):
         return None
-    highest = bisect_left(ladder, True, lo=first + 1, key=fails) - 1
-    while highest > first and ladder[highest - 1].cost <= ladder[highest].cost:
-        highest -= 1  # A rung that is larger than the whole batch gains nothing.
-    return ladder[highest]
+    end = bisect_left(ladder, True, lo=first + 1, key=is_too_large)
+    # Stable, so of rungs that each hold the whole batch, the smallest comes first.
+    by_cost = sorted(ladder[first:end], key=attrgetter("cost"))
+    return next((option for option in by_cost if option.is_likely(least_p_fit)), None)
 
 
 def _distance_from_fitting(option: _Option) -> tuple[float, float, float]:

@@ -18,6 +18,7 @@ MOST_GPUS = 512
 GPU_COUNTS = [*range(1, 9), 16, 24, 32, 48, 64, 96, 128, 256, MOST_GPUS]
 _LORA_RANK = 32
 _SHORTEST_TOKENS = 128
+_ANOTHER_MACHINE = {"memory_mib": None, "devices": (), "occupied_mib": 0}
 
 
 def fewest_gpus(
@@ -76,6 +77,11 @@ def _unpinnings(plan: Plan, job: Job, predictor: Predictor) -> Iterator[str]:
 
 
 def _other_hardware(job: Job, hardware: Hardware, predictor: Predictor) -> Iterator[str]:
+    any_host = hardware.replace(host_memory_mib=None)
+    if any_host != hardware and _fits(job, any_host, predictor):
+        fitting = Search(prepare(job, any_host), any_host, predictor).candidates()
+        least_mib = min(candidate.prediction.host_mib or 0 for candidate in fitting)
+        yield f"Nodes with {format_mib(least_mib)} of host RAM would fit."
     if hardware.is_cpu or hardware.memory_mib is not None:
         if enough_mib := _enough_memory_mib(job, hardware, predictor):
             yield f"A cap of {format_mib(enough_mib)} would fit: --memory {enough_mib}MiB."
@@ -87,7 +93,7 @@ def _other_hardware(job: Job, hardware: Hardware, predictor: Predictor) -> Itera
     for card in sorted(same_maker, key=lambda card: round(card.total_mib / 1024)):
         if card.total_mib < 1.1 * hardware.card.total_mib:
             continue
-        if _fits(job, other := Hardware(card, hardware.gpu_count), predictor):
+        if _fits(job, other := hardware.replace(card=card, **_ANOTHER_MACHINE), predictor):
             yield f"{other} would fit: --gpu {card.name}."
             return
 

@@ -112,6 +112,7 @@ class Records:
         return Confirmation(
             tuned=tuned,
             peak_mib=next(t.peak_mib or 0.0 for t in trials if t.outcome == "within_margin"),
+            settings=self._plan.job_with(tuned).to_dict(),
             context=self._context,
             environment=devices.environment(self._hardware),
             created=now(),

@@ -10,7 +10,7 @@ from vramplan import frameworks
 from vramplan.core.errors import VramplanError
 from vramplan.core.plan import Plan
 from vramplan.core.prediction import Prediction
-from vramplan.core.units import format_mib
+from vramplan.core.units import format_chance, format_mib
 from vramplan.inputs import train_argv
 from vramplan.predictor import Predictor
 from vramplan.report.fit_map import FitMap, fit_map
@@ -29,7 +29,7 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(mib=format_mib, chance=_chance, tone=_tone, value=_value)
+    templates.filters.update(mib=format_mib, chance=format_chance, tone=_tone, value=_value)
     prediction = plan.best.prediction
     return templates.get_template("page.html").render(
         plan=plan,
@@ -47,8 +47,10 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
 
 def _confirms_the_pick(plan: Plan) -> bool:
     """Not once the user has pinned another value in the file."""
-    pick = plan.tuned_job
-    return plan.confirmed is not None and pick.replace(**plan.confirmed.tuned) == pick
+    pick, confirmed = plan.tuned_job, plan.confirmed
+    if confirmed is None:
+        return False
+    return pick.replace(**confirmed.settings | confirmed.tuned).settings == pick.settings
 
 
 def _map_if_possible(plan: Plan) -> FitMap | None:
@@ -73,10 +75,6 @@ def _commands(plan: Plan, plan_name: str) -> dict[str, str]:
     launch = frameworks.get(job.framework).launch_text(job, plan.hardware)
     own = f"vramplan run {name} -- bash {'serve' if job.kind == 'serve' else 'train'}.sh"
     return {f"With {job.framework}": launch, "Or add the settings to a script of your own": own}
-
-
-def _chance(p_fit: float) -> str:
-    return ">99%" if p_fit > 0.99 else "<1%" if p_fit < 0.01 else f"{p_fit:.0%}"
 
 
 def _tone(prediction: Prediction) -> str:
