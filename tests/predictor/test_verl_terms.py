@@ -197,3 +197,11 @@ def test_verls_minimum_hardware_recipes_are_borderline(predictor, model, gpu_cou
     assert prediction.refusal is None
     assert prediction.peak_low_mib < hardware.capacity_mib < prediction.peak_high_mib
     assert prediction.basis == "extrapolated"
+
+
+def test_without_offload_too_little_host_memory_only_warns(predictor, grpo):
+    short = predictor.predict(
+        grpo(parameter_offload=False), A100.replace(host_memory_mib=16 * 1024)
+    )
+    assert short.approved
+    assert "host RAM" in short.notes[0]

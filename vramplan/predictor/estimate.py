@@ -63,7 +63,8 @@ def analytic(footprint: Footprint) -> Estimate:
     )
 
 
-def judge(estimate: Estimate, hardware: Hardware) -> Prediction:
+def judge(estimate: Estimate, hardware: Hardware, *, offloads: bool) -> Prediction:
+    """The estimate of host RAM errs high, so it only warns, unless offload is what needs it."""
     stages, deviations = estimate.stages(), estimate.deviations_mib
     highest = max(stages, key=stages.__getitem__)
     peak_mib = stages[highest]
@@ -78,7 +79,7 @@ def judge(estimate: Estimate, hardware: Hardware) -> Prediction:
     host_warnings = _host_warnings(estimate, hardware)
     return Prediction(
         label=label,
-        approved=label == "within_margin" and risk < p_fit and not host_warnings,
+        approved=label == "within_margin" and risk < p_fit and not (offloads and host_warnings),
         p_fit=round(p_fit, 4),
         peak_mib=round(peak_mib, 1),
         peak_low_mib=round(max(0.0, *(mib - half for mib, half in half_widths)), 1),

@@ -73,7 +73,11 @@ class Predictor:
             if key not in self._lessons:
                 self._lessons[key] = Lesson(self._measurements, job, hardware, fit)
             self._lessons[key].apply(estimate, job, hardware, physics)
-        return judge(estimate, hardware)
+        settings = job.settings
+        offloads = (
+            settings.parameter_offload or settings.optimizer_offload or settings.activation_offload
+        )
+        return judge(estimate, hardware, offloads=offloads)
 
     def predict_frame(
         self, frame: pd.DataFrame, gpu: str | None = None, **settings: Any
