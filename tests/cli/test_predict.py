@@ -109,3 +109,12 @@ def test_an_existing_output_is_kept(cli, tmp_path):
     assert table.read_text() == MATRIX
     assert cli("predict", table, "--out", table, *FOR_ALL, "--overwrite").status == 0
     assert "predicted_label" in table.read_text()
+
+
+@pytest.mark.parametrize(
+    ("remark", "written"),
+    [("=1+1", "'=1+1"), ("@SUM(A1)", "'@SUM(A1)"), ("-2+cmd|x!A0", "'-2+cmd|x!A0"), ("-1", "-1")],
+)
+def test_a_remark_never_becomes_a_formula(predict, remark, written):
+    finished = predict(f"model,remark\n{QWEN},{remark}\n", *FOR_ALL)
+    assert finished.rows[0]["remark"] == written

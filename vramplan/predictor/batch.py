@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ _SCALARS = tuple(
     name for name in Prediction.__struct_fields__ if name not in {"stages", "terms", "notes"}
 )
 COLUMNS = tuple(f"predicted_{name}" for name in (*_SCALARS, "notes"))
+# After a sign, only a call or a link can do anything: `-1` and `--flag` stay as they are.
+_FORMULA = re.compile(r"\s*(?:[=@]|[-+].*[(|!])", re.DOTALL)
 
 
 @dataclass
@@ -62,7 +65,7 @@ def predict_table(
     summary = Summary()
     with atomic_path(out) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow([*kept, *COLUMNS])
+        writer.writerow([*map(_flat, kept), *COLUMNS])
         for row in table:
             with located(table, row):
                 job, hardware = reader.read(row.fields)
@@ -97,6 +100,7 @@ def _cells(prediction: Prediction) -> list[Any]:
 
 
 def _flat(value: Any) -> Any:
-    """A list or an object from a JSON or parquet input goes into its cell as JSON."""
-    is_nested = isinstance(value, list | dict)
-    return msgspec.json.encode(value).decode() if is_nested else value
+    """A list or an object goes into its cell as JSON; text that a spreadsheet would run, as text."""
+    if isinstance(value, list | dict):
+        return msgspec.json.encode(value).decode()
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
