@@ -166,6 +166,6 @@ class _Reader:
                 value = self.config.get(key, usual)
             except UnresolvedError:
                 value = self.config.raw(key)
-            if value != usual:
+            if str(value) != str(usual):
                 found[key] = value
         return [f"{key}={value}" for key, value in found.items()]
