@@ -6,6 +6,8 @@ Names load on first use, so importing the package costs nothing and never import
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from vramplan.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from vramplan.core.errors import (
         CannotJudgeError,
@@ -26,8 +28,6 @@ if TYPE_CHECKING:
     from vramplan.prober import probe
     from vramplan.workflow.generate import generate
     from vramplan.workflow.run import run
-
-__version__ = "0.1.0"
 
 __all__ = [
     "CannotJudgeError",

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-import vramplan
 from vramplan.core.errors import InputError, VramplanError
+from vramplan.core.version import __version__
 
 # Each is a module of this package with a click command named `command`.
 COMMANDS = (
@@ -74,7 +74,7 @@ class _StderrHandler(logging.Handler):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(vramplan.__version__, prog_name="vramplan")
+@click.version_option(__version__, prog_name="vramplan")
 def main() -> None:
     """Plan GPU memory for LLM post-training: suggest, probe, run.
 

@@ -1,5 +1,6 @@
 """Options that several commands share, and what they turn into."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -145,10 +146,9 @@ def with_margin(hardware: Hardware, margin: str | None) -> Hardware:
     """`--margin` as a size, bare MiB, or a share of the capacity."""
     if margin is None:
         return hardware
-    if not margin.strip().endswith("%"):
-        return hardware.replace(margin_mib=parse_size_mib(margin, needs_unit=False))
-    percent = click.FloatRange(0, 99).convert(margin.strip()[:-1], None, None)
-    return hardware.replace(margin_mib=round(hardware.capacity_mib * percent / 100))
+    if percent := re.fullmatch(r"(\d{1,2}(?:\.\d+)?) ?%", margin.strip()):
+        return hardware.replace(margin_mib=round(hardware.capacity_mib * float(percent[1]) / 100))
+    return hardware.replace(margin_mib=parse_size_mib(margin, needs_unit=False))
 
 
 def size_mib(text: str | None) -> int | None:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-import vramplan
 from vramplan.core.files import atomic_path
 from vramplan.core.job import Job
+from vramplan.core.version import __version__
 from vramplan.inputs import Provenance, fingerprint, train_command
 from vramplan.inputs.provenance import PROVENANCE_FILE
 
@@ -26,7 +26,7 @@ def write_provenance(folder: Path, job: Job) -> None:
         column=settings.column,
         has_eval=(folder / "eval.parquet").is_file(),
         computed_on=datetime.date.today(),
-        packages={"vramplan": vramplan.__version__}
+        packages={"vramplan": __version__}
         | {name: version(name) for name in ("torch", "transformers")},
         **fingerprint(job),
     )

@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 import datasets
 
-import vramplan
 from vramplan.core.errors import InputError
+from vramplan.core.version import __version__
 from vramplan.inputs import Provenance, open_table
 from vramplan.inputs.examples import Pair, column_with_value, pair_of
 from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
@@ -97,7 +97,7 @@ def _tokenised(
         features=_FEATURES,
         gen_kwargs={"ranges": ranges, "path": path, "made": provenance, "tokenizer": tokenizer},
         num_proc=len(ranges) if len(ranges) > 1 else None,
-        fingerprint=_digest([table.digest(), repr(provenance), vramplan.__version__]),
+        fingerprint=_digest([table.digest(), repr(provenance), __version__]),
     )
 
 

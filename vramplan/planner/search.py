@@ -164,7 +164,8 @@ class Search:
         smallest = [ladder[0] for ladder in self._ladders]
         valid = [option for option in smallest if not option.problems]
         if not valid:
-            raise InputError(" ".join(min((option.problems for option in smallest), key=len)))
+            closest = min(smallest, key=lambda option: len(option.problems))
+            raise InputError(" ".join(closest.problems))
         return _first_of_each_layout(sorted(valid, key=_distance_from_fitting))
 
 

@@ -100,7 +100,7 @@ def _cells(prediction: Prediction) -> list[Any]:
 
 
 def _flat(value: Any) -> Any:
-    """A list or an object goes into its cell as JSON; text that a spreadsheet would run, as text."""
+    """A list or an object goes into its cell as JSON, and a formula as text."""
     if isinstance(value, list | dict):
         return msgspec.json.encode(value).decode()
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -5,12 +5,12 @@ import shlex
 
 import jinja2
 
-import vramplan
 from vramplan import frameworks
 from vramplan.core.errors import VramplanError
 from vramplan.core.plan import Plan
 from vramplan.core.prediction import Prediction
 from vramplan.core.units import format_chance, format_mib
+from vramplan.core.version import __version__
 from vramplan.inputs import train_argv
 from vramplan.predictor import Predictor
 from vramplan.report.fit_map import FitMap, fit_map
@@ -41,7 +41,7 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
         over_time=time_chart(plan),
         commands=_commands(plan, plan_name),
         notes=list(dict.fromkeys([*plan.notes, *prediction.notes])),
-        version=vramplan.__version__,
+        version=__version__,
     )
 
 
