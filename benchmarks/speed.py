@@ -76,8 +76,6 @@ class Bench:
         self.questions = _lines(options.workloads / "questions.txt")
         self.pairs = _lines(options.workloads / "pairs.jsonl")
         self.shape = Job("generate", self.model).shape
-        self.matmul_rate = peers.matmul_flops_per_second()
-        print(f"This machine's matmul rate: {self.matmul_rate / 1e9:.0f} GFLOP/s", file=sys.stderr)
 
     def shared_context(self) -> Iterator[Figure]:
         run = self._generate(32 // self.divisor, self.new_tokens, "--system-file", self.context)
@@ -115,7 +113,8 @@ class Bench:
         yield self._matmul_share("precompute", run, sum(sum(each[1:]) for each in lengths))
 
     def ten_times_the_rows(self) -> Iterator[Figure]:
-        rows = 8 // self.divisor
+        # Enough that generation's peak is its cache's, and not that of loading the model.
+        rows = 16 // self.divisor
         new_tokens = self.new_tokens // 3
         small_input = self._input("questions.txt", self.questions[:rows])
         job = Job("generate", self.model, n=peers.SAMPLES, max_new_tokens=new_tokens)
@@ -123,6 +122,7 @@ class Bench:
         runs = [self._generate(count, new_tokens, "--memory", cap) for count in (rows, 10 * rows)]
         yield from _scaling_figures("generate", *runs, "generated_tokens")
 
+        rows = 8 // self.divisor
         inputs = [self._input("pairs.jsonl", self.pairs[:count]) for count in (rows, 10 * rows)]
         cap = _cap_filled_by(Job("precompute", self.model, max_num_batched_tokens=1024), inputs[0])
         runs = [self._ours("precompute", each, "--memory", cap) for each in inputs]
@@ -142,7 +142,9 @@ class Bench:
         shape = self.shape
         layers = run.report["model_tokens"] * (shape.active_parameters - shape.embedding_parameters)
         head = head_tokens * shape.vocab_size * shape.hidden_size
-        share = 2 * (layers + head) / run.seconds / self.matmul_rate
+        matmul_rate = peers.matmul_flops_per_second()
+        print(f"This machine's matmul rate: {matmul_rate / 1e9:.0f} GFLOP/s", file=sys.stderr)
+        share = 2 * (layers + head) / run.seconds / matmul_rate
         return Figure(f"{name}-matmul-share", 100 * share, "%")
 
     def _plain(self, questions: int, system: str | None) -> float:
