@@ -114,3 +114,11 @@ def test_the_environment_is_the_same_on_an_equal_card_whatever_it_holds(three_gp
     assert environment(local_hardware("1")) == first
     assert (first["cards"], first["driver"]) == ("NVIDIA A100-SXM4-40GB (40960 MiB)", "580.65.06")
     assert torch.__version__.startswith(first["torch"])
+
+
+def test_a_cpu_worker_spins_briefly_unless_the_user_chose_how_to_wait(monkeypatch):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    assert int(worker_env(local_hardware("cpu"), [0])["GOMP_SPINCOUNT"]) < 10_000
+    monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
+    assert "GOMP_SPINCOUNT" not in worker_env(local_hardware("cpu"), [0])

@@ -4,12 +4,21 @@ import os
 from collections.abc import Sequence
 
 from vramplan.core.hardware import Hardware
+from vramplan.core.units import MIB
 from vramplan.devices import host
 from vramplan.devices.discovery import known_gpus
 from vramplan.devices.gpu import Gpu
 from vramplan.devices.local import gpus_of
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+_CPU_TUNING = {
+    # Bridges the gap between two operators. With libgomp's own 300,000, threads on a busy machine
+    # spend their time slices waiting for each other.
+    "GOMP_SPINCOUNT": "3000",
+    # Otherwise glibc hands each layer's activations back, and the next one faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * MIB),
+}
 
 
 def worker_env(hardware: Hardware, device_indices: Sequence[int]) -> dict[str, str]:
@@ -19,6 +28,8 @@ def worker_env(hardware: Hardware, device_indices: Sequence[int]) -> dict[str, s
     variables = {} if is_users_choice else dict.fromkeys(THREAD_VARIABLES, str(threads))
     if hardware.card.backend == "cuda":
         variables |= allocator_env()
+    elif hardware.is_cpu:
+        variables |= _cpu_env()
     gpus = gpus_of(hardware)
     return variables | _show_only([gpus[index] for index in device_indices] if gpus else [])
 
@@ -27,6 +38,11 @@ def allocator_env() -> dict[str, str]:
     """A decode step's tensors grow as it goes; torch's default allocator would keep every size."""
     is_users_choice = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     return {} if is_users_choice else {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+def _cpu_env() -> dict[str, str]:
+    chosen = {*os.environ, "GOMP_SPINCOUNT"} if "OMP_WAIT_POLICY" in os.environ else os.environ
+    return {name: value for name, value in _CPU_TUNING.items() if name not in chosen}
 
 
 def trainer_env(hardware: Hardware) -> dict[str, str]:
