@@ -16,6 +16,8 @@ from vramplan.devices.local import gpus_of
 from vramplan.devices.resident import ResidentTree
 
 SAMPLE_SECONDS = 0.02
+# Each sample stalls the worker's threads, and the kernel's high-water mark keeps what is missed.
+CPU_SAMPLE_SECONDS = 0.1
 FREED_TOLERANCE_MIB = 128  # less than any CUDA context
 
 
@@ -116,7 +118,7 @@ class Monitor:
             return all(now_mib <= idle_mib + FREED_TOLERANCE_MIB for now_mib, idle_mib in levels)
 
     def _sample_until_stopped(self) -> None:
-        while not self._stopping.wait(SAMPLE_SECONDS):
+        while not self._stopping.wait(CPU_SAMPLE_SECONDS if self._is_cpu else SAMPLE_SECONDS):
             self.sample()
 
     def _sample_tree(self, index: int) -> float:

@@ -23,6 +23,7 @@ from vramplan.predictor.terms.builtin_layout import (
     PAGE_TOKENS,
     cache_layout,
     longest_prompt_tokens,
+    prefill_tokens,
 )
 
 # Each prefill reads all the weights, so it waits until this share of the batch is free.
@@ -190,5 +191,7 @@ class Generator(Engine):
         model.hidden_states(longest_prefill(cache, prompt[:1], 1, model.chunks))
         decoded = model.hidden_states(full_decode(cache, prompt, self._samples))
         self._sampler.draw(model.head.logits(decoded), self._batch.keys, np.arange(sequences))
-        budget_tokens = settings.max_num_batched_tokens
+        budget_tokens = min(
+            settings.max_num_batched_tokens, max(len(prompt), prefill_tokens(settings))
+        )
         model.hidden_states(longest_prefill(cache, prompt, budget_tokens, model.chunks))

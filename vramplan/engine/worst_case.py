@@ -17,7 +17,7 @@ def longest_prefill(cache: Cache, prompt: Ints, budget_tokens: int, chunks: Chun
     """A full pass of the ends of such prompts, whose beginnings are read from the prompt pool."""
     tail = prompt[-budget_tokens:]
     stored = cache.prompts.first_slot + np.arange(len(prompt) - len(tail))
-    copies = min(-(-budget_tokens // len(tail)), cache.layout.sequences)
+    copies = -(-budget_tokens // len(tail))
     passing = cache.own.end_slot + np.arange(copies * len(tail)).reshape(copies, -1)
     runs = next(cut([Run(tail, np.append(stored, slots)) for slots in passing], budget_tokens))
     return Prefill(runs, (cache.shared, cache.prompts), chunks.attention_tokens)

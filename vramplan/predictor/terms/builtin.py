@@ -19,9 +19,9 @@ GPU_RUNTIME_MIB = 750
 # Freed blocks that torch keeps, with expandable segments, as a share of what a pass holds.
 GPU_SLACK = 0.3
 # Measured: glibc's heap keeps holes where activations were. Tensors over 32 MiB bypass it.
-CPU_ACTIVATION_SLACK = 2.0
+CPU_ACTIVATION_SLACK = 2.5
 CPU_OTHER_SLACK = 0.5
-CPU_MOST_SLACK_MIB = 160
+CPU_MOST_SLACK_MIB = 96
 
 # With their scales.
 _QUANTISED_BYTES = {"fp8": 1.0, "int8": 1.0, "int4": 0.54, "nf4": 0.5625}

@@ -83,6 +83,16 @@ def cache_layout(settings: Settings) -> CacheLayout:
     )
 
 
+def prefill_tokens(settings: Settings) -> int:
+    """The largest prefill pass: a small batch or a small input cannot fill the token budget."""
+    longest = longest_prompt_tokens(settings)
+    most = min(settings.max_num_batched_tokens, settings.max_num_seqs * longest)
+    if settings.input_rows:
+        whole_input = settings.input_rows * own_prompt_tokens(settings)
+        return min(most, math.ceil(settings.shared_prefix_length + whole_input))
+    return most
+
+
 def precompute_cache_tokens(settings: Settings) -> int:
     prompt = settings.mean_prompt_length or longest_sequence_tokens(settings) / 2
     return _shared_tokens(settings, math.ceil(prompt))

@@ -27,7 +27,7 @@ class Passes:
     def _generate(self) -> dict[str, Terms]:
         cache = layout.cache_layout(self._settings)
         longest = layout.longest_prompt_tokens(self._settings)
-        tokens = min(self._settings.max_num_batched_tokens, cache.sequences * longest)
+        tokens = layout.prefill_tokens(self._settings)
         return {"prefill": self._prefill(tokens, longest), "decode": self._decode(cache)}
 
     def _precompute(self) -> dict[str, Terms]:
