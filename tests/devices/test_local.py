@@ -119,6 +119,6 @@ def test_the_environment_is_the_same_on_an_equal_card_whatever_it_holds(three_gp
 def test_a_cpu_worker_spins_briefly_unless_the_user_chose_how_to_wait(monkeypatch):
     for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
         monkeypatch.delenv(name, raising=False)
-    assert int(worker_env(local_hardware("cpu"), [0])["GOMP_SPINCOUNT"]) < 10_000
+    assert int(worker_env(local_hardware("cpu"), [0])["GOMP_SPINCOUNT"]) < 300_000
     monkeypatch.setenv("OMP_WAIT_POLICY", "ACTIVE")
     assert "GOMP_SPINCOUNT" not in worker_env(local_hardware("cpu"), [0])

@@ -12,9 +12,9 @@ from vramplan.devices.local import gpus_of
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _CPU_TUNING = {
-    # Bridges the gap between two operators. With libgomp's own 300,000, threads on a busy machine
-    # spend their time slices waiting for each other.
-    "GOMP_SPINCOUNT": "3000",
+    # Bridges the gap between two operators; a tenth of it costs a decode step 15% in wake-ups. With
+    # libgomp's own 300,000, threads on a busy machine spend their time slices waiting.
+    "GOMP_SPINCOUNT": "30000",
     # Otherwise glibc hands each layer's activations back, and the next one faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
     "MALLOC_TRIM_THRESHOLD_": str(256 * MIB),

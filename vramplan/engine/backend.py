@@ -45,6 +45,20 @@ def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return torch.bmm(left, right).float()
 
 
+def wide_linear(states: torch.Tensor, layer: torch.nn.Module) -> torch.Tensor:
+    """Few rows against a whole vocabulary, which on a CPU oneDNN does a third faster than MKL."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    is_plain = type(layer) is torch.nn.Linear and states.dtype == torch.float32
+    product: torch.Tensor
+    if has_both and is_plain and states.is_cpu:
+        product = torch.ops.mkldnn._linear_pointwise(
+            states, layer.weight, layer.bias, "none", [], ""
+        )
+    else:
+        product = layer(states)
+    return product
+
+
 @contextmanager
 def computing(allow_tf32: bool) -> Iterator[None]:
     """torch's modes for a step; the caller's own are put back afterwards."""

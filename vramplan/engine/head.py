@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import linear
 
-from vramplan.engine.backend import Ints, upload
+from vramplan.engine.backend import Ints, upload, wide_linear
 from vramplan.predictor.terms.builtin_layout import HEAD_TILE_ROWS
 
 
@@ -23,7 +23,7 @@ class Head:
         self._can_slice = type(self._layer) is torch.nn.Linear and self._layer.bias is None
 
     def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self._finish(self._layer(hidden_states))
+        return self._finish(wide_linear(hidden_states, self._layer))
 
     def logps(self, hidden_states: torch.Tensor, rows: Ints, tokens: Ints) -> NDArray[np.float64]:
         """The log-prob of each token after the hidden state beside it in `rows`."""
