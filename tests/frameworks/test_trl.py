@@ -6,6 +6,7 @@ import json
 import shlex
 
 import pytest
+import transformers
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,6 +135,9 @@ def test_a_run_that_ignored_the_trial_is_doubted(tiny_model, tmp_path, train):
     assert "training steps, where the trial asked for 2" in trl.trial_doubt(job, log, scratch)
 
 
+@pytest.mark.skipif(
+    not transformers.__version__.startswith("5.27."), reason="the table has 5.27's fields"
+)
 @pytest.mark.parametrize("kind", COMMANDS)
 def test_the_table_of_fields_is_trls_own(kind):
     classes = script(kind).make_parser().dataclass_types

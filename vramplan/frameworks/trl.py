@@ -109,10 +109,13 @@ def launch_text(job: Job, hardware: Hardware) -> str:
 
 
 @cache
+def _has_older_transformers() -> bool:
+    return tuple(map(int, version("transformers").split(".")[:2])) < (5, 23)
+
+
 def _checkpointing_key() -> str:
     """transformers 5.23 renamed it, and where a config has both names, the new one wins."""
-    is_older = tuple(map(int, version("transformers").split(".")[:2])) < (5, 23)
-    return "gradient_checkpointing" if is_older else "activation_checkpointing"
+    return "gradient_checkpointing" if _has_older_transformers() else "activation_checkpointing"
 
 
 def _adapter(job: Job) -> dict[str, Any]:
@@ -151,7 +154,10 @@ def _sharding(job: Job) -> dict[str, Any]:
         return syncing | ({_checkpointing_key(): False} if has_own else {})
     generation = 2 if settings.strategy == "fsdp2" else 1
     fsdp_config = {"version": generation, "cpu_offload": settings.parameter_offload}
-    return {"fsdp": True, "fsdp_config": fsdp_config, **syncing}
+    # 5.5 takes only these words. Later releases deprecate them for a plain switch.
+    words = "full_shard auto_wrap" + " offload" * settings.parameter_offload
+    switch = words if _has_older_transformers() else True
+    return {"fsdp": switch, "fsdp_config": fsdp_config, **syncing}
 
 
 def _deepspeed(job: Job) -> dict[str, Any]:
@@ -208,7 +214,7 @@ def _flags(values: dict[str, Any]) -> list[str]:
 
 
 def _words(key: str, value: Any) -> list[str]:
-    if key == "fsdp":
+    if key == "fsdp" and value is True:
         return []  # A word after it would be read as the name of a sharding strategy.
     if isinstance(value, dict | bool) or value is None:
         return [json.dumps(value, separators=(",", ":"))]
