@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -49,14 +49,10 @@ def wide_linear(states: torch.Tensor, layer: torch.nn.Module) -> torch.Tensor:
     """Few rows against a whole vocabulary, which on a CPU oneDNN does a third faster than MKL."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     is_plain = type(layer) is torch.nn.Linear and states.dtype == torch.float32
-    product: torch.Tensor
     if has_both and is_plain and states.is_cpu:
-        product = torch.ops.mkldnn._linear_pointwise(
-            states, layer.weight, layer.bias, "none", [], ""
-        )
-    else:
-        product = layer(states)
-    return product
+        onednn = torch.ops.mkldnn._linear_pointwise
+        return cast(torch.Tensor, onednn(states, layer.weight, layer.bias, "none", [], ""))
+    return cast(torch.Tensor, layer(states))
 
 
 @contextmanager
