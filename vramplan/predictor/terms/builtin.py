@@ -4,6 +4,10 @@ On the CPU the figure is the process's resident memory, so it includes Python, t
 checkpoint's pages. On a GPU it is what the driver reports for the fullest device of a replica.
 """
 
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
 from vramplan.core.footprint import Admission, Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
@@ -14,6 +18,8 @@ from vramplan.predictor.terms.builtin_passes import Passes, Terms
 
 # Measured with torch 2.13 (CPU build) and transformers 5.27, in a worker process.
 CPU_RUNTIME_MIB = 410
+# What a CUDA build loads on top, even where it computes on the CPU. Measured with torch 2.11.
+_CUDA_BUILD_MIB = 400
 # The CUDA context, the kernels that get loaded, and cuBLAS's workspace.
 GPU_RUNTIME_MIB = 750
 # Freed blocks that torch keeps, with expandable segments, as a share of what a pass holds.
@@ -74,8 +80,18 @@ def _layer_share(job: Job) -> float:
 
 
 def _runtime_mib(hardware: Hardware) -> float:
+    if hardware.is_cpu:
+        return CPU_RUNTIME_MIB + _CUDA_BUILD_MIB * _torch_is_a_cuda_build()
     driver_reserve_mib = hardware.card.total_mib - hardware.card.usable_mib
-    return CPU_RUNTIME_MIB if hardware.is_cpu else GPU_RUNTIME_MIB + driver_reserve_mib
+    return GPU_RUNTIME_MIB + driver_reserve_mib
+
+
+@cache
+def _torch_is_a_cuda_build() -> bool:
+    """Without importing it."""
+    spec = find_spec("torch")
+    origin = spec.origin if spec else None
+    return origin is not None and (Path(origin).parent / "lib" / "libtorch_cuda.so").exists()
 
 
 def _slack_bytes(terms: Terms, hardware: Hardware) -> float:
