@@ -71,6 +71,10 @@ class PredictorSampler(optuna.samplers.BaseSampler):
             if prediction.approved and prediction.peak_mib <= ceiling_mib:
                 return index
         possible = [index for index in untried if self._predict(index).p_fit >= MIN_CHANCE]
+        if not possible and len(missed) == 1:
+            # One miss cannot tell which term was wrong, so it never rules out the smallest setting.
+            miss_mib = self._predict(missed[0]).peak_mib
+            possible = [index for index in untried if self._predict(index).peak_mib < miss_mib]
         return max(possible, key=self._safety, default=None)
 
     def _safety(self, index: int) -> tuple[float, float]:
