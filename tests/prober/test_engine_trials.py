@@ -53,7 +53,9 @@ def test_the_longest_row_is_found_at_the_end_and_the_cap_is_real(tmp_path, tiny_
     plan.hardware = plan.hardware.replace(memory_mib=150)
     with pytest.raises(vramplan.DoesNotFitError, match="No trial fitted"):
         prober.probe_before_run(plan, rows=3001, budget="2m")
-    assert [trial.outcome for trial in plan.trials] == ["memory_failure"]
+    assert [trial.outcome for trial in plan.trials] == ["memory_failure"] * 2
+    pick, smallest = (trial.tuned["max_num_batched_tokens"] for trial in plan.trials)
+    assert smallest < pick
 
 
 def test_a_tiny_job_skips_the_probe_inside_run(plan):
