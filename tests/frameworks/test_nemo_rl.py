@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 import vramplan
 from vramplan import Hardware, Job
 from vramplan.core.errors import CannotJudgeError, InputError
-from vramplan.frameworks import nemo_rl
-from vramplan.frameworks.nemo_config import NemoConfig
+from vramplan.frameworks.nemo_rl import export as nemo_rl
+from vramplan.frameworks.nemo_rl.config import NemoConfig
 from vramplan.predictor.terms.nemo_rl import footprint
 
 QWEN = "Qwen/Qwen2.5-1.5B-Instruct"

@@ -8,7 +8,7 @@ from vramplan.frameworks.base import Framework, Reading
 
 __all__ = ["Framework", "Reading", "get"]
 
-_MODULES = {"verl": "verl", "trl": "trl", "nemo-rl": "nemo_rl", "vllm": "vllm"}
+_MODULES = {"verl": "verl", "trl": "trl", "nemo-rl": "nemo_rl.export", "vllm": "vllm"}
 
 
 def get(name: str) -> Framework:

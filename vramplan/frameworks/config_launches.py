@@ -11,11 +11,12 @@ from typing import Any
 
 from vramplan.core import dialects
 from vramplan.core.errors import CannotJudgeError, InputError
-from vramplan.frameworks import nemo_rl, trl
+from vramplan.frameworks import trl
 from vramplan.frameworks.base import Reading
-from vramplan.frameworks.hydra import parse_value, split_override
 from vramplan.frameworks.launches import Flag, Launch, split_flags
-from vramplan.frameworks.shell.unknowns import first_unknown, is_known
+from vramplan.frameworks.nemo_rl import export as nemo_rl
+from vramplan.launch.hydra import parse_value, split_override
+from vramplan.launch.shell.unknowns import first_unknown, is_known
 
 _LAUNCHER_FLAGS = ("num_processes", "num_machines", "nproc_per_node", "nnodes", "config_file")
 _MODEL_KEYS = ("model_name_or_path", "policy.model_name")

@@ -11,12 +11,12 @@ from typing import Any
 
 import yaml
 
-from vramplan.frameworks.hydra import override, split_override
 from vramplan.frameworks.launch_text import flag_arguments
 from vramplan.frameworks.launches import Launch, split_flags, written_words
-from vramplan.frameworks.shell.state import Argument
-from vramplan.frameworks.shell.syntax import Source, Span
 from vramplan.frameworks.vllm.flags import SHORT_FLAGS
+from vramplan.launch.hydra import override, split_override
+from vramplan.launch.shell.state import Argument
+from vramplan.launch.shell.syntax import Source, Span
 
 _PASSES_ON = ('"$@"', "$@", '"${@}"', "${@}", "$*")
 

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Sequence
 
 from vramplan.core.errors import InputError
-from vramplan.frameworks.hydra import split_override
 from vramplan.frameworks.launches import Launch, find_launches, written_words
-from vramplan.frameworks.shell.syntax import Source
-from vramplan.frameworks.shell.trace import Call, Trace, trace
-from vramplan.frameworks.shell.unknowns import without_marks
+from vramplan.launch.hydra import split_override
+from vramplan.launch.shell.syntax import Source
+from vramplan.launch.shell.trace import Call, Trace, trace
+from vramplan.launch.shell.unknowns import without_marks
 
 # Several, so that a script which takes its own `$1` and shifts is seen to swallow one.
 _APPENDED = ("vramplan.first=1", "vramplan.last=1")

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vramplan.frameworks.shell.state import Argument
-from vramplan.frameworks.shell.syntax import Span, Word
-from vramplan.frameworks.shell.trace import Call, is_file
-from vramplan.frameworks.shell.unknowns import NOT_SET, first_unknown, is_known, without_marks
+from vramplan.launch.shell.state import Argument
+from vramplan.launch.shell.syntax import Span, Word
+from vramplan.launch.shell.trace import Call, is_file
+from vramplan.launch.shell.unknowns import NOT_SET, first_unknown, is_known, without_marks
 
 # These take a trainer's name as text, without starting it.
 _ONLY_MENTION = frozenset(

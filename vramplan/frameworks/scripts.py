@@ -15,11 +15,11 @@ from vramplan.frameworks.base import Reading
 from vramplan.frameworks.config_launches import read_config_launch
 from vramplan.frameworks.forwarding import trace_command
 from vramplan.frameworks.launches import Launch, find_launches
-from vramplan.frameworks.shell.slurm import Allocation, read_allocation
-from vramplan.frameworks.shell.trace import Trace, read_source, trace
-from vramplan.frameworks.shell.unknowns import first_unknown, is_known
 from vramplan.frameworks.verl import read as verl
 from vramplan.frameworks.vllm import read as vllm
+from vramplan.launch.shell.slurm import Allocation, read_allocation
+from vramplan.launch.shell.trace import Trace, read_source, trace
+from vramplan.launch.shell.unknowns import first_unknown, is_known
 
 MAX_LAUNCHES = 200
 _LEARNED = {

@@ -16,11 +16,12 @@ from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.plan import Plan, looks_like_plan
 from vramplan.core.settings import DECLARATIONS
-from vramplan.frameworks import edits, nemo_rl, trl
+from vramplan.frameworks import edits, trl
 from vramplan.frameworks.base import Reading
 from vramplan.frameworks.launches import Launch
+from vramplan.frameworks.nemo_rl import export as nemo_rl
 from vramplan.frameworks.scripts import read_script
-from vramplan.frameworks.shell.syntax import Source
+from vramplan.launch.shell.syntax import Source
 
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
 _STARTS_AS_YAML = re.compile(r"(?:[ \t]*(?:#(?!!).*|---)?\n)*[\w-]+:\s")

@@ -5,7 +5,8 @@ import tracemalloc
 
 import pytest
 
-from vramplan.frameworks.logs import diagnose, is_memory_failure, stream
+from vramplan.frameworks.logs import diagnose, is_memory_failure
+from vramplan.launch import logs as stream
 
 UTILIZATION = "vllm_gpu_memory_utilization"
 RAY = "\x1b[36m(WorkerDict pid=812, ip=10.0.0.2)\x1b[0m "

@@ -8,9 +8,9 @@ from vramplan import planner
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.frameworks import verl
-from vramplan.frameworks.hydra import parse_value, split_override
 from vramplan.frameworks.scripts import read_script
 from vramplan.frameworks.verl.keys import ACTOR, DEFAULTS, MODEL, REF, ROLLOUT
+from vramplan.launch.hydra import parse_value, split_override
 
 QWEN = "Qwen/Qwen2.5-3B-Instruct"
 A100S = Hardware("A100-80GB", 4)

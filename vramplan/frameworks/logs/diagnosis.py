@@ -11,7 +11,7 @@ from pathlib import Path
 from vramplan.frameworks.logs import failures
 from vramplan.frameworks.logs.advice import CAUSES, Change, changes_for
 from vramplan.frameworks.logs.failures import MEMORY_FAILURES, OTHER_FAILURES, Wording
-from vramplan.frameworks.logs.stream import blocks, clean, last_step, lines_with
+from vramplan.launch.logs import blocks, clean, last_step, lines_with
 
 CONTEXT_BYTES = 2**15
 """Around a failure; enough for its traceback, with other ranks' lines between."""

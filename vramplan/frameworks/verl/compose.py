@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vramplan.core.errors import CannotJudgeError, did_you_mean
-from vramplan.frameworks.hydra import parse_value, split_override
 from vramplan.frameworks.launches import Launch, is_unset_variable
-from vramplan.frameworks.shell.state import Argument
-from vramplan.frameworks.shell.unknowns import first_unknown, is_known, without_marks
 from vramplan.frameworks.verl import keys
+from vramplan.launch.hydra import parse_value, split_override
+from vramplan.launch.shell.state import Argument
+from vramplan.launch.shell.unknowns import first_unknown, is_known, without_marks
 
 _INTERPOLATION = re.compile(r"\$\{([\w.]+)\}")
 _CONFIG_NAME_FLAGS = ("--config-name", "-cn")

@@ -7,9 +7,9 @@ from typing import Any
 from vramplan.core import dialects
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.frameworks.hydra import override
 from vramplan.frameworks.launch_text import shell_text
 from vramplan.frameworks.verl import keys
+from vramplan.launch.hydra import override
 from vramplan.predictor.terms import verl_tokens
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

@@ -8,10 +8,10 @@ from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS
 from vramplan.frameworks.base import Reading
-from vramplan.frameworks.hydra import override
 from vramplan.frameworks.launches import Launch
 from vramplan.frameworks.verl import keys
 from vramplan.frameworks.verl.compose import Composed, compose
+from vramplan.launch.hydra import override
 
 
 def read_launch(launch: Launch) -> Reading:

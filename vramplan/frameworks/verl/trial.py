@@ -8,9 +8,9 @@ from vramplan.core import dialects
 from vramplan.core.files import load_yaml
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.frameworks.hydra import override
 from vramplan.frameworks.verl import keys
 from vramplan.frameworks.verl.export import config
+from vramplan.launch.hydra import override
 from vramplan.predictor.terms import verl_tokens
 
 TRIAL_STEPS = 2

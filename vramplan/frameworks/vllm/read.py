@@ -9,8 +9,8 @@ from vramplan.core.files import load_yaml
 from vramplan.core.settings import DECLARATIONS
 from vramplan.frameworks.base import Reading
 from vramplan.frameworks.launches import Launch, split_flags
-from vramplan.frameworks.shell.unknowns import first_unknown, is_known
 from vramplan.frameworks.vllm.flags import QUANTIZATIONS, SHORT_FLAGS, UNMODELLED, server_defaults
+from vramplan.launch.shell.unknowns import first_unknown, is_known
 
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])")
 _SIZE_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}

@@ -12,7 +12,7 @@ from typing import Any
 
 from vramplan.core.errors import InputError
 from vramplan.core.files import load_yaml
-from vramplan.frameworks.hydra import parse_value
+from vramplan.launch.hydra import parse_value
 
 MAX_FILES = 16
 MAX_REFERENCE_DEPTH = 32

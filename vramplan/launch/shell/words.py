@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vramplan.core.errors import InputError
-from vramplan.frameworks.shell.syntax import (
+from vramplan.launch.shell.syntax import (
     Arithmetic,
     Block,
     Literal,

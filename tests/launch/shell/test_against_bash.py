@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vramplan.core.errors import InputError
-from vramplan.frameworks.shell.syntax import Source
-from vramplan.frameworks.shell.trace import trace
-from vramplan.frameworks.shell.unknowns import is_known
+from vramplan.launch.shell.syntax import Source
+from vramplan.launch.shell.trace import trace
+from vramplan.launch.shell.unknowns import is_known
 
 BASH = shutil.which("bash")
 pytestmark = pytest.mark.skipif(BASH is None, reason="needs bash")

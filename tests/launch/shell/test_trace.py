@@ -3,9 +3,9 @@
 import pytest
 
 from vramplan.core.errors import InputError
-from vramplan.frameworks.shell.slurm import Allocation, read_allocation
-from vramplan.frameworks.shell.trace import read_source, trace
-from vramplan.frameworks.shell.unknowns import first_unknown, is_known, without_marks
+from vramplan.launch.shell.slurm import Allocation, read_allocation
+from vramplan.launch.shell.trace import read_source, trace
+from vramplan.launch.shell.unknowns import first_unknown, is_known, without_marks
 
 
 @pytest.fixture

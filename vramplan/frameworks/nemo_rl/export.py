@@ -10,8 +10,8 @@ from vramplan.core import trainer_recipe as recipe
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.frameworks.base import Reading
-from vramplan.frameworks.hydra import override
 from vramplan.frameworks.launch_text import shell_text
+from vramplan.launch.hydra import override
 
 TRIAL_STEPS = 2
 
@@ -42,7 +42,7 @@ def read(
     kind: str | None = None,
 ) -> Reading:
     """`overrides` are what a launch script passes after the YAML, and win over it."""
-    from vramplan.frameworks import nemo_reading  # `suggest` has no need of it
+    from vramplan.frameworks.nemo_rl import read as nemo_reading
 
     return nemo_reading.read(path, env, overrides or {}, kind)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from vramplan.core.errors import InputError
-from vramplan.frameworks.shell.syntax import (
+from vramplan.launch.shell.syntax import (
     Arithmetic,
     Assignment,
     Block,
@@ -25,7 +25,7 @@ from vramplan.frameworks.shell.syntax import (
     While,
     Word,
 )
-from vramplan.frameworks.shell.words import NAME, WORD_ENDS, WordReader
+from vramplan.launch.shell.words import NAME, WORD_ENDS, WordReader
 
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 

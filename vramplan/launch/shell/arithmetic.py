@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Protocol
 
-from vramplan.frameworks.shell.unknowns import NOT_SET, Unknown, first_mark, is_known
-from vramplan.frameworks.shell.words import MAX_NESTING, NAME
+from vramplan.launch.shell.unknowns import NOT_SET, Unknown, first_mark, is_known
+from vramplan.launch.shell.words import MAX_NESTING, NAME
 
 _TOKEN = re.compile(r"[\w#]+|\*\*|<<|>>|&&|\|\||[-+*/%=!<>]=|\S", re.A)
 _STEP_BEFORE = re.compile(rf"(?<![\w)])([+-])\1({NAME.pattern})")

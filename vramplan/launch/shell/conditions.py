@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from vramplan.frameworks.shell.arithmetic import evaluate
-from vramplan.frameworks.shell.state import State
-from vramplan.frameworks.shell.unknowns import (
+from vramplan.launch.shell.arithmetic import evaluate
+from vramplan.launch.shell.state import State
+from vramplan.launch.shell.unknowns import (
     NOT_SET,
     first_mark,
     first_unknown,
     is_known,
     without_marks,
 )
-from vramplan.frameworks.shell.words import MAX_NESTING
+from vramplan.launch.shell.words import MAX_NESTING
 
 Truth = bool | str
 """A string is the mark of the unknown that the answer depends on."""

@@ -8,7 +8,7 @@ from vramplan.core import dialects
 from vramplan.core.errors import CannotJudgeError, InputError
 from vramplan.core.settings import DECLARATIONS, declare
 from vramplan.frameworks.base import Reading
-from vramplan.frameworks.nemo_config import NemoConfig, UnresolvedError
+from vramplan.frameworks.nemo_rl.config import NemoConfig, UnresolvedError
 
 _KINDS = ("grpo", "dpo", "rm", "sft")
 _LORA = "policy.dtensor_cfg.lora_cfg"

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from functools import partial, reduce
 
 from vramplan.core.errors import InputError
-from vramplan.frameworks.shell import conditions, syntax
-from vramplan.frameworks.shell.conditions import Operand, Truth
-from vramplan.frameworks.shell.expansion import Expander
-from vramplan.frameworks.shell.state import COMMAND_WORK, OUTPUT, POSITIONAL, State, Values
-from vramplan.frameworks.shell.unknowns import Unknown, first_mark, is_known
+from vramplan.launch.shell import conditions, syntax
+from vramplan.launch.shell.conditions import Operand, Truth
+from vramplan.launch.shell.expansion import Expander
+from vramplan.launch.shell.state import COMMAND_WORK, OUTPUT, POSITIONAL, State, Values
+from vramplan.launch.shell.unknowns import Unknown, first_mark, is_known
 
 MAX_DEPTH = 60
 _BRACE_RANGE = re.compile(r"\{(\d{1,4})\.\.(\d{1,4})\}")

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from vramplan.core.errors import InputError
 from vramplan.core.files import read_text
-from vramplan.frameworks.shell import syntax
-from vramplan.frameworks.shell.arithmetic import evaluate
-from vramplan.frameworks.shell.conditions import Truth
-from vramplan.frameworks.shell.flow import Flow, JumpError, undecided
-from vramplan.frameworks.shell.parser import DECLARATIONS, parse
-from vramplan.frameworks.shell.state import (
+from vramplan.launch.shell import syntax
+from vramplan.launch.shell.arithmetic import evaluate
+from vramplan.launch.shell.conditions import Truth
+from vramplan.launch.shell.flow import Flow, JumpError, undecided
+from vramplan.launch.shell.parser import DECLARATIONS, parse
+from vramplan.launch.shell.state import (
     COMMAND_WORK,
     OUTPUT,
     POSITIONAL,
@@ -25,9 +25,9 @@ from vramplan.frameworks.shell.state import (
     Value,
     as_array,
 )
-from vramplan.frameworks.shell.syntax import Assignment, Source, Span, Word
-from vramplan.frameworks.shell.unknowns import Unknown, is_known, without_marks
-from vramplan.frameworks.shell.words import NAME
+from vramplan.launch.shell.syntax import Assignment, Source, Span, Word
+from vramplan.launch.shell.unknowns import Unknown, is_known, without_marks
+from vramplan.launch.shell.words import NAME
 
 MAX_SCRIPT_BYTES = 256 * 1024
 _SHELLS = ("bash", "sh", "zsh", "dash")

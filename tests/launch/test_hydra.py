@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from vramplan.frameworks.hydra import override, parse_value
+from vramplan.launch.hydra import override, parse_value
 
 PARSER = OverridesParser.create()
 awkward = st.lists(st.sampled_from([*"a1e._-/ =,'\"\\${}[]:é", "${", "true", "null"]), max_size=8)

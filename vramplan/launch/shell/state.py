@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from vramplan.core.errors import InputError
-from vramplan.frameworks.shell.syntax import Span
-from vramplan.frameworks.shell.unknowns import is_known, named
+from vramplan.launch.shell.syntax import Span
+from vramplan.launch.shell.unknowns import is_known, named
 
 MAX_WORK = 30_000_000
 """Roughly in characters handled; a second or two. Real scripts need under a hundredth of it."""

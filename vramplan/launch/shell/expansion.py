@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from vramplan.frameworks.shell.arithmetic import evaluate
-from vramplan.frameworks.shell.state import POSITIONAL, Argument, State, as_array
-from vramplan.frameworks.shell.syntax import (
+from vramplan.launch.shell.arithmetic import evaluate
+from vramplan.launch.shell.state import POSITIONAL, Argument, State, as_array
+from vramplan.launch.shell.syntax import (
     Arithmetic,
     Block,
     Parameter,
@@ -18,7 +18,7 @@ from vramplan.frameworks.shell.syntax import (
     Substitution,
     Word,
 )
-from vramplan.frameworks.shell.unknowns import NOT_SET, Unknown, first_mark, is_known
+from vramplan.launch.shell.unknowns import NOT_SET, Unknown, first_mark, is_known
 
 _CASES: dict[str, Callable[[str], str]] = {
     "^^": str.upper,

@@ -1,0 +1,1 @@
+"""NeMo RL: its DTensor back end, with a colocated vLLM for GRPO."""

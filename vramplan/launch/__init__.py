@@ -1,0 +1,1 @@
+"""Text that names no framework: shell scripts, Slurm lines, Hydra overrides, flags and logs."""
