@@ -18,13 +18,13 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.harness import Options, Result
-from vramplan import frameworks
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.core.trainer_batch import step_examples
 from vramplan.core.units import MIB
 from vramplan.devices import local_hardware
-from vramplan.predictor.terms.trl import tensor_stages
+from vramplan.frameworks.trainer.batch import step_examples
+from vramplan.frameworks.trl.memory import tensor_stages
+from vramplan.launch.command import command_of
 
 DEVELOPMENT_SEED = 0
 SCORED_SEED = 20
@@ -172,7 +172,7 @@ def _measured_peak_bytes(job: Job, hardware: Hardware) -> int:
     datasets.disable_progress_bars()
     name = {"dpo": "DPO", "sft": "SFT", "rm": "Reward", "grpo": "GRPO"}[job.kind]
     arguments = [
-        *frameworks.get("trl").overrides(job, hardware),
+        *command_of(job).overrides(job, hardware),
         *("--output_dir", f"{job.model}/output", "--max_steps", "2", "--save_strategy", "no"),
         *("--train_sampling_strategy", "sequential"),
     ]

@@ -12,7 +12,7 @@ from benchmarks.gpu.scale import Bench
 from benchmarks.harness import Result
 from vramplan.core.units import MIB
 from vramplan.engine import load_engine
-from vramplan.predictor.terms.builtin_layout import cache_layout
+from vramplan.frameworks.builtin.layout import cache_layout
 
 ROWS = 8
 FP32_BYTES = 4

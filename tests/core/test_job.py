@@ -1,11 +1,12 @@
 import pytest
 
 from vramplan import InputError, Job
-from vramplan.core import dialects
+from vramplan.core import spelling
+from vramplan.core.framework import frameworks
 from vramplan.core.settings import DECLARATIONS
 
 MODEL = "Qwen/Qwen2.5-7B-Instruct"
-EVERY_JOB = [(kind, name) for kind, names in dialects.FRAMEWORKS.items() for name in names]
+EVERY_JOB = [(kind, each.name) for each in frameworks() for kind in each.kinds]
 
 
 @pytest.mark.parametrize(
@@ -55,4 +56,4 @@ def test_replace_leaves_the_job_alone_and_none_takes_a_setting_back():
 def test_a_jobs_own_defaults_are_valid_settings(kind, framework):
     job = Job(kind, MODEL, framework)
     assert Job(kind, MODEL, framework, **job.to_dict()).settings == job.settings
-    assert dialects.keys(kind, framework).keys() <= DECLARATIONS.keys()
+    assert spelling.keys(kind, framework).keys() <= DECLARATIONS.keys()

@@ -62,7 +62,7 @@ def test_processes_and_threads_that_write_at_once_lose_nothing():
 
 
 def test_unreadable_rows_are_skipped_aloud_and_survive_other_edits(caplog):
-    newer = json.dumps({"version": 2, "anything": "else"})
+    newer = json.dumps({"version": 99, "anything": "else"})
     store.path().write_text(f"{newer}\n\n{{broken\n")
     store.merge([measured(100), measured(200)])
     assert store.remove(lambda measurement: measurement.peak_mib == 100) == 1
@@ -84,7 +84,7 @@ def test_an_export_saved_on_windows_reads_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"version": 2}', "line 2 has format version 2"),
+        ('{"version": 99}', "line 2 has format version 99"),
         ('{"prompt": "hi"}', "line 2 has no format version"),
         ('{"version": 1}', "line 2 is not a measurement"),
         ('{"version": ' + "[" * 100_000, "line 2 is not a measurement"),

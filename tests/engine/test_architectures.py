@@ -15,7 +15,7 @@ from tests.engine.helpers import (
 )
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from vramplan.core.errors import InputError
-from vramplan.predictor.terms.builtin_layout import PACKED_MODEL_TYPES
+from vramplan.frameworks.builtin.layout import PACKED_MODEL_TYPES
 
 # Every feature is set so that ignoring it changes the result.
 WINDOW = {"sliding_window": 20}

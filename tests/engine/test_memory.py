@@ -8,7 +8,7 @@ from tests.tiny import save_tiny_model
 from vramplan.core.units import MIB
 from vramplan.core.work import PairRequest
 from vramplan.devices import local_hardware
-from vramplan.predictor.terms.builtin import footprint
+from vramplan.frameworks.builtin.memory import footprint
 
 
 def peak_of_new_tensors_mib(function):

@@ -16,8 +16,8 @@ A100 = Hardware("A100-40GB", 4)
 def test_the_shipped_fit_is_what_the_shipped_tables_give(tmp_path):
     """If this fails after a change to the terms, run `python -m vramplan.predictor`."""
     Predictor.fit().save(tmp_path / "fit.json")
-    for name, fresh in read_fit(tmp_path / "fit.json").backends.items():
-        shipped = read_fit(SHIPPED_FIT).backends[name]
+    for name, fresh in read_fit(tmp_path / "fit.json").frameworks["verl"].items():
+        shipped = read_fit(SHIPPED_FIT).frameworks["verl"][name]
         assert shipped.coefficients == pytest.approx(fresh.coefficients, abs=2e-3)
         assert shipped.deviations == pytest.approx(fresh.deviations, abs=2e-3)
         assert shipped.residuals_mib == pytest.approx(fresh.residuals_mib, abs=2)
@@ -114,7 +114,7 @@ def test_a_stored_fit_of_version_1_opens(grpo):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade vramplan"), ({"backends": {}}, "cuda and one for rocm")],
+    [({"version": 99}, "Upgrade vramplan"), ({"backends": {"cuda": 1}}, "not a fitted model")],
 )
 def test_another_file_is_refused(tmp_path, change, message):
     (tmp_path / "fit.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | change))
@@ -123,5 +123,5 @@ def test_another_file_is_refused(tmp_path, change, message):
 
 
 def test_nothing_to_fit_on_is_an_error():
-    with pytest.raises(InputError, match="no verl run"):
+    with pytest.raises(InputError, match="no run"):
         Predictor.fit([])

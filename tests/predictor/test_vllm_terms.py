@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from vramplan import Hardware, Job
-from vramplan.predictor.terms import vllm
+from vramplan.memory import inference as vllm
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 H100 = Hardware("H100-80GB")

@@ -9,7 +9,8 @@ from html.parser import HTMLParser
 import pytest
 
 import vramplan
-from vramplan import Hardware, Job, frameworks
+from tests import launching
+from vramplan import Hardware, Job
 from vramplan.core.plan import Confirmation, Timeline, Trial
 from vramplan.report import render_page
 
@@ -76,7 +77,7 @@ def test_every_job_has_every_part_before_and_after_a_probe(kind, framework):
     assert not page.with_class("level")
     assert "Nothing is measured yet" in page.text
     if plan.job.framework != "builtin":
-        launch = frameworks.get(plan.job.framework).launch_text(plan.tuned_job, plan.hardware)
+        launch = launching.launch_text(plan.tuned_job, plan.hardware)
         assert page.commands[0] == launch
 
     page = Page(render_page(probed(plan)))

@@ -21,7 +21,7 @@ from vramplan.cli.options import (
 from vramplan.core.errors import InputError
 from vramplan.core.files import refuse_existing
 from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core.job import Job, framework_name
 from vramplan.planner.preparation import with_data
 from vramplan.planner.ways_out import with_gpu_count
 from vramplan.predictor import Predictor
@@ -93,12 +93,12 @@ def command(
 def _job(file: CheckedFile, options: PlanningOptions) -> tuple[Job, dict[str, Any]]:
     """The job, and the settings that the command line gave."""
     reading = file.reading
-    if options.framework not in (None, reading.framework):
+    if options.framework and framework_name(options.framework) != reading.framework:
         raise InputError(f"{file.path} is for {reading.framework}. Drop --for {options.framework}.")
     pinned = dict(options.apply_to(Job(reading.kind, "", reading.framework)).given)
     supplied = {"model": options.model, "gpu_count": options.gpus}
     file.require([*pinned, *(name for name, value in supplied.items() if value)])
-    job = file.job(options.model).replace(**pinned)
+    job = reading.job(options.model).replace(**pinned)
     try:
         _ = job.shape
     except InputError as error:

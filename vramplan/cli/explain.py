@@ -6,7 +6,7 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import PATH, json_option
-from vramplan.frameworks.logs import Diagnosis, diagnose
+from vramplan.launch.logs import Diagnosis, diagnose
 
 _STAGES = {
     "startup": "start-up",

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from vramplan.core.errors import InputError
+from vramplan.core.framework import MODULES
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS
@@ -52,8 +53,8 @@ trust_option = click.option(
 framework_option = click.option(
     "--for",
     "framework",
-    type=click.Choice(["verl", "trl", "nemo-rl", "vllm"], case_sensitive=False),
-    help="The framework. Default: verl for grpo and ppo, trl for dpo, rm and sft.",
+    metavar="|".join(MODULES),
+    help="The framework. Default: the first of these that has the job.",
 )
 devices_option = click.option(
     "--devices", metavar="LIST", help="This machine's devices: 0,1 or cpu:2 (two CPU workers)."

@@ -34,6 +34,7 @@ def _fields(check: Check) -> dict[str, Any]:
         "problems": check.problems,
         "unmodelled": check.file.reading.unmodelled,
         "notes": check.notes(),
+        "versions": check.versions(),
     }
 
 
@@ -42,8 +43,7 @@ def print_check(check: Check, compared: Sequence[Check], fix: Fix, saved_as: Pat
     if len(compared) > 1:
         header = ["card", "GPUs", "passes", "peak", "capacity", "limited by"]
         out.print(render.table(header, map(_comparison_row, compared)), "")
-    framework = "" if job.framework == "builtin" else f" in {job.framework}"
-    out.print(f"{job.kind}{framework}: {job.model} on {check.hardware}\n", style="bold")
+    out.print(f"{job.title}: {job.model} on {check.hardware}\n", style="bold")
     render.print_prediction(check.prediction, check.hardware)
     _print_list("It fails whatever the memory", check.problems)
     _print_list("Not modelled, so the real peak may differ", check.file.reading.unmodelled)
@@ -52,7 +52,7 @@ def print_check(check: Check, compared: Sequence[Check], fix: Fix, saved_as: Pat
         _print_fix(fix)
     if saved_as is not None:
         trainer = shlex.quote(str(check.file.path)) if check.file.launch else "train.sh"
-        command = "" if job.framework == "builtin" else f" -- bash {trainer}"
+        command = "" if job.tool.runs_here else f" -- bash {trainer}"
         probe = f"vramplan probe {shlex.quote(str(saved_as))}{command}"
         out.print(f"\nWrote {saved_as}. Tune and confirm it on the real hardware: {probe}")
 

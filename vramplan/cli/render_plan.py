@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vramplan import frameworks
 from vramplan.cli import render
 from vramplan.core.plan import Candidate, Plan
 from vramplan.core.units import format_chance, format_mib
+from vramplan.core.versions import versions
+from vramplan.launch.command import command_of
+from vramplan.planner.notes import check_arguments
 
 
 def plan_fields(plan: Plan, compared: Sequence[Plan] = ()) -> dict[str, Any]:
@@ -26,9 +28,11 @@ def plan_fields(plan: Plan, compared: Sequence[Plan] = ()) -> dict[str, Any]:
         "candidates": [_candidate_fields(plan, candidate) for candidate in plan.candidates],
         "ways_out": plan.ways_out,
         "notes": plan.notes,
+        "versions": versions(plan.tuned_job),
     }
-    if plan.job.framework != "builtin":
+    if not plan.job.tool.runs_here:
         fields["overrides"] = fields["candidates"][0]["overrides"]
+        fields["check_arguments"] = check_arguments(plan.tuned_job)
     if command := _reuse_command(plan):
         fields["command"] = command
     if len(compared) > 1:
@@ -40,8 +44,7 @@ def print_plan(plan: Plan, compared: Sequence[Plan], saved_as: Path | None) -> N
     out = render.console()
     if len(compared) > 1:
         out.print(render.table(_COMPARISON_HEADER, map(_comparison_row, compared)), "")
-    framework = "" if plan.job.framework == "builtin" else f" in {plan.job.framework}"
-    out.print(f"{plan.job.kind}{framework}: {plan.job.model} on {plan.hardware}\n", style="bold")
+    out.print(f"{plan.job.title}: {plan.job.model} on {plan.hardware}\n", style="bold")
     render.print_prediction(plan.best.prediction, plan.hardware)
     _print_candidates(plan)
     if not plan.fits:
@@ -57,8 +60,8 @@ def _candidate_fields(plan: Plan, candidate: Candidate) -> dict[str, Any]:
         "settings": job.to_dict() | {"gpu_count": plan.hardware.gpu_count},
         "why": candidate.why,
     }
-    if job.framework != "builtin":
-        fields["overrides"] = frameworks.get(job.framework).overrides(job, plan.hardware)
+    if not job.tool.runs_here:
+        fields["overrides"] = command_of(job).overrides(job, plan.hardware)
     return fields
 
 
@@ -102,11 +105,11 @@ def _print_next_steps(plan: Plan, saved_as: Path | None) -> None:
     if command := _reuse_command(plan):
         out.print("\nTrain from the precomputed log-probs with:", style="bold")
         out.print(command)
-    elif job.framework != "builtin":
+    elif not job.tool.runs_here:
         out.print(f"\nFor {job.framework}:", style="bold")
-        out.print(frameworks.get(job.framework).launch_text(job, plan.hardware))
+        out.print(command_of(job).export.launch_text(job, plan.hardware))
     if saved_as is not None:
-        trainer = "" if job.framework == "builtin" else " -- bash train.sh"
+        trainer = "" if job.tool.runs_here else " -- bash train.sh"
         probe = f"vramplan probe {shlex.quote(str(saved_as))}{trainer}"
         out.print(f"\nWrote {saved_as}. Confirm it on the real hardware: {probe}")
 
@@ -118,7 +121,7 @@ def _reuse_command(plan: Plan) -> str | None:
         return None
     from vramplan.inputs import train_argv
 
-    overrides = frameworks.get(job.framework).overrides(job, plan.hardware)
+    overrides = command_of(job).overrides(job, plan.hardware)
     return shlex.join([*train_argv(plan.data), *overrides])
 
 

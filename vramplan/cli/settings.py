@@ -4,7 +4,7 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import framework_option, json_option
-from vramplan.core import dialects
+from vramplan.core import spelling
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS
 
@@ -23,7 +23,7 @@ def command(kind: str, framework: str | None, as_json: bool) -> None:
       vramplan settings dpo --for nemo-rl
     """
     job = Job(kind, "", framework)
-    keys = dialects.keys(job.kind, job.framework)
+    keys = {name: key.names for name, key in job.keys.items()}
     settings = {
         name: {
             "default": default,
@@ -31,7 +31,7 @@ def command(kind: str, framework: str | None, as_json: bool) -> None:
             "keys": keys.get(name, ()),
             "doc": DECLARATIONS[name].doc,
         }
-        for name, default in dialects.defaults(job.kind, job.framework).items()
+        for name, default in spelling.defaults(job.kind, job.framework).items()
     }
     if as_json:
         render.print_json({"job": job.kind, "framework": job.framework, "settings": settings})

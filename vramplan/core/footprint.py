@@ -1,6 +1,28 @@
 """What a job needs by the physics, before uncertainty and the user's measurements are added."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Terms = dict[str, float]
+"""Named sizes that add up: bytes in `vramplan.memory`, MiB in a footprint."""
+Stages = dict[str, Terms]
+
+STAGES_OF_ROLE = {
+    "startup": ("loading", "load"),
+    "rollout": ("generation",),
+    "log_prob": ("log_probs", "reference", "precompute"),
+    "update": ("training",),
+    "weight_sync": ("refit",),
+    "validation": ("evaluation",),
+}
+"""Logs and tables name the part of a run by its role. These stages have it under another name."""
+
+
+class Prior(NamedTuple):
+    """What is believed, before any measurement, of the factor on a term's nominal size."""
+
+    mean: float
+    deviation: float
 
 
 @dataclass(frozen=True)
@@ -12,11 +34,15 @@ class Admission:
     available_mib: float
     message: str
     """Shown where the need is the larger: the cause, and what to change in which direction."""
+    error_mib: float = 0.0
+    """One standard deviation of the difference between the two sides."""
+    is_kv_pool: bool = False
+    """Whether `available_mib` is the KV pool: the one rule that a higher utilization helps."""
 
 
 @dataclass(frozen=True)
 class Footprint:
-    terms: dict[str, dict[str, float]]
+    terms: Stages
     """Stage, in the order of a run, to named term to MiB on one device. A stage is their sum."""
     admissions: tuple[Admission, ...] = ()
     kv_cache_mib: float | None = None

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from vramplan.core import dialects
+from vramplan.core import spelling
 from vramplan.core.errors import InputError, did_you_mean
+from vramplan.core.framework import MODULES, Framework, framework_named, frameworks
 from vramplan.core.models import load_shape
-from vramplan.core.settings import DECLARATIONS, Settings, Value
+from vramplan.core.settings import DECLARATIONS, Key, Settings, Value
+from vramplan.core.settings.declare import KINDS
 from vramplan.core.shape import ModelShape
-
-KINDS = tuple(dialects.FRAMEWORKS)
 
 
 class Job:
@@ -44,6 +44,20 @@ class Job:
         return Settings(**self._values())
 
     @property
+    def tool(self) -> Framework:
+        """The framework itself, where `framework` is its name."""
+        return framework_named(self.framework)
+
+    @property
+    def keys(self) -> Mapping[str, Key]:
+        return spelling.keys(self.kind, self.framework)
+
+    @property
+    def title(self) -> str:
+        """`grpo in verl`; of a built-in job, its kind."""
+        return self.kind if self.tool.runs_here else f"{self.kind} in {self.framework}"
+
+    @property
     def shape(self) -> ModelShape:
         return self._shape or load_shape(self.model, self.settings.trust_remote_code)
 
@@ -59,7 +73,7 @@ class Job:
 
     def applies(self, name: str) -> bool:
         """Whether this kind of job, in this framework, has that setting."""
-        return name in dialects.defaults(self.kind, self.framework)
+        return name in spelling.defaults(self.kind, self.framework)
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting of this job that has a value, defaults included."""
@@ -67,7 +81,7 @@ class Job:
 
     def setting_name(self, key: str) -> str:
         """Our name for a key in any accepted spelling."""
-        accepted = dialects.spellings(self.kind, self.framework)
+        accepted = spelling.spellings(self.kind, self.framework)
         plain = key if key in accepted else key.strip().lstrip("+-").replace("-", "_").lower()
         if plain not in accepted:
             raise InputError(self._unknown_key_message(key, plain))
@@ -87,7 +101,8 @@ class Job:
         return self.kind, self.model, self.framework, frozenset(self.given.items())
 
     def _values(self) -> dict[str, Any]:
-        return {**dialects.defaults(self.kind, self.framework), **self.given}
+        usual = spelling.defaults(self.kind, self.framework)
+        return {**usual, **self.given, **self.tool.implied(self.given)}
 
     def _read_settings(self, settings: Mapping[str, Any]) -> dict[str, Value]:
         values: dict[str, Value] = {}
@@ -101,13 +116,14 @@ class Job:
         return values
 
     def _unknown_key_message(self, key: str, plain: str) -> str:
-        this_job = self.kind if self.framework == "builtin" else f"{self.kind} in {self.framework}"
-        for framework in dialects.FRAMEWORKS[self.kind]:
-            if plain in dialects.spellings(self.kind, framework):
-                return f"{key} is not a setting of {this_job}. Drop it, or use --for {framework}."
-        hint = did_you_mean(plain, dialects.spellings(self.kind, self.framework))
+        for other in frameworks(self.kind):
+            if plain in spelling.spellings(self.kind, other.name):
+                return (
+                    f"{key} is not a setting of {self.title}. Drop it, or use --for {other.name}."
+                )
+        hint = did_you_mean(plain, spelling.spellings(self.kind, self.framework))
         listing = f"`vramplan settings {self.kind}` lists them."
-        return f"{key} is not a setting of {this_job}.{hint} {listing}"
+        return f"{key} is not a setting of {self.title}.{hint} {listing}"
 
 
 def _read_kind(kind: str) -> str:
@@ -117,11 +133,15 @@ def _read_kind(kind: str) -> str:
     return name
 
 
+def framework_name(typed: str) -> str:
+    return typed.strip().lower().replace("_", "-")
+
+
 def _read_framework(kind: str, framework: str | None) -> str:
-    supported = dialects.FRAMEWORKS[kind]
-    name = (framework or supported[0]).strip().lower().replace("_", "-")
-    if name not in supported:
+    name = framework_name(framework or next(frameworks(kind)).name)
+    if name not in MODULES or kind not in framework_named(name).kinds:
+        supported = ", ".join(each.name for each in frameworks(kind))
         raise InputError(
-            f"vramplan does not plan {kind} for {framework}. It does for: {', '.join(supported)}."
+            f"vramplan does not plan {kind} for {framework}. It does for: {supported}."
         )
     return name

@@ -5,12 +5,14 @@ from typing import Any
 
 import msgspec
 
+from vramplan.core import migrations
 from vramplan.core.hardware import Hardware, HardwareSpec
 from vramplan.core.job import Job
 from vramplan.core.prediction import Label
 from vramplan.core.shape import ModelShape
+from vramplan.core.versions import package_of, releases, version_of
 
-MEASUREMENT_VERSION = 1
+MEASUREMENT_VERSION = 2
 
 
 def now() -> str:
@@ -42,18 +44,30 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, job: Job, hardware: Hardware, outcome: Label, **observed: Any) -> "Measurement":
-        """The user's own text (system message, stop strings, file names) is left out."""
+        """The user's own text (system message, stop strings, file names) is left out.
+
+        The versions are kept, so that it means the same beside other installed packages.
+        """
         private = {"system", "stop", "eval_data", "column"}
+        settings = {name: version_of(job, name) for name in releases(job)} | job.to_dict()
         return cls(
             kind=job.kind,
             framework=job.framework,
             model=job.model,
             shape=job.shape,
-            settings={name: value for name, value in job.to_dict().items() if name not in private},
+            settings={name: value for name, value in settings.items() if name not in private},
             hardware=hardware.to_spec(),
             outcome=outcome,
             **observed,
         )
 
     def job(self) -> Job:
-        return Job(self.kind, self.model, self.framework, shape=self.shape, **self.settings)
+        job = Job(self.kind, self.model, self.framework, shape=self.shape, **self.settings)
+        if self.version > 1:
+            return job
+        assumed = {name: known.known for name, known in releases(job).items()}
+        logged = {
+            name: self.stack[package_of(name)] for name in assumed if package_of(name) in self.stack
+        }
+        migrated = migrations.settings_from_v1(self.framework, self.settings)
+        return job.replace(**assumed | logged | migrated | dict(job.given))

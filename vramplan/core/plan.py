@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 import yaml
 
+from vramplan.core import migrations
 from vramplan.core.errors import InputError
 from vramplan.core.files import atomic_path, check_version, load_yaml
 from vramplan.core.hardware import Hardware, HardwareSpec
@@ -17,7 +18,7 @@ from vramplan.core.job import Job
 from vramplan.core.prediction import Prediction
 from vramplan.core.settings import Tuning
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 MAX_TIMELINE_POINTS = 120
 """For each device. Writers thin a timeline to this, so a plan stays far under its size limit."""
 
@@ -152,6 +153,8 @@ class Plan:
                 data=path.parent / Path(stored.data).expanduser() if stored.data else None,
                 **{name: getattr(stored, name) for name in _STORED_AS_THEY_ARE},
             )
+            if stored.version == 1:
+                plan._add_pinned(migrations.settings_from_v1(plan.job.framework, plan.job.given))
             for candidate in plan.candidates:
                 plan.job_with(candidate.tuned)
         except (msgspec.ValidationError, InputError) as error:
@@ -159,6 +162,11 @@ class Plan:
         if not plan.candidates:
             raise InputError(f"The plan {path} has no candidates. Run `vramplan suggest` again.")
         return plan
+
+    def _add_pinned(self, settings: Tuning) -> None:
+        self.job = self.job.replace(**settings)
+        if self.confirmed and self.confirmed.settings:
+            self.confirmed.settings |= settings
 
 
 def looks_like_plan(raw: object) -> bool:

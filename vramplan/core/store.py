@@ -36,7 +36,7 @@ def path() -> Path:
 def identify(measurement: Measurement) -> str:
     """A digest of what was observed, so one run has one id under any file name or import date."""
     as_stored = msgspec.json.decode(msgspec.json.encode(measurement), type=Measurement)
-    observed = msgspec.structs.replace(as_stored, source="", created="")
+    observed = msgspec.structs.replace(as_stored, version=1, source="", created="")
     return hashlib.sha256(msgspec.json.encode(observed, order="sorted")).hexdigest()[:ID_LENGTH]
 
 

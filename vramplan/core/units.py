@@ -1,5 +1,6 @@
 """Sizes and times as people type them."""
 
+import math
 import re
 
 from vramplan.core.errors import InputError
@@ -35,6 +36,10 @@ def parse_seconds(value: str | float) -> float:
     if not 0 < seconds < float("inf"):
         raise InputError(f"{value!r} is not a time above zero. Write it like 90s, 5m or 1h30m.")
     return float(seconds)
+
+
+def round_up(value: float, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
 
 
 def format_mib(mib: float) -> str:

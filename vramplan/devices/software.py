@@ -4,11 +4,13 @@ import contextlib
 import platform
 from importlib import metadata
 
+from vramplan.core.framework import frameworks
 from vramplan.core.hardware import Hardware
+from vramplan.core.versions import package_of
 from vramplan.devices import nvml
 from vramplan.devices.local import gpus_of
 
-PACKAGES = ("vramplan", "torch", "transformers", "peft", "trl", "verl", "vllm", "nemo-rl")
+_LIBRARIES = ("vramplan", "torch", "transformers", "peft")
 
 
 def environment(hardware: Hardware) -> dict[str, str]:
@@ -24,7 +26,8 @@ def environment(hardware: Hardware) -> dict[str, str]:
 def package_versions() -> dict[str, str]:
     """Of those that are installed, read without importing them."""
     versions = {}
-    for package in PACKAGES:
+    tools = [package_of(setting) for each in frameworks() for setting in each.releases]
+    for package in (*_LIBRARIES, *tools):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vramplan.predictor.terms.builtin_layout import CPU_CHUNKS, GPU_CHUNKS, Chunks
+from vramplan.frameworks.builtin.layout import CPU_CHUNKS, GPU_CHUNKS, Chunks
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]

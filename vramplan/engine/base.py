@@ -13,7 +13,7 @@ from vramplan.core.job import Job
 from vramplan.core.work import Request, Result, RowError
 from vramplan.engine.backend import computing, is_out_of_memory
 from vramplan.engine.model import Model
-from vramplan.predictor.terms.builtin_layout import smaller
+from vramplan.frameworks.builtin.layout import smaller
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from vramplan.engine.decode import Decode
 from vramplan.engine.pools import PagedPool, SharedPool
 from vramplan.engine.prefill import Run
 from vramplan.engine.prefix_tree import Node, PrefixTree
-from vramplan.predictor.terms.builtin_layout import PAGE_TOKENS, CacheLayout
+from vramplan.frameworks.builtin.layout import PAGE_TOKENS, CacheLayout
 
 
 class Cache:

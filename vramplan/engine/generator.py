@@ -19,7 +19,7 @@ from vramplan.engine.prefix_tree import Node
 from vramplan.engine.sampling import Sampler, streams
 from vramplan.engine.stops import Completion, Stops
 from vramplan.engine.worst_case import full_decode, longest_prefill
-from vramplan.predictor.terms.builtin_layout import (
+from vramplan.frameworks.builtin.layout import (
     PAGE_TOKENS,
     cache_layout,
     longest_prompt_tokens,

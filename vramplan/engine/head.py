@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.nn.functional import linear
 
 from vramplan.engine.backend import Ints, upload, wide_linear
-from vramplan.predictor.terms.builtin_layout import HEAD_TILE_ROWS
+from vramplan.frameworks.builtin.layout import HEAD_TILE_ROWS
 
 
 class Head:

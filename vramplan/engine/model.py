@@ -8,7 +8,7 @@ import torch
 from vramplan.engine.attention import IMPLEMENTATION, Pass
 from vramplan.engine.backend import chunks_for, upload
 from vramplan.engine.head import Head
-from vramplan.predictor.terms.builtin_layout import PACKED_MODEL_TYPES
+from vramplan.frameworks.builtin.layout import PACKED_MODEL_TYPES
 
 
 class Model:

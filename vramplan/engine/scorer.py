@@ -14,7 +14,7 @@ from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, Engine
 from vramplan.engine.pools import SharedPool
 from vramplan.engine.prefill import Prefill, Run
 from vramplan.engine.prefix_tree import Node, PrefixTree
-from vramplan.predictor.terms.builtin_layout import (
+from vramplan.frameworks.builtin.layout import (
     HEAD_TILE_ROWS,
     longest_sequence_tokens,
     pair_tokens,

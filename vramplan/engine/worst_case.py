@@ -10,7 +10,7 @@ from vramplan.engine.cache import Cache
 from vramplan.engine.decode import Decode
 from vramplan.engine.pools import Pool, Readers
 from vramplan.engine.prefill import Prefill, Run, cut
-from vramplan.predictor.terms.builtin_layout import PAGE_TOKENS, Chunks
+from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
 
 
 def longest_prefill(cache: Cache, prompt: Ints, budget_tokens: int, chunks: Chunks) -> Prefill:

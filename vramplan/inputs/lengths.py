@@ -55,7 +55,9 @@ def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
         evaluation = open_table(job.settings.eval_data, job.settings.column)
         largest += evaluation.largest(LARGEST_ROWS)
         row_count += evaluation.count()
-    measure = functools.partial(_measure_all, make_encoder(job), job.kind, job.framework)
+    measure = functools.partial(
+        _measure_all, make_encoder(job), job.kind, job.tool.runs_here, job.tool.templates_text
+    )
     results = [
         result
         for _, chunk in with_tokenizer(job, measure, chunks_of(sample + largest))
@@ -65,7 +67,7 @@ def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
     if not usable:
         raise _nothing_usable(table, sample[0], str(results[0]))
     typical = [one for one in results[: len(sample)] if isinstance(one, _Lengths)] or usable
-    if job.framework != "builtin":
+    if not job.tool.runs_here:
         _report_unusable(table, sample, results)
     cap = _cap_tokens(job, table, typical)
     prompts = [min(len(one.prompt_ids), cap) for one in typical if one.prompt_ids]
@@ -122,8 +124,7 @@ def _report_unusable(table: Table, sample: list[Row], results: list[_Lengths | s
 def _cap_tokens(job: Job, table: Table, sample: list[_Lengths]) -> float:
     """The length to which the framework holds a row, with a warning if some are longer."""
     name = next((cap for cap in ("max_length", "max_prompt_length") if job.applies(cap)), None)
-    # TRL's GRPO has no cap on prompts.
-    if name is None or (job.kind, job.framework) == ("grpo", "trl"):
+    if name is None or (name == "max_prompt_length" and not job.tool.cuts_prompts):
         return float("inf")
     cap: int = getattr(job.settings, name)
     if over := [length for one in sample if (length := max(one.sequences)) > cap]:
@@ -134,20 +135,24 @@ def _cap_tokens(job: Job, table: Table, sample: list[_Lengths]) -> float:
     return cap
 
 
-def _measure_all(encoder: Encoder, kind: str, framework: str, rows: list[Row]) -> list[Any]:
+def _measure_all(
+    encoder: Encoder, kind: str, runs_here: bool, templates_text: bool, rows: list[Row]
+) -> list[Any]:
     """For each row its lengths, or why it cannot be used."""
     results: list[_Lengths | str] = []
     for row in rows:
         try:
-            results.append(row.error or _measure(encoder, kind, framework, row))
+            results.append(row.error or _measure(encoder, kind, runs_here, templates_text, row))
         except BadRowError as error:
             results.append(str(error))
     return results
 
 
-def _measure(encoder: Encoder, kind: str, framework: str, row: Row) -> _Lengths:
+def _measure(
+    encoder: Encoder, kind: str, runs_here: bool, templates_text: bool, row: Row
+) -> _Lengths:
     tokenizer = load_tokenizer(encoder.source)
-    if framework == "builtin":
+    if runs_here:
         request = encoder.encode(row)
         if isinstance(request, RowError):
             raise BadRowError(request.message)
@@ -159,7 +164,7 @@ def _measure(encoder: Encoder, kind: str, framework: str, row: Row) -> _Lengths:
         return _pair_lengths(*tokens.pair_ids(tokenizer, pair))
     if kind == "sft":
         return _sft_lengths(tokenizer, row.fields, encoder.column)
-    ids = _rollout_prompt_ids(tokenizer, row.fields, encoder.column, framework)
+    ids = _rollout_prompt_ids(tokenizer, row.fields, encoder.column, templates_text)
     return _Lengths(ids, (len(ids),))
 
 
@@ -168,10 +173,10 @@ def _pair_lengths(prompt: list[int], chosen: list[int], rejected: list[int]) -> 
 
 
 def _rollout_prompt_ids(
-    tokenizer: Tokenizer, fields: dict[str, Any], column: str | None, framework: str
+    tokenizer: Tokenizer, fields: dict[str, Any], column: str | None, templates_text: bool
 ) -> list[int]:
     prompt = examples.content_of(fields, *examples.prompt_names(column))
-    if framework == "trl" and isinstance(prompt, str):  # TRL templates only conversations.
+    if isinstance(prompt, str) and not templates_text:
         return tokens.content_ids(tokenizer, prompt, {})
     messages = examples.conversation_of(fields, column, None)
     if len(messages) > 1 and messages[-1]["role"] == "assistant":

@@ -7,11 +7,10 @@ from typing import Any
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS, Tuning
-from vramplan.core.trainer_batch import accumulation_steps
+from vramplan.frameworks.trainer.batch import accumulation_steps
 from vramplan.planner.preparation import prepare
 from vramplan.planner.rules import problems
-from vramplan.planner.search import Search, cost
-from vramplan.planner.spaces import space_for
+from vramplan.planner.search import Search, cost, ladders
 from vramplan.planner.ways_out import fewest_gpus, without_accumulation
 from vramplan.predictor import Predictor
 
@@ -61,7 +60,9 @@ def _is_usable(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
 
 def _freed(job: Job, hardware: Hardware) -> Job:
     """The job without the tunables that its space searches. Its way of batching stays."""
-    kept = {"use_dynamic_bsz": job.settings.use_dynamic_bsz} if job.framework == "verl" else {}
+    kept = (
+        {"use_dynamic_bsz": job.settings.use_dynamic_bsz} if job.applies("use_dynamic_bsz") else {}
+    )
     tunables = [name for name in job.given if DECLARATIONS[name].tunable]
     bare = job.replace(**dict.fromkeys(tunables) | kept)
     searched = _values(bare, hardware).keys() | {"precompute_ref_batch_size"}
@@ -70,7 +71,7 @@ def _freed(job: Job, hardware: Hardware) -> Job:
 
 def _values(job: Job, hardware: Hardware) -> dict[str, set[Any]]:
     values: dict[str, set[Any]] = {}
-    for ladder in space_for(job).ladders(job, hardware):
+    for ladder in ladders(job, hardware):
         for rung in ladder:
             for name, value in rung.items():
                 values.setdefault(name, set()).add(value)

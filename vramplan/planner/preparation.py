@@ -1,6 +1,5 @@
 """Filling in what planning needs and the user did not say: lengths, the batch, workers."""
 
-import math
 import os
 from pathlib import Path
 
@@ -8,12 +7,9 @@ from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import Tuning
-from vramplan.core.settings.declare import OFFLINE, RL, TRAINING
-from vramplan.core.trainer_batch import pin_batch
-from vramplan.planner.batches import round_up
+from vramplan.core.settings.declare import RL, TRAINING
 
 _MOST_DATALOADER_WORKERS = 8
-_USUAL_MICRO_BATCH = 8
 
 
 def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = None) -> Job:
@@ -23,7 +19,7 @@ def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = 
     if job.kind in RL:
         known["assume_lengths"] = "cap"
     if job.kind in TRAINING:
-        job = _with_effective_batch(job, hardware)
+        job = job.tool.with_fixed_batch(job, hardware)
         known["dataloader_num_workers"] = _dataloader_workers(hardware)
     return _unless_given(job, known)
 
@@ -31,20 +27,6 @@ def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = 
 def with_data(job: Job, data: str | os.PathLike[str] | None) -> Job:
     """The job with the token lengths of its input."""
     return job if data is None else _unless_given(job, _from_data(job, Path(data)))
-
-
-def assumptions(job: Job, prepared: Job) -> list[str]:
-    """What the plan rests on that the user did not give, as sentences."""
-    names = ["train_batch_size"] if job.kind in TRAINING else []
-    if job.kind in RL:
-        names += ["rollout_n", "max_prompt_length", "max_response_length"]
-    elif job.kind in OFFLINE:
-        names += ["max_length", "dtype"]
-    if job.given.keys() >= {"actor_micro_batch", "gradient_accumulation_steps"}:
-        names.remove("train_batch_size")
-    values = prepared.to_dict()
-    assumed = [f"{name}={values[name]}" for name in names if name in values.keys() - job.given]
-    return [f"Assumed {', '.join(assumed)}. Give your own with --set."] if assumed else []
 
 
 def _unless_given(job: Job, known: Tuning) -> Job:
@@ -55,7 +37,7 @@ def _from_data(job: Job, data: Path) -> Tuning:
     from vramplan import inputs
 
     if job.kind == "dpo" and (provenance := inputs.read_provenance(data)):
-        if job.framework != "trl":
+        if not job.applies("ref_logps_given"):
             raise InputError(f"{data} holds reference log-probs, which only TRL takes: --for trl.")
         if job.given.get("max_length", provenance.max_length) != provenance.max_length:
             raise InputError(
@@ -65,20 +47,6 @@ def _from_data(job: Job, data: Path) -> Tuning:
         reused = {"ref_logps_given": True, "max_length": provenance.max_length}
         return reused | inputs.measure_lengths(job.replace(**reused), data / "train.parquet")
     return dict(inputs.measure_lengths(job, data))
-
-
-def _with_effective_batch(job: Job, hardware: Hardware) -> Job:
-    """Fixed, so that the search cannot move it. A default is rounded up to split over the GPUs."""
-    settings = job.settings
-    if settings.train_batch_size and "train_batch_size" not in job.given:
-        samples = settings.rollout_n if job.kind in RL else 1
-        one_pass = hardware.gpu_count * job.given.get("actor_micro_batch", 1)
-        multiple = math.lcm(one_pass, samples) // samples
-        if settings.train_batch_size % multiple and job.framework == "verl":
-            multiple = math.lcm(multiple, hardware.gpu_count * _USUAL_MICRO_BATCH)
-        multiple = settings.ppo_mini_batch_size or multiple
-        job = job.replace(train_batch_size=round_up(settings.train_batch_size, multiple))
-    return job if job.framework == "verl" else pin_batch(job, hardware)
 
 
 def _dataloader_workers(hardware: Hardware) -> int | None:

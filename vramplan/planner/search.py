@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
 
+from vramplan.core.carriage import as_launched
 from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
@@ -12,7 +13,6 @@ from vramplan.core.plan import Candidate
 from vramplan.core.prediction import Prediction
 from vramplan.core.settings import Tuning
 from vramplan.planner.rules import problems
-from vramplan.planner.spaces import space_for
 from vramplan.predictor import Predictor
 
 MAX_CANDIDATES = 4
@@ -35,12 +35,24 @@ _UNMEASURED_MUST_GAIN = 0.15
 
 def cost(job: Job, hardware: Hardware) -> float:
     """Expected time, for ranking only: lower is faster."""
-    return space_for(job).cost(job, hardware)
+    return job.tool.space.cost(as_launched(job)[0], hardware)
 
 
-def tunings(job: Job, hardware: Hardware) -> list[Tuning]:
+def ladders(
+    job: Job, hardware: Hardware, predictor: Predictor | None = None
+) -> Sequence[Sequence[Tuning]]:
+    """The framework's choices. Along one ladder, memory rises and time falls."""
+    offered = job.tool.space.ladders(job, hardware)
+    if not job.tool.takes_first_fit or len(offered) == 1:
+        return offered
+    predict = (predictor or Predictor.load()).predict
+    fitting = (each for each in offered if predict(job.replace(**each[0]), hardware).approved)
+    return [next(fitting, offered[-1])]
+
+
+def tunings(job: Job, hardware: Hardware, predictor: Predictor | None = None) -> list[Tuning]:
     """Every valid choice of the tunables that the job does not pin, fastest first."""
-    rungs = (rung for ladder in space_for(job).ladders(job, hardware) for rung in ladder)
+    rungs = (rung for ladder in ladders(job, hardware, predictor) for rung in ladder)
     tuned = [(rung, job.replace(**rung)) for rung in rungs]
     valid = [(cost(each, hardware), rung) for rung, each in tuned if not problems(each, hardware)]
     return [rung for _, rung in sorted(valid, key=lambda pair: pair[0])]
@@ -90,12 +102,14 @@ class _Option:
 
 
 class Search:
+    """The predictor's search over one job's space."""
+
     def __init__(self, job: Job, hardware: Hardware, predictor: Predictor) -> None:
         self.job, self.hardware, self.predictor = job, hardware, predictor
-        self._space = space_for(job)
+        self._space = job.tool.space
         self._ladders = [
             [_Option(self, rung) for rung in ladder]
-            for ladder in self._space.ladders(job, hardware)
+            for ladder in ladders(job, hardware, predictor)
             if ladder
         ]
 
@@ -153,7 +167,10 @@ class Search:
         return min([option, *safe], key=attrgetter("cost_with_risk"))
 
     def _raise_side_batches(self, option: _Option) -> _Option:
-        """Past half the memory, only under the peak of other stages: the gain is small."""
+        """The option with its side batches raised.
+
+        The gain is small, so past half the memory they stay under the peak of the other stages.
+        """
         for ladder in self._space.side_ladders(self.job, self.hardware, option.tuning):
             raised = [_Option(self, option.tuning | rung) for rung in ladder]
             most_mib = max(option.prediction.peak_mib, self.hardware.limit_mib / 2)

@@ -1,17 +1,22 @@
 """`suggest`: from a job and hardware to a plan."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from vramplan.core.carriage import as_launched, precision_problem
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.plan import Plan
 from vramplan.core.settings.declare import TRAINING
-from vramplan.planner.preparation import assumptions, prepare, with_data
+from vramplan.planner.notes import assumption_notes, check_notes
+from vramplan.planner.preparation import prepare, with_data
 from vramplan.planner.search import Search
 from vramplan.planner.ways_out import fewest_gpus, ways_out
 from vramplan.predictor import Predictor
+
+logger = logging.getLogger(__name__)
 
 
 def suggest(
@@ -42,7 +47,11 @@ def compare(
     path = None if data is None else Path(data)
     measured = with_data(job, path)
     plans = []
+    problems = {hardware: precision_problem(job, hardware) for hardware in targets}
     for hardware in targets:
+        if problems[hardware] and not all(problems.values()):
+            logger.warning("%s is left out. %s", hardware.card.name, problems[hardware])
+            continue
         smallest = fewest_gpus(measured, hardware, predictor) if fewest else None
         plans.append(_plan(job, measured, smallest or hardware, path, predictor))
     return plans
@@ -59,8 +68,9 @@ def _plan(
         candidates=Search(prepared, hardware, predictor).candidates(),
         derived={name: value for name, value in prepared.given.items() if name not in job.given},
         data=data,
-        notes=assumptions(measured, prepared),
+        notes=assumption_notes(measured, prepared),
     )
+    plan.notes += as_launched(plan.tuned_job)[1] + check_notes(plan.tuned_job)
     if job.kind in TRAINING and prepared.settings.dataloader_num_workers is None:
         plan.notes.append("Give --cpus, the cores of a node, to get a data-loader worker count.")
     if not plan.fits:

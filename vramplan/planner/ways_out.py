@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from vramplan.core.cards import catalog
+from vramplan.core.carriage import carries
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.plan import Plan
 from vramplan.core.settings import DECLARATIONS, Tuning
 from vramplan.core.settings.declare import BUILTIN, TRAINING
-from vramplan.core.units import format_mib
-from vramplan.planner.batches import round_up
+from vramplan.core.units import format_mib, round_up
 from vramplan.planner.preparation import prepare
 from vramplan.planner.search import Search
 from vramplan.predictor import Predictor
@@ -55,11 +55,15 @@ def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
     is_batch_assumed = job.kind in TRAINING and not implies_batch
     resizable = job.replace(train_batch_size=None) if is_batch_assumed else job
     ways += _other_hardware(resizable, hardware, predictor)
-    for options in _other_jobs(job):
+    for options in _other_jobs(job, hardware):
         fitting = (each for each in options if _fits(job.replace(**each), hardware, predictor))
         if changes := next(fitting, None):
             flags = " ".join(f"--set {name}={value}" for name, value in changes.items())
-            ways.append(f"{flags} would fit, but changes the job itself.")
+            is_stored = "quantization" in changes and not carries(
+                job.replace(**changes), "quantization"
+            )
+            needs = " It takes a checkpoint that is stored so." if is_stored else ""
+            ways.append(f"{flags} would fit, but changes the job itself.{needs}")
     return ways or ["No single change makes it fit. Try a smaller model, or larger cards."]
 
 
@@ -106,14 +110,15 @@ def _enough_memory_mib(job: Job, hardware: Hardware, predictor: Predictor) -> in
     return None
 
 
-def _other_jobs(job: Job) -> Iterator[list[Tuning]]:
+def _other_jobs(job: Job, hardware: Hardware) -> Iterator[list[Tuning]]:
     """For each way to shrink the job, its steps from the mildest on."""
     settings = job.settings
+    half = "bfloat16" if hardware.card.bf16 or hardware.is_cpu else "float16"
     if job.kind in TRAINING and not settings.lora_rank:
-        yield [{"lora_rank": _LORA_RANK}, {"lora_rank": _LORA_RANK, "dtype": "bfloat16"}]
+        yield [{"lora_rank": _LORA_RANK}, {"lora_rank": _LORA_RANK, "dtype": half}]
     if settings.dtype == "float32" or (job.kind in BUILTIN and settings.dtype == "auto"):
-        yield [{"dtype": "bfloat16"}]
-    if job.framework == "trl" and settings.quantization in (None, "none"):
+        yield [{"dtype": half}]
+    if job.applies("load_in_4bit") and settings.quantization in (None, "none"):
         yield [{"quantization": "nf4", "lora_rank": settings.lora_rank or _LORA_RANK}]
     if job.kind == "serve":
         yield [{"quantization": "fp8"}, {"quantization": "int4"}]

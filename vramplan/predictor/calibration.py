@@ -1,4 +1,4 @@
-"""The fitted model of verl's memory: its stored form, and how it is applied to a footprint."""
+"""The fitted model of memory: its stored form, and how it is applied to a footprint."""
 
 from __future__ import annotations
 
@@ -6,25 +6,31 @@ import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from vramplan.core import migrations
 from vramplan.core.errors import InputError
 from vramplan.core.files import atomic_path, check_version, read_text
-from vramplan.core.footprint import Footprint
+from vramplan.core.footprint import Footprint, Prior
+from vramplan.core.framework import Framework
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.paths import DATA_DIR
 from vramplan.core.prediction import Basis
 from vramplan.predictor import coverage
 from vramplan.predictor.estimate import Estimate
-from vramplan.predictor.priors import PRIORS
 
-FIT_VERSION = 1
+FIT_VERSION = 2
 SHIPPED_FIT = DATA_DIR / "fit.json"
 SHIPPED_TABLES = DATA_DIR / "rlvrambench"
 
-_SEED_NOISE_MIB = 300
+SEED_NOISE_MIB = 300
+"""Between two seeds of RLVRAMBench's runs."""
+KNOWN_EXACTLY = frozenset({"other_processes", "driver_reserve"})
+# Of a term that its framework gives no prior for: counted from the source, but never measured.
+_USUAL_PRIOR = Prior(1, 0.2)
 # An interval grows by this share for each doubling, or switch, between a job and the data.
 _WIDENING_PER_DOUBLING = 0.25
 # A term may also be missing out there: this share of a stage, less what is known exactly.
@@ -33,62 +39,58 @@ _MOST_MISSING = 0.05
 
 
 class BackendFit(msgspec.Struct, frozen=True, kw_only=True):
-    """For CUDA or for ROCm, whose allocators differ."""
+    """One framework on CUDA, on ROCm or on the CPU, whose allocators differ."""
 
     coefficients: dict[str, float]
     deviations: dict[str, float]
     """Of each coefficient, for a model that was not measured."""
     residuals_mib: dict[str, float] = {}
     """What the terms leave over, by stage."""
+    noise_mib: float = SEED_NOISE_MIB
     error_scale: float = 1.0
     """Makes the intervals hold 90% of the peaks of models left out."""
+    is_calibrated: bool = False
+    """Whether there were models enough to leave one out."""
     cards: tuple[str, ...] = ()
     ranges: coverage.Ranges = {}
     measured: frozenset[int] = frozenset()
     """The `fingerprint` of each setting fitted on. It decides `basis` and no figure."""
 
+    def factor(self, term: str, framework: Framework) -> Prior:
+        """A term's coefficient and deviation. One that the fit has not met has its prior."""
+        prior = prior_of(term, framework)
+        return Prior(
+            self.coefficients.get(term, prior.mean), self.deviations.get(term, prior.deviation)
+        )
+
+
+UNFITTED = BackendFit(coefficients={}, deviations={})
+
 
 class Fit(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FIT_VERSION
-    backends: dict[str, BackendFit]
+    frameworks: dict[str, dict[str, BackendFit]]
+    """By framework, then by back end."""
 
-    def for_hardware(self, hardware: Hardware) -> BackendFit:
-        return self.backends["rocm" if hardware.card.backend == "rocm" else "cuda"]
+    def of(self, job: Job, hardware: Hardware) -> BackendFit | None:
+        """None where the footprint stands as it is."""
+        stored = self.frameworks.get(job.framework, {}).get(hardware.card.backend)
+        return stored or (UNFITTED if job.tool.priors else None)
 
 
-class _Versioned(msgspec.Struct):
-    version: object = None
-
-
-def unfitted(coefficients: Mapping[str, float] | None = None) -> BackendFit:
-    """The priors' deviations, around their means or around another backend's fit."""
-    means = {name: prior.mean for name, prior in PRIORS.items()}
-    return BackendFit(
-        coefficients=dict(coefficients or means),
-        deviations={name: prior.deviation for name, prior in PRIORS.items()},
-    )
+def prior_of(term: str, framework: Framework) -> Prior:
+    return framework.priors.get(term) or (Prior(1, 0) if term in KNOWN_EXACTLY else _USUAL_PRIOR)
 
 
 def read_fit(path: Path) -> Fit:
-    text = read_text(path)
     try:
-        check_version(msgspec.json.decode(text, type=_Versioned).version, FIT_VERSION, str(path))
-        stored = msgspec.json.decode(text, type=Fit)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{path} is not a fitted model: {error}. Fit it again.") from error
-    if stored.backends.keys() != {"cuda", "rocm"}:
-        raise InputError(f"{path} must hold a fit for cuda and one for rocm. Fit it again.")
-    # A term that is newer than the file starts from its prior.
-    prior = unfitted()
-    backends = {
-        name: msgspec.structs.replace(
-            fit,
-            coefficients=prior.coefficients | fit.coefficients,
-            deviations=prior.deviations | fit.deviations,
+        stored = msgspec.json.decode(read_text(path), type=dict[str, Any])
+        check_version(stored.get("version"), FIT_VERSION, str(path))
+        return msgspec.convert(
+            migrations.fit_from_v1(stored) if stored["version"] == 1 else stored, Fit
         )
-        for name, fit in stored.backends.items()
-    }
-    return Fit(backends=backends)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not a fitted model: {error}. Fit it again.") from error
 
 
 def write_fit(fit: Fit, path: Path) -> None:
@@ -104,24 +106,27 @@ def fingerprint(footprint: Footprint, hardware: Hardware) -> int:
 
 
 def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footprint) -> Estimate:
-    distances = coverage.beyond(coverage.traits(job, hardware), fit.ranges)
+    distances = coverage.beyond(job.tool.traits(job, hardware), fit.ranges)
     if hardware.card.name not in fit.cards:
         distances["this card"] = 1
     distance = math.hypot(*distances.values())
     scale = fit.error_scale * (1 + _WIDENING_PER_DOUBLING * distance)
     missing_share = min(_MOST_MISSING, _MISSING_PER_DOUBLING * distance)
-    coefficients, deviations = fit.coefficients, fit.deviations
+    # Until runs of several models have sized the error, the formula's own stated one holds.
+    least_share = 0 if job.tool.priors or fit.is_calibrated else footprint.relative_error
     terms, deviations_mib = {}, {}
     for stage, nominal in footprint.terms.items():
-        terms[stage] = {name: coefficients[name] * mib for name, mib in nominal.items()}
+        factors = {name: fit.factor(name, job.tool) for name in nominal}
+        terms[stage] = {name: factors[name].mean * mib for name, mib in nominal.items()}
         if residual_mib := fit.residuals_mib.get(stage):
             terms[stage]["residual"] = residual_mib
-        errors_mib = [deviations[name] * mib for name, mib in nominal.items()]
-        modelled_mib = sum(mib for name, mib in nominal.items() if deviations[name])
-        deviations_mib[stage] = math.hypot(
-            scale * math.hypot(_SEED_NOISE_MIB, *errors_mib), missing_share * modelled_mib
+        errors_mib = [factors[name].deviation * mib for name, mib in nominal.items()]
+        modelled_mib = sum(mib for name, mib in nominal.items() if factors[name].deviation)
+        fitted_mib = math.hypot(
+            scale * math.hypot(fit.noise_mib, *errors_mib), missing_share * modelled_mib
         )
-    basis, notes = _basis(fit, hardware, footprint, distances)
+        deviations_mib[stage] = max(fitted_mib, least_share * sum(terms[stage].values()))
+    basis, notes = _basis(fit, job, hardware, footprint, distances)
     return Estimate(
         terms=terms,
         deviations_mib=deviations_mib,
@@ -134,10 +139,16 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
 
 
 def _basis(
-    fit: BackendFit, hardware: Hardware, footprint: Footprint, distances: Mapping[str, float]
+    fit: BackendFit,
+    job: Job,
+    hardware: Hardware,
+    footprint: Footprint,
+    distances: Mapping[str, float],
 ) -> tuple[Basis, list[str]]:
-    if not fit.cards or hardware.is_cpu:
-        return "analytic", [f"No verl run on {hardware.card.backend} is in the fit: physics alone."]
+    if not fit.cards:
+        return "analytic", [
+            f"No {job.framework} run on {hardware.card.backend} is in the fit: physics alone."
+        ]
     if distances:
         return "extrapolated", [f"Beyond the measured runs: {', '.join(distances)}."]
     return "measured" if fingerprint(footprint, hardware) in fit.measured else "interpolated", []

@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vramplan.core.footprint import Footprint
+from vramplan.core.framework import Framework
 from vramplan.predictor.bounds import REPEAT_ERROR
-from vramplan.predictor.calibration import BackendFit
+from vramplan.predictor.calibration import KNOWN_EXACTLY, BackendFit
 from vramplan.predictor.estimate import Estimate
 from vramplan.predictor.evidence import Case, Reading
 
@@ -34,12 +35,17 @@ _SURPRISE = 2.0
 # How much of another model's surprising peak is put down to the stack. Of its failure, nothing:
 # one can have any cause.
 _SHARED_SURPRISE = 0.25
-_KNOWN_EXACTLY = frozenset({"other_processes", "driver_reserve"})
 
 
 class Correction:
-    def __init__(self, own: Sequence[Case], others: Sequence[Case], fit: BackendFit | None) -> None:
-        self._fit = fit
+    def __init__(
+        self,
+        own: Sequence[Case],
+        others: Sequence[Case],
+        framework: Framework,
+        fit: BackendFit | None,
+    ) -> None:
+        self._framework, self._fit = framework, fit
         footprints = [case.footprint for case in (*others, *own)]
         stages = {stage: None for each in footprints for stage in each.terms}
         names = {n: None for each in footprints for terms in each.terms.values() for n in terms}
@@ -169,10 +175,10 @@ class Correction:
         return residual_mib + sum(self._coefficient(name) * mib for name, mib in terms.items())
 
     def _coefficient(self, name: str) -> float:
-        return self._fit.coefficients[name] if self._fit else 1.0
+        return self._fit.factor(name, self._framework).mean if self._fit else 1.0
 
     def _deviation(self, name: str) -> float:
         if self._fit:
-            return self._fit.deviations[name]
+            return self._fit.factor(name, self._framework).deviation
         # Several terms share a formula's stated error, so each is allowed more than that.
-        return 0.0 if name in _KNOWN_EXACTLY else 1.5 * self._relative_error
+        return 0.0 if name in KNOWN_EXACTLY else 1.5 * self._relative_error

@@ -9,7 +9,6 @@ from vramplan.core.footprint import Admission, Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.prediction import Basis, Label, Prediction
 from vramplan.core.units import format_mib
-from vramplan.predictor.terms.vllm import EstimatedAdmission
 
 NORMAL_90 = 1.645
 """Standard deviations in half of a 90% interval."""
@@ -64,7 +63,10 @@ def analytic(footprint: Footprint) -> Estimate:
 
 
 def judge(estimate: Estimate, hardware: Hardware, *, offloads: bool) -> Prediction:
-    """The estimate of host RAM errs high, so it only warns, unless offload is what needs it."""
+    """The verdict: a label, the chance of fitting, and whether that is safe to recommend.
+
+    The estimate of host RAM errs high, so it only warns, unless the job `offloads` into it.
+    """
     stages, deviations = estimate.stages(), estimate.deviations_mib
     highest = max(stages, key=stages.__getitem__)
     peak_mib = stages[highest]
@@ -103,8 +105,7 @@ def label_of(peak_mib: float, hardware: Hardware) -> Label:
 
 
 def p_admitted(admission: Admission) -> float:
-    error_mib = admission.error_mib if isinstance(admission, EstimatedAdmission) else 0
-    return _p_below(admission.need_mib, admission.available_mib, error_mib)
+    return _p_below(admission.need_mib, admission.available_mib, admission.error_mib)
 
 
 def _host_warnings(estimate: Estimate, hardware: Hardware) -> list[str]:

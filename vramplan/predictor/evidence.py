@@ -6,15 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vramplan.core.footprint import Footprint
+from vramplan.core.footprint import Footprint, Stages
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.measurement import Measurement
 from vramplan.predictor.estimate import p_admitted
 from vramplan.predictor.footprints import footprint
-from vramplan.predictor.terms.verl import before_first_update
-
-Candidates = dict[str, dict[str, float]]
 
 # This close to a GPU's capacity the allocator gives cache back, so a reading understates demand.
 _SATURATED_SHARE = 0.997
@@ -24,7 +21,7 @@ _SURELY_ADMITTED = 0.9
 class Reading(NamedTuple):
     """The highest of `candidates` (stage to terms) lies between the bounds."""
 
-    candidates: Candidates
+    candidates: Stages
     low_mib: float
     high_mib: float
 
@@ -87,24 +84,9 @@ class Case(NamedTuple):
             if candidates := self._seen_during(stage):
                 yield self._reading(candidates, mib, math.inf if self.failed else mib)
 
-    def _reading(self, candidates: Candidates, low_mib: float, high_mib: float) -> Reading:
+    def _reading(self, candidates: Stages, low_mib: float, high_mib: float) -> Reading:
         is_saturated = low_mib > _SATURATED_SHARE * self.hardware.capacity_mib
         return Reading(candidates, low_mib, math.inf if is_saturated else high_mib)
 
-    def _seen_during(self, stage: str) -> Candidates:
-        """The stages whose memory a sampler can find on the device under this name."""
-        terms = self.footprint.terms
-        if self.job.framework != "verl":
-            return {stage: terms[stage]} if stage in terms else {}
-        if stage == "startup":
-            first = ("startup", "weight_sync", "wake_up")
-            return {name: before_first_update(terms[name]) for name in first}
-        # Only an offload with expandable segments empties the cache between two passes.
-        is_emptied = self.job.settings.parameter_offload and self.hardware.card.backend == "cuda"
-        update = ("update", "optimizer_step")
-        names = {
-            "update": update if is_emptied else (*update, "log_prob"),
-            "critic": ("critic", "critic_step"),
-            "weight_sync": ("weight_sync", "wake_up", *update),
-        }.get(stage, (stage,))
-        return {name: terms[name] for name in names if name in terms}
+    def _seen_during(self, role: str) -> Stages:
+        return self.job.tool.seen_during(role, self.job, self.hardware, self.footprint.terms)

@@ -1,4 +1,4 @@
-"""Fitting verl's coefficients, a residual and the uncertainty, with scikit-learn.
+"""Fitting a framework's coefficients, a residual and the uncertainty, with scikit-learn.
 
 A reading is the highest of several linear sums, and a failure is an inequality. The fit therefore
 alternates: pick each reading's highest stage and drop the inequalities that hold, then solve a
@@ -8,6 +8,7 @@ weighted least squares that is pulled toward the priors and keeps every coeffici
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from statistics import median
 from typing import NamedTuple
 
 import msgspec
@@ -18,22 +19,26 @@ from sklearn.linear_model import LinearRegression, QuantileRegressor, Ridge
 from vramplan.core.errors import InputError
 from vramplan.core.measurement import Measurement
 from vramplan.predictor import coverage
-from vramplan.predictor.calibration import BackendFit, Fit, calibrated, fingerprint, unfitted
+from vramplan.predictor.calibration import (
+    SEED_NOISE_MIB,
+    BackendFit,
+    Fit,
+    calibrated,
+    fingerprint,
+    prior_of,
+)
 from vramplan.predictor.estimate import NORMAL_90, Estimate
 from vramplan.predictor.evidence import Case, Reading
-from vramplan.predictor.priors import PRIORS
 
 Array = NDArray[np.float64]
-
-_NAMES = tuple(PRIORS)
-_PRIOR_DEVIATIONS = np.array([prior.deviation for prior in PRIORS.values()])
-_IS_FREE = _PRIOR_DEVIATIONS > 0
 
 _ROUNDS = 8
 # Rows repeat one another's errors, so each counts as far noisier than a seed is.
 _PEAK_NOISE_MIB = 1000
 _STAGE_NOISE_MIB = 2000
 _OUTLIER_MIB = 700
+# The sizes above suit runs of this size or more. For smaller runs they shrink in proportion.
+_FULL_SIZE_MIB = 16_000
 # However well a coefficient is fitted, another model differs by this share of its prior deviation.
 _BETWEEN_MODELS = 0.2
 _RESIDUAL_SHRINKAGE = 20
@@ -56,21 +61,52 @@ class _Rows(NamedTuple):
         return _Rows(*(column[is_kept[self.case]] for column in self))  # type: ignore[arg-type]
 
 
+class _Start(NamedTuple):
+    """What the fit of one back end starts from."""
+
+    names: tuple[str, ...]
+    means: Array
+    deviations: Array
+    size_share: float
+    """Of `_FULL_SIZE_MIB`, at most 1."""
+
+
 def fit(measurements: Iterable[Measurement]) -> Fit:
-    """ROCm starts from CUDA's coefficients, which is all that it has where it has no runs."""
-    cases = [Case.of(each) for each in measurements if each.framework == "verl"]
+    """Each framework that has runs gets a fit of its own."""
+    cases = [Case.of(each) for each in measurements]
     if not cases:
-        raise InputError("There is no verl run (grpo or ppo) to fit on.")
-    backends, start = {}, unfitted()
-    for backend in ("cuda", "rocm"):
-        own = [case for case in cases if case.hardware.card.backend == backend]
-        backends[backend] = _fit_backend(own, start) if own else start
-        start = unfitted(backends[backend].coefficients)
-    return Fit(backends=backends)
+        raise InputError("There is no run to fit on.")
+    names = dict.fromkeys(case.job.framework for case in cases)
+    return Fit(
+        frameworks={
+            name: _fit_framework([c for c in cases if c.job.framework == name]) for name in names
+        }
+    )
 
 
-def _fit_backend(cases: Sequence[Case], start: BackendFit) -> BackendFit:
-    rows = _rows(cases)
+def _fit_framework(cases: Sequence[Case]) -> dict[str, BackendFit]:
+    """ROCm starts from CUDA's coefficients, which is all that it has where it has no runs."""
+    framework = cases[0].job.tool
+    met = (name for case in cases for terms in case.footprint.terms.values() for name in terms)
+    names = tuple(dict.fromkeys([*framework.priors, *met]))
+    priors = np.array([prior_of(name, framework) for name in names], dtype=float)
+    backends: dict[str, BackendFit] = {}
+    for backend in ("cuda", "rocm", "cpu"):
+        lent = backends["cuda"].coefficients if backend == "rocm" and backends else None
+        if own := [case for case in cases if case.hardware.card.backend == backend]:
+            means = np.array([lent[name] for name in names]) if lent else priors[:, 0]
+            size_mib = median(
+                max(map(sum, map(dict.values, case.footprint.terms.values()))) for case in own
+            )
+            start = _Start(names, means, priors[:, 1], min(1, size_mib / _FULL_SIZE_MIB))
+            backends[backend] = _fit_backend(own, start)
+        elif lent:
+            backends[backend] = BackendFit(coefficients=lent, deviations={})
+    return backends
+
+
+def _fit_backend(cases: Sequence[Case], start: _Start) -> BackendFit:
+    rows = _rows(cases, start)
     shapes = list(dict.fromkeys(case.job.shape for case in cases))
     left_out: list[tuple[Case, Estimate]] = []
     for shape in shapes if len(shapes) >= _MIN_MODELS_TO_CALIBRATE else ():
@@ -81,26 +117,29 @@ def _fit_backend(cases: Sequence[Case], start: BackendFit) -> BackendFit:
     return msgspec.structs.replace(
         _fit_terms(cases, rows, start),
         error_scale=_error_scale(left_out),
+        is_calibrated=bool(left_out),
         measured=frozenset(fingerprint(case.footprint, case.hardware) for case in cases),
     )
 
 
-def _fit_terms(cases: Sequence[Case], rows: _Rows, start: BackendFit) -> BackendFit:
-    coefficients, deviations = _solve(rows, np.array([start.coefficients[n] for n in _NAMES]))
+def _fit_terms(cases: Sequence[Case], rows: _Rows, start: _Start) -> BackendFit:
+    coefficients, deviations = _solve(rows, start)
     fitted = BackendFit(
-        coefficients=_by_name(_NAMES, coefficients),
-        deviations=_by_name(_NAMES, deviations),
+        coefficients=_by_name(start.names, coefficients),
+        deviations=_by_name(start.names, deviations),
+        noise_mib=round(SEED_NOISE_MIB * start.size_share, 1),
         cards=tuple(sorted({case.hardware.card.name for case in cases})),
-        ranges=coverage.ranges_of(coverage.traits(case.job, case.hardware) for case in cases),
+        ranges=coverage.ranges_of(case.job.tool.traits(case.job, case.hardware) for case in cases),
     )
     return msgspec.structs.replace(fitted, residuals_mib=_residuals(_estimates(fitted, cases)))
 
 
-def _solve(rows: _Rows, means: Array) -> tuple[Array, Array]:
+def _solve(rows: _Rows, start: _Start) -> tuple[Array, Array]:
     """The coefficients, and the deviation of each."""
-    prior_rows = np.diag(1 / _PRIOR_DEVIATIONS[_IS_FREE])
+    means, is_free, outlier_mib = start.means, start.deviations > 0, _OUTLIER_MIB * start.size_share
+    prior_rows = np.diag(1 / start.deviations[is_free])
     # Starting above the means lets a term that is expected to be 0 win its stage a reading.
-    coefficients = means + _PRIOR_DEVIATIONS / 2 * (means == 0)
+    coefficients = means + start.deviations / 2 * (means == 0)
     for _ in range(_ROUNDS):
         highest = (rows.terms @ coefficients).argmax(axis=1)
         terms = rows.terms[np.arange(len(highest)), highest]
@@ -108,19 +147,22 @@ def _solve(rows: _Rows, means: Array) -> tuple[Array, Array]:
         target_mib = predicted_mib.clip(rows.low_mib, rows.high_mib)
         error_mib = abs(target_mib - predicted_mib)
         is_active = (rows.low_mib == rows.high_mib) | (error_mib > 0)
-        weights = is_active / rows.noise_mib / np.sqrt(np.maximum(1, error_mib / _OUTLIER_MIB))
-        fixed_mib = terms[:, ~_IS_FREE] @ means[~_IS_FREE]
-        design = np.vstack([terms[:, _IS_FREE] * weights[:, None], prior_rows])
-        targets = np.concatenate([(target_mib - fixed_mib) * weights, prior_rows @ means[_IS_FREE]])
+        weights = is_active / rows.noise_mib / np.sqrt(np.maximum(1, error_mib / outlier_mib))
+        fixed_mib = terms[:, ~is_free] @ means[~is_free]
+        design = np.vstack([terms[:, is_free] * weights[:, None], prior_rows])
+        targets = np.concatenate([(target_mib - fixed_mib) * weights, prior_rows @ means[is_free]])
         regression = LinearRegression(positive=True, fit_intercept=False).fit(design, targets)
-        coefficients[_IS_FREE] = regression.coef_
-    variances = np.zeros(len(_NAMES))
-    variances[_IS_FREE] = np.linalg.inv(design.T @ design).diagonal()
-    return coefficients, np.sqrt(variances + (_BETWEEN_MODELS * _PRIOR_DEVIATIONS) ** 2)
+        coefficients[is_free] = regression.coef_
+    variances = np.zeros(len(start.names))
+    variances[is_free] = np.linalg.inv(design.T @ design).diagonal()
+    return coefficients, np.sqrt(variances + (_BETWEEN_MODELS * start.deviations) ** 2)
 
 
 def _residuals(estimates: Sequence[tuple[Case, Estimate]]) -> dict[str, float]:
-    """Chiefly that a setting's peak is its worst seed's, while a stage's is their mean."""
+    """What the terms leave over at the limiting stage, shrunk toward 0.
+
+    Chiefly, a setting's peak is its worst seed's, while a stage's reading is their mean.
+    """
     if not estimates:
         return {}
     errors = [_peak_error(case, estimate) for case, estimate in estimates]
@@ -158,7 +200,7 @@ def _peak_error(case: Case, estimate: Estimate) -> tuple[str, float]:
     return stage, case.peak_bounds_mib()[0] - mib
 
 
-def _rows(cases: Sequence[Case]) -> _Rows:
+def _rows(cases: Sequence[Case], start: _Start) -> _Rows:
     readings: list[tuple[Reading, float, int]] = []
     for position, case in enumerate(cases):
         # A refusal keeps its place as a reading that holds whatever the coefficients.
@@ -166,15 +208,16 @@ def _rows(cases: Sequence[Case]) -> _Rows:
         readings.append((peak, _PEAK_NOISE_MIB, position))
         readings += [(reading, _STAGE_NOISE_MIB, position) for reading in case.stage_readings()]
     most_stages = max(len(reading.candidates) for reading, _, _ in readings)
-    terms = np.zeros((len(readings), most_stages, len(_NAMES)))
+    terms = np.zeros((len(readings), most_stages, len(start.names)))
     for row, (reading, _, _) in zip(terms, readings, strict=True):
         for stage_row, stage in zip(row, reading.candidates.values(), strict=False):
-            stage_row[:] = [stage.get(name, 0) for name in _NAMES]
+            stage_row[:] = [stage.get(name, 0) for name in start.names]
     return _Rows(
         terms=terms,
         low_mib=np.array([reading.low_mib for reading, _, _ in readings], dtype=float),
         high_mib=np.array([reading.high_mib for reading, _, _ in readings], dtype=float),
-        noise_mib=np.array([noise_mib for _, noise_mib, _ in readings], dtype=float),
+        noise_mib=start.size_share
+        * np.array([noise_mib for _, noise_mib, _ in readings], dtype=float),
         case=np.array([position for _, _, position in readings]),
     )
 

@@ -1,19 +1,21 @@
-"""The physics of any job: each framework's terms, and what other processes hold."""
+"""The physics of any job: its framework's terms, and what other processes hold."""
 
 import dataclasses
-from importlib import import_module
 
+from vramplan.core.carriage import as_launched
 from vramplan.core.footprint import Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
+from vramplan.core.versions import version_notes
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
-    terms = import_module(f"vramplan.predictor.terms.{job.framework.replace('-', '_')}")
-    own: Footprint = terms.footprint(job, hardware)
-    if not hardware.occupied_mib:
-        return own
-    others = {"other_processes": float(hardware.occupied_mib)}
+    """Of the job as its command would launch it."""
+    launched, notes = as_launched(job)
+    own = job.tool.memory.footprint(launched, hardware)
+    others = {"other_processes": float(hardware.occupied_mib)} if hardware.occupied_mib else {}
     return dataclasses.replace(
-        own, terms={stage: each | others for stage, each in own.terms.items()}
+        own,
+        terms={stage: each | others for stage, each in own.terms.items()},
+        notes=[*notes, *version_notes(job), *own.notes],
     )

@@ -12,18 +12,19 @@ from vramplan.core.footprint import Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.measurement import Measurement
+from vramplan.core.versions import package_of
 from vramplan.predictor.bounds import Bounds
 from vramplan.predictor.calibration import BackendFit
 from vramplan.predictor.correction import Correction
 from vramplan.predictor.estimate import Estimate
 from vramplan.predictor.evidence import Case
-from vramplan.predictor.terms.vllm import KvAdmission
 
 logger = logging.getLogger(__name__)
 
 # The newest of the job's own model, and as many of other models: planning has to stay quick.
 MOST_MEASUREMENTS = 128
-_PACKAGES_THAT_MOVE_MEMORY = ("torch", "transformers", "trl", "verl", "vllm", "nemo-rl")
+# Beside the framework's own packages.
+_LIBRARIES = ("torch", "transformers")
 
 
 class Lesson:
@@ -37,14 +38,14 @@ class Lesson:
         fit: BackendFit | None,
     ) -> None:
         related = _on_newest_stack(
-            [each for each in measurements if _bears_on(each, job, hardware)]
+            [each for each in measurements if _bears_on(each, job, hardware)], job
         )
         own = [each for each in related if each.shape == job.shape]
         others = [each for each in related if each.shape != job.shape]
         self._own = list(_cases(own[-MOST_MEASUREMENTS:]))
         self._others = list(_cases(others[-MOST_MEASUREMENTS:]))
         self._bounds = Bounds(self._own)
-        self._correction = Correction(self._own, self._others, fit)
+        self._correction = Correction(self._own, self._others, job.tool, fit)
 
     def apply(self, estimate: Estimate, job: Job, hardware: Hardware, footprint: Footprint) -> None:
         if count := len(self._own) + len(self._others):
@@ -63,7 +64,7 @@ class Lesson:
         estimate.kv_cache_mib = max(0.0, estimate.kv_cache_mib + error_mib)
         estimate.admissions = tuple(
             dataclasses.replace(rule, available_mib=rule.available_mib + error_mib)
-            if isinstance(rule, KvAdmission)
+            if rule.is_kv_pool
             else rule
             for rule in estimate.admissions
         )
@@ -71,28 +72,39 @@ class Lesson:
 
 def lesson_key(job: Job, hardware: Hardware) -> tuple[object, ...]:
     """Everything that `Lesson` reads of the job that it is made for."""
-    return job.framework, job.kind, job.shape, job.settings.vllm_version, hardware.card.name
-
-
-def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
-    """GRPO and PPO share their terms; no other two kinds do."""
-    measured = measurement.settings.get("vllm_version") or measurement.stack.get("vllm")
-    planned = job.settings.vllm_version
     return (
-        measurement.framework == job.framework
-        and (measurement.kind == job.kind or job.framework == "verl")
-        and measurement.hardware.card.name == hardware.card.name
-        and not (measured and planned and _minor(measured) != _minor(planned))
+        job.framework,
+        job.kind,
+        job.shape,
+        *map(job.given.get, job.tool.releases),
+        hardware.card.name,
     )
 
 
-def _on_newest_stack(measurements: Sequence[Measurement]) -> list[Measurement]:
+def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
+    """Not where the job names another minor version of a package than was measured."""
+    versions = (
+        (
+            measurement.settings.get(name) or measurement.stack.get(package_of(name)),
+            job.given.get(name),
+        )
+        for name in job.tool.releases
+    )
+    return (
+        measurement.framework == job.framework
+        and (measurement.kind == job.kind or job.tool.kinds_share_terms)
+        and measurement.hardware.card.name == hardware.card.name
+        and all(_minor(then) == _minor(now) for then, now in versions if then and now)
+    )
+
+
+def _on_newest_stack(measurements: Sequence[Measurement], job: Job) -> list[Measurement]:
     """After an upgrade, what was measured on the old software no longer counts."""
     oldest_first = sorted(measurements, key=lambda each: each.created)
     newest = {
         package: _minor(each.stack[package])
         for each in oldest_first
-        for package in _PACKAGES_THAT_MOVE_MEMORY
+        for package in (*_LIBRARIES, *map(package_of, job.tool.releases))
         if package in each.stack
     }
     return [
@@ -132,5 +144,5 @@ def _kv_error_limits_mib(cases: Sequence[Case], job: Job) -> list[float]:
         if case.lacked_kv_cache
         and case.job.settings.rollout_tp_size == job.settings.rollout_tp_size
         for rule in case.footprint.admissions
-        if isinstance(rule, KvAdmission) and rule.need_mib <= rule.available_mib
+        if rule.is_kv_pool and rule.need_mib <= rule.available_mib
     ]

@@ -8,7 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from vramplan.core import store
+from vramplan.core.carriage import precision_problem
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.measurement import Measurement
@@ -64,7 +67,7 @@ class Predictor:
 
     def predict(self, job: Job, hardware: Hardware) -> Prediction:
         physics = footprint(job, hardware)
-        fit = self._fit.for_hardware(hardware) if job.framework == "verl" else None
+        fit = self._fit.of(job, hardware)
         estimate = calibrated(fit, job, hardware, physics) if fit else analytic(physics)
         if (job.framework, hardware.card.name) in self._measured_on:
             from vramplan.predictor.learning import Lesson, lesson_key  # imports numpy
@@ -77,7 +80,12 @@ class Predictor:
         offloads = (
             settings.parameter_offload or settings.optimizer_offload or settings.activation_offload
         )
-        return judge(estimate, hardware, offloads=offloads)
+        prediction = judge(estimate, hardware, offloads=offloads)
+        if problem := precision_problem(job, hardware):
+            return msgspec.structs.replace(
+                prediction, approved=False, notes=[problem, *prediction.notes]
+            )
+        return prediction
 
     def predict_frame(
         self, frame: pd.DataFrame, gpu: str | None = None, **settings: Any

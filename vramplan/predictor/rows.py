@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from vramplan.core import dialects
+from vramplan.core import spelling
 from vramplan.core.cards import find_card
 from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
@@ -28,7 +28,6 @@ _PLACES = {
     **dict.fromkeys(["gpu_count", "gpus"], "gpu_count"),
 }
 _BLANKS = frozenset({"", "nan", "null", "n/a", "na"})
-_ENGINE_SETTINGS = frozenset(dialects.defaults("serve", "vllm"))
 
 
 class RowReader:
@@ -83,10 +82,10 @@ class RowReader:
     @cached_property
     def _usual_kind(self) -> str:
         """For rows without an `algorithm`: serve where only an engine's settings are given."""
-        spellings = dialects.spellings("grpo", "verl")
+        spellings = spelling.spellings("grpo", Job("grpo", "").framework)
         keys = [*self._keys.values(), *self._settings]
         names = {spellings[key] for key in keys if key in spellings}
-        kind = "serve" if names and names <= _ENGINE_SETTINGS else "grpo"
+        kind = "serve" if names and all(map(Job("serve", "").applies, names)) else "grpo"
         logger.info(
             "No algorithm is given, so rows count as %s. --set algorithm= says another.", kind
         )
@@ -95,7 +94,7 @@ class RowReader:
     def _columns_for(self, job: Job) -> dict[Any, str]:
         """The columns that are settings of this kind of job, each with the setting's name."""
         if (job.kind, job.framework) not in self._setting_columns:
-            spellings = dialects.spellings(job.kind, job.framework)
+            spellings = spelling.spellings(job.kind, job.framework)
             pinned = {job.setting_name(key) for key in self._settings}
             columns: dict[Any, str] = {}
             for column, key in self._keys.items():
@@ -179,7 +178,7 @@ def _warn_replaced(column: Any) -> None:
 
 
 def _warn_if_misspelt(column: Any, key: str, job: Job) -> None:
-    known = dialects.defaults(job.kind, job.framework)
+    known = spelling.defaults(job.kind, job.framework)
     close = difflib.get_close_matches(key[:100], [*known, "gpu_count"], n=1, cutoff=0.9)
     if close and key not in DECLARATIONS and key not in _PLACES:
         logger.warning("The column %r is no setting, and is ignored. Is it %s?", column, close[0])

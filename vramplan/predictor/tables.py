@@ -13,6 +13,7 @@ from vramplan.core.errors import InputError, VramplanError
 from vramplan.core.hardware import Hardware
 from vramplan.core.measurement import Measurement
 from vramplan.core.prediction import Label
+from vramplan.core.versions import package_of
 from vramplan.inputs import Row, Table, column_key, open_table
 from vramplan.predictor.estimate import label_of
 from vramplan.predictor.rows import RowReader, cell, read_number
@@ -84,8 +85,7 @@ def named_measurements(
             summary = _NOTHING if role else _observed(fields)
             observed = _combined(summary, seeds.get(name, []), hardware)
             if observed.outcome:
-                version = job.settings.vllm_version
-                stack = {"vllm": version} if version else {}
+                stack = {package_of(n): job.given[n] for n in job.tool.releases if n in job.given}
                 values = observed._asdict()
                 yield (
                     name,

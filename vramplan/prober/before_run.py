@@ -2,10 +2,10 @@
 
 import logging
 
+from vramplan import planner
 from vramplan.core.errors import DoesNotFitError, RunError
 from vramplan.core.plan import Plan
 from vramplan.core.units import parse_seconds
-from vramplan.planner.spaces.builtin import expected_seconds
 from vramplan.prober.budget import Budget
 from vramplan.prober.confirm import SavePath, run_trials
 from vramplan.prober.context import is_confirmed_here
@@ -43,7 +43,7 @@ def probe_before_run(
 
 
 def _default_seconds(plan: Plan, rows: int) -> float:
-    run_seconds = expected_seconds(plan.tuned_job, plan.hardware, rows)
+    run_seconds = rows * planner.cost(plan.tuned_job, plan.hardware)
     return min(
         SHARE_OF_RUN * run_seconds, max(LONGEST_DEFAULT_SECONDS, 3 * trial_seconds(plan.job))
     )

@@ -2,16 +2,16 @@
 
 import logging
 import socket
-from collections.abc import Sequence
 from pathlib import Path
 
-from vramplan import frameworks
 from vramplan.core.errors import CannotJudgeError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.devices import trainer_env
-from vramplan.frameworks import logs, verl, vllm
+from vramplan.launch import logs
+from vramplan.launch.command import command_of
 from vramplan.predictor import Predictor
+from vramplan.prober.adoption import Adoption
 from vramplan.prober.budget import Budget
 from vramplan.prober.commands import trainer_monitor, trainers_in_tree
 from vramplan.prober.ending import Ending
@@ -26,38 +26,39 @@ _SMALL_POOL_FAILURES = ("empty_kv_pool", "context_too_long")
 
 class CommandTrials:
     def __init__(
-        self, command: Sequence[str], hardware: Hardware, predictor: Predictor, budget: Budget
+        self, adoption: Adoption, hardware: Hardware, predictor: Predictor, budget: Budget
     ) -> None:
         if not trainer_monitor(hardware, enforce=False).sees_devices:
             raise CannotJudgeError(
                 f"The memory of {hardware.card.name} cannot be read from outside a trainer on "
                 "this machine, so a trial could confirm nothing. See `vramplan devices`."
             )
-        self._command = command
+        self._adoption = adoption
         self._hardware = hardware
         self._predictor = predictor
         self._budget = budget
         _say_what_is_sampled(hardware)
 
     def __call__(self, job: Job, scratch: Path) -> Observation:
-        framework, hardware, log = frameworks.get(job.framework), self._hardware, scratch / "log"
+        tool, hardware, log = command_of(job), self._hardware, scratch / "log"
+        trial = tool.trial()
         ending = supervise(
-            [*self._command, *framework.trial_overrides(job, hardware, scratch)],
-            trainer_env(hardware) | (verl.TRIAL_ENV if job.framework == "verl" else {}),
+            self._adoption.arguments(job, hardware, trial.config(job, hardware, scratch)),
+            {**trainer_env(hardware), **tool.trial_env},
             trainer_monitor(hardware, enforce=True),
             self._budget,
             log,
-            vllm.is_ready if job.kind == "serve" else None,
+            None if trial.STEPS else tool.is_ready,
         )
         ending = ending.with_peak(ending.peak_mib / trainers_in_tree(hardware))
         short_job = job
         if job.applies("total_training_steps"):
-            short_job = job.replace(total_training_steps=framework.TRIAL_STEPS)
+            short_job = job.replace(total_training_steps=trial.STEPS)
         if ending.out_of_memory:
             return self._out_of_memory(ending, short_job, log)
         if not ending.finished:
             return ending.unfinished()
-        if doubt := framework.trial_doubt(job, log, scratch):
+        if doubt := trial.doubt(job, log, scratch):
             return ending.error(f"It ended well, but that confirms nothing: {doubt.rstrip('.')}.")
         return ending.completed(short_job, hardware, self._growth_mib(job, short_job))
 

@@ -1,6 +1,5 @@
 """The user's own command: whether overrides can be appended to it, and how it is measured."""
 
-import logging
 import shutil
 from collections.abc import Sequence
 
@@ -8,10 +7,8 @@ from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.plan import Plan
 from vramplan.devices import Monitor
-from vramplan.frameworks.forwarding import refusal, trace_command
-from vramplan.frameworks.scripts import changed_by_plan
-
-logger = logging.getLogger(__name__)
+from vramplan.launch.command import command_of
+from vramplan.launch.forwarding import refusal, trace_command
 
 # Each hands the job to a scheduler or a daemon: the program, then words that must follow it.
 _DETACHING = (
@@ -37,8 +34,7 @@ _WRAPPERS = ("env", "nohup", "nice", "time", "exec", "sudo", "command", "setsid"
 def check_command(plan: Plan, command: Sequence[str]) -> None:
     """Raise InputError rather than start a job that could be neither steered nor stopped."""
     job = plan.job
-    if job.framework == "builtin":
-        raise InputError(f"{job.kind} runs on vramplan's own engine. Leave out the command.")
+    command_of(job)
     if isinstance(command, str):
         raise InputError("Give the command as a list of arguments: ['bash', 'train.sh'].")
     if not command:
@@ -59,9 +55,6 @@ def check_command(plan: Plan, command: Sequence[str]) -> None:
         )
     if reason := refusal(command):
         raise InputError(reason)
-    if job.framework == "verl" and (changes := changed_by_plan(plan.tuned_job, command)):
-        advice = "To keep the script's values, make the plan with `vramplan check SCRIPT --out`."
-        logger.warning("%s %s", " ".join(changes), advice)
 
 
 def trainers_in_tree(hardware: Hardware) -> int:

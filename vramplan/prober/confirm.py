@@ -14,6 +14,7 @@ from vramplan.core.plan import Plan, Trial
 from vramplan.core.settings import Tuning
 from vramplan.core.units import parse_seconds
 from vramplan.predictor import Predictor
+from vramplan.prober.adoption import adopt
 from vramplan.prober.budget import Budget
 from vramplan.prober.command_trials import CommandTrials
 from vramplan.prober.commands import check_command
@@ -63,7 +64,7 @@ def probe(
 def run_trials(plan: Plan, budget: Budget, command: Sequence[str], save_to: SavePath) -> Report:
     from vramplan.prober.records import Records  # Imports Optuna, which a plain run can spare.
 
-    if command or plan.job.framework != "builtin":
+    if command or not plan.job.tool.runs_here:
         check_command(plan, command)
     hardware = hardware_here(plan)
     predictor = Predictor.load()
@@ -93,7 +94,7 @@ def _trials_for(
     if hardware.card.name != plan.hardware.card.name:
         logger.warning("The plan was made for %s; it is probed for %s.", plan.hardware, hardware)
     if command:
-        return CommandTrials(command, hardware, predictor, budget)
+        return CommandTrials(adopt(plan, command, hardware, predictor), hardware, predictor, budget)
     return EngineTrials(plan, hardware, budget)
 
 

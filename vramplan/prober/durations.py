@@ -10,14 +10,12 @@ from vramplan.prober.budget import Budget
 
 logger = logging.getLogger(__name__)
 
-# For a small model. verl's is from RLVRAMBench's one-step runs; the others are estimates.
-START_UP_SECONDS = {"builtin": 10, "trl": 20, "vllm": 60, "verl": 340, "nemo-rl": 240}
 LOADED_BYTES_PER_SECOND = 500e6
 
 
 def trial_seconds(job: Job) -> float:
     checkpoint_bytes = job.shape.parameters * DTYPE_BYTES.get(job.shape.dtype, 2)
-    return START_UP_SECONDS[job.framework] + checkpoint_bytes / LOADED_BYTES_PER_SECOND
+    return job.tool.start_up_seconds + checkpoint_bytes / LOADED_BYTES_PER_SECOND
 
 
 def warn_if_too_short(job: Job, budget: Budget, earlier: Sequence[Trial]) -> None:

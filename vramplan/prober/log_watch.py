@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import click
 
-from vramplan.frameworks.logs import is_memory_failure
+from vramplan.launch.logs import is_memory_failure
 
 CHUNK_BYTES = 2**16
 MAX_LINE_CHARS = 4096

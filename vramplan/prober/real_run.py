@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, TextIO
 
-from vramplan import frameworks
 from vramplan.core import store
 from vramplan.core.errors import DoesNotFitError, InputError
 from vramplan.core.hardware import Hardware
@@ -23,6 +22,8 @@ from vramplan.devices import trainer_env
 from vramplan.devices.keeper import GROUP_SIGNALS
 from vramplan.devices.process import Supervised
 from vramplan.devices.software import package_versions
+from vramplan.predictor import Predictor
+from vramplan.prober.adoption import adopt
 from vramplan.prober.commands import check_command, trainer_monitor, trainers_in_tree
 from vramplan.prober.confirm import SavePath
 from vramplan.prober.context import hardware_here, is_confirmed_here
@@ -52,8 +53,9 @@ def launch(
     """Run the command to its end, never stopping it. `quiet_stdout` sends its stdout to stderr."""
     check_command(plan, command)
     hardware = hardware_here(plan)
+    adoption = adopt(plan, command, hardware, Predictor.load())
     _check_confirmation(plan, command)
-    arguments = [*command, *frameworks.get(plan.job.framework).overrides(plan.tuned_job, hardware)]
+    arguments = adoption.arguments(plan.tuned_job, hardware)
     started = time.monotonic()
     with trainer_monitor(hardware, enforce=False) as monitor:
         env = {"PYTHONUNBUFFERED": "1", **trainer_env(hardware)}

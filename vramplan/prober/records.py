@@ -63,7 +63,7 @@ class Records:
         job, hardware = self._plan.base_job, self._hardware
         judged = [trial for trial in self.earlier if trial.outcome in LABELS]
         listed = [candidate.tuned for candidate in self._valid_candidates()]
-        tunings = planner.tunings(job, hardware)
+        tunings = planner.tunings(job, hardware, predictor)
         for tuned in (*listed, *(trial.tuned for trial in judged)):
             if tuned not in tunings:  # With larger side batches, or edited by hand.
                 tunings.append(tuned)

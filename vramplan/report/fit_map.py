@@ -8,7 +8,6 @@ from vramplan import planner
 from vramplan.core.job import Job
 from vramplan.core.plan import Plan
 from vramplan.core.prediction import Prediction
-from vramplan.core.trainer_recipe import colocates_vllm
 from vramplan.predictor import Predictor
 
 MOST_VALUES = 9
@@ -36,7 +35,8 @@ class FitMap:
 
 def fit_map(plan: Plan, predictor: Predictor) -> FitMap:
     pick = plan.tuned_job
-    across, down = _axes(pick)
+    has_engine = plan.best.prediction.kv_cache_mib is not None
+    across, down = _axes(pick, has_engine)
     tried = [plan.base_job.replace(**trial.tuned) for trial in plan.trials]
     searched = _searched(plan, across, down)
 
@@ -57,7 +57,7 @@ def fit_map(plan: Plan, predictor: Predictor) -> FitMap:
             trials=[
                 position
                 for position, other in enumerate(tried)
-                if place(other) == (column, row) and _axes(other) == (across, down)
+                if place(other) == (column, row) and _axes(other, has_engine) == (across, down)
             ],
         )
 
@@ -66,7 +66,7 @@ def fit_map(plan: Plan, predictor: Predictor) -> FitMap:
     return FitMap(across, down, columns, {row: [cell(c, row) for c in columns] for row in rows})
 
 
-def _axes(job: Job) -> tuple[str, str | None]:
+def _axes(job: Job, has_engine: bool) -> tuple[str, str | None]:
     if job.kind == "precompute":
         return "max_num_batched_tokens", None
     if job.kind == "generate":
@@ -74,7 +74,6 @@ def _axes(job: Job) -> tuple[str, str | None]:
     if job.kind == "serve":
         return "max_num_seqs", UTILIZATION
     batch = "ppo_max_token_len_per_gpu" if job.settings.use_dynamic_bsz else "actor_micro_batch"
-    has_engine = job.framework == "verl" or colocates_vllm(job)
     return batch, UTILIZATION if has_engine else "gradient_checkpointing"
 
 

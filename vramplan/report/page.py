@@ -5,13 +5,13 @@ import shlex
 
 import jinja2
 
-from vramplan import frameworks
 from vramplan.core.errors import VramplanError
 from vramplan.core.plan import Plan
 from vramplan.core.prediction import Prediction
 from vramplan.core.units import format_chance, format_mib
 from vramplan.core.version import __version__
 from vramplan.inputs import train_argv
+from vramplan.launch.command import command_of
 from vramplan.predictor import Predictor
 from vramplan.report.fit_map import FitMap, fit_map
 from vramplan.report.over_time import time_chart
@@ -65,14 +65,14 @@ def _map_if_possible(plan: Plan) -> FitMap | None:
 def _commands(plan: Plan, plan_name: str) -> dict[str, str]:
     job = plan.tuned_job
     name = shlex.quote(plan_name)
-    if job.framework == "builtin":
+    if job.tool.runs_here:
         out = "completions.jsonl" if job.kind == "generate" else "reference"
         title = "Run the plan" if plan.data else "Once the plan names its input (data: FILE)"
         return {title: f"vramplan run {name} --out {out}"}
     if plan.data is not None and job.settings.ref_logps_given:
-        overrides = frameworks.get(job.framework).overrides(job, plan.hardware)
+        overrides = command_of(job).overrides(job, plan.hardware)
         return {"From the precomputed log-probs": shlex.join([*train_argv(plan.data), *overrides])}
-    launch = frameworks.get(job.framework).launch_text(job, plan.hardware)
+    launch = command_of(job).export.launch_text(job, plan.hardware)
     own = f"vramplan run {name} -- bash {'serve' if job.kind == 'serve' else 'train'}.sh"
     return {f"With {job.framework}": launch, "Or add the settings to a script of your own": own}
 

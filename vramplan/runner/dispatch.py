@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from vramplan.core.errors import DoesNotFitError, RunError, VramplanError
 from vramplan.core.job import Job
 from vramplan.core.work import Request, Result, RowError
-from vramplan.predictor.terms.builtin_layout import smaller
+from vramplan.frameworks.builtin.layout import smaller
 from vramplan.runner.backlog import DEATHS_BEFORE_ISOLATION, Backlog
 from vramplan.runner.pool import Death, Pool, Report
 

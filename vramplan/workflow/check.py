@@ -14,7 +14,7 @@ from vramplan.core.plan import Plan
 from vramplan.core.prediction import Prediction
 from vramplan.core.settings import DECLARATIONS, Tuning
 from vramplan.core.units import format_mib
-from vramplan.planner.batches import cap_tokens
+from vramplan.core.versions import VersionUsed, package_of, versions
 from vramplan.planner.ways_out import GPU_COUNTS, with_gpu_count
 from vramplan.predictor import Predictor
 from vramplan.workflow.check_input import CheckedFile
@@ -87,15 +87,9 @@ class Check:
         return Fix(changes, diff, prediction)
 
     def _smallest_changes(self) -> Tuning:
-        """verl's default context only wastes room, so cutting it to the caps counts as tuning."""
+        """Cutting a default that only wastes room counts as tuning."""
         options = [planner.smallest_fix(self.job, self.hardware, self.predictor)]
-        request_tokens = self.job.settings.max_model_len or 0
-        if (
-            self.job.framework == "verl"
-            and request_tokens > cap_tokens(self.job)
-            and not self._fits()
-        ):
-            shorter = {"max_model_len": cap_tokens(self.job)}
+        if (shorter := self.job.tool.needless(self.job)) and not self._fits():
             check = replace(self, written=self.written.replace(**shorter))
             rest = planner.smallest_fix(check.job, self.hardware, self.predictor)
             options += [shorter | rest] if rest or check._fits() else []
@@ -116,6 +110,14 @@ class Check:
         if "gpu_count" in changes:
             hardware = with_gpu_count(hardware, changes["gpu_count"])
         return self.job.replace(**settings), hardware
+
+    def versions(self) -> dict[str, VersionUsed]:
+        used = versions(self.job)
+        of_file = self.file.reading.job().given
+        for name in self.file.reading.least_versions:
+            if name in of_file and of_file[name] == self.written.given.get(name):
+                used[package_of(name)] = VersionUsed(of_file[name], "file")
+        return used
 
     def notes(self) -> list[str]:
         return [*self.file.reading.notes, *self._length_notes(), *self.prediction.notes]
@@ -152,10 +154,11 @@ class Check:
     def _with_tunables_open(self) -> Job:
         """A tunable that the planner would not search keeps the file's value."""
         job = self.job
-        if job.framework == "verl" and "max_model_len" not in self.written.given:
-            job = job.replace(max_model_len=None)
+        job = job.replace(**dict.fromkeys(job.tool.needless(job).keys() - self.written.given))
         tunable = [n for n in job.given if DECLARATIONS[n].tunable and n not in _STRUCTURAL]
-        tunings = planner.tunings(job.replace(**dict.fromkeys(tunable)), self.hardware)
+        tunings = planner.tunings(
+            job.replace(**dict.fromkeys(tunable)), self.hardware, self.predictor
+        )
         if not tunings:
             raise InputError(f"No tuning of this job is valid. {' '.join(self.problems)}")
         searched = {name for tuning in tunings for name in tuning}

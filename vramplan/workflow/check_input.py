@@ -8,19 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vramplan import frameworks
-from vramplan.core import dialects
-from vramplan.core.errors import CannotJudgeError, InputError
+from vramplan.core.errors import InputError
 from vramplan.core.files import load_yaml, read_text
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.plan import Plan, looks_like_plan
 from vramplan.core.settings import DECLARATIONS
-from vramplan.frameworks import edits, trl
-from vramplan.frameworks.base import Reading
-from vramplan.frameworks.launches import Launch
-from vramplan.frameworks.nemo_rl import export as nemo_rl
-from vramplan.frameworks.scripts import read_script
+from vramplan.launch import edits
+from vramplan.launch.command import command_of, commands
+from vramplan.launch.launches import Launch
+from vramplan.launch.reading import Reading
+from vramplan.launch.scripts import read_script
 from vramplan.launch.shell.syntax import Source
 
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
@@ -34,12 +32,6 @@ class CheckedFile:
     reading: Reading
     launch: Launch | None = None
     plan: Plan | None = None
-
-    def job(self, model: str | None) -> Job:
-        """Only the settings that are known. `require` says whether that is enough."""
-        reading = self.reading
-        known = {k: v for k, v in reading.settings.items() if k not in reading.unresolved}
-        return Job(reading.kind, model or reading.model or "", reading.framework).replace(**known)
 
     def require(self, supplied: Collection[str]) -> None:
         """Names every value that the file leaves open and the user has not supplied."""
@@ -64,9 +56,9 @@ class CheckedFile:
         if self.plan:
             return self._yaml_diff(_plan_changes(before, after))
         job = after[0]
-        config = frameworks.get(job.framework).config
+        config = command_of(job).export.config
         old, new = config(*before), config(*after)
-        spelled = dialects.keys(job.kind, job.framework)
+        spelled = {name: key.names for name, key in job.keys.items() if key.names}
         forced = {spelled[name][0] for name in added if name in spelled}
         changes = {key: new[key] for key in new if new[key] != old.get(key) or key in forced}
         changes |= self.reading.repairs
@@ -91,15 +83,13 @@ def read_file(path: Path, env: Mapping[str, str]) -> CheckedFile:
     if looks_like_plan(raw):
         plan = Plan.load(path)
         return CheckedFile(path, _plan_reading(plan), plan=plan)
-    if not isinstance(raw, dict):
-        raise InputError(f"{path} holds no settings. Give a plan, or a YAML of TRL or NeMo RL.")
-    if "actor_rollout_ref" in raw:
-        raise CannotJudgeError(
-            f"{path} is a Hydra config of verl, which is not read. Give the launch script, or "
-            "describe the job to `vramplan suggest` with --set."
-        )
-    reader = nemo_rl if raw.keys() & {"policy", "defaults"} else trl
-    return CheckedFile(path, reader.read(path, env))
+    for tool in commands() if isinstance(raw, dict) else ():
+        if reading := tool.reader().read_config(path, raw, env):
+            return CheckedFile(path, reading)
+    raise InputError(
+        f"{path} holds no settings that vramplan knows. Give a plan, a launch script, or a "
+        "trainer's YAML with keys such as model_name_or_path or policy."
+    )
 
 
 def _plan_reading(plan: Plan) -> Reading:

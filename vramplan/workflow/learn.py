@@ -7,8 +7,8 @@ from pathlib import Path
 from vramplan.core import store
 from vramplan.core.errors import InputError, VramplanError
 from vramplan.core.measurement import Measurement
-from vramplan.frameworks.vllm import measurements_from_log
 from vramplan.inputs import column_key, open_table
+from vramplan.launch.command import commands
 from vramplan.predictor import Predictor
 from vramplan.predictor.tables import measurements_from_tables
 
@@ -31,7 +31,11 @@ def read_measurements(
         found = measurements_from_tables(configs, runs, card=card, settings=given)
         measurements += _usable(found, configs)
     for log in logs:
-        found = measurements_from_log(log, card=card, model=model, settings=settings)
+        found = [
+            each
+            for tool in commands()
+            for each in tool.measurements_from_log(log, card, model, settings)
+        ]
         measurements += _usable(found, log)
     return measurements
 

@@ -7,7 +7,7 @@ from filelock import FileLock
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from vramplan.frameworks.verl.keys import VERSION
+from vramplan.frameworks.verl.settings import VERSION
 
 CONFIG_FOLDER = "verl/trainer/config"
 

@@ -4,13 +4,14 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from tests import launching
 from vramplan import planner
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.frameworks import verl
-from vramplan.frameworks.scripts import read_script
-from vramplan.frameworks.verl.keys import ACTOR, DEFAULTS, MODEL, REF, ROLLOUT
+from vramplan.frameworks.verl.keys import DEFAULTS
+from vramplan.frameworks.verl.settings import ACTOR, MODEL, REF, ROLLOUT
 from vramplan.launch.hydra import parse_value, split_override
+from vramplan.launch.scripts import read_script
 
 QWEN = "Qwen/Qwen2.5-3B-Instruct"
 A100S = Hardware("A100-80GB", 4)
@@ -55,9 +56,9 @@ def parsed(overrides):
 @pytest.mark.parametrize("name", JOBS)
 def test_overrides_compose_with_the_real_yaml(verl_config, name):
     job = planner.suggest(JOBS[name], A100S).tuned_job
-    config = verl_config(verl.overrides(job, A100S))
+    config = verl_config(launching.overrides(job, A100S))
     assert_verls_rules(config)
-    for key, value in verl.config(job, A100S).items():
+    for key, value in launching.config(job, A100S).items():
         assert config[key.lstrip("+")] == (list(value) if isinstance(value, tuple) else value)
     assert config["trainer.total_training_steps"] == JOBS[name].given.get("total_training_steps")
     assert config[f"{ROLLOUT}.load_format"] == ("safetensors" if name == "lora" else "dummy")
@@ -65,27 +66,27 @@ def test_overrides_compose_with_the_real_yaml(verl_config, name):
 
 def test_the_text_to_paste_composes_the_same_config(verl_config):
     job = planner.suggest(JOBS["lora"], A100S).tuned_job
-    words = shlex.split(verl.launch_text(job, A100S).replace("\\\n", " "))
+    words = shlex.split(launching.launch_text(job, A100S).replace("\\\n", " "))
     assert words[:3] == ["python", "-m", "verl.trainer.main_ppo"]
-    assert verl_config(words[3:]) == verl_config(verl.overrides(job, A100S))
+    assert verl_config(words[3:]) == verl_config(launching.overrides(job, A100S))
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_the_text_to_paste_reads_back_as_the_same_job(tmp_path, name):
     job = planner.suggest(JOBS[name], A100S).tuned_job
     script = tmp_path / "run.sh"
-    script.write_text(verl.launch_text(job, A100S))
+    script.write_text(launching.launch_text(job, A100S))
     reading, _ = read_script(script, {})
     assert not (reading.problems or reading.missing or reading.unresolved or reading.unmodelled)
     again = planner.prepare(Job(reading.kind, reading.model, **reading.settings), A100S)
-    assert verl.config(again, A100S).items() >= verl.config(job, A100S).items()
+    assert launching.config(again, A100S).items() >= launching.config(job, A100S).items()
 
 
 def test_an_awkward_path_survives_hydra(verl_config, tmp_path):
     folder = tmp_path / "lr=1e-6, it's [v2] ${x}"
     folder.mkdir()
     job = Job("grpo", folder, shape=Job("grpo", QWEN).shape)
-    config = verl_config(verl.trial_overrides(job, A100S, folder))
+    config = verl_config(launching.trial_overrides(job, A100S, folder))
     assert config[f"{MODEL}.path"] == str(folder)
     assert config["trainer.default_local_dir"].startswith(str(folder))
 
@@ -118,10 +119,10 @@ def test_suggestions_and_their_trials_keep_verls_divisibility(
     plan = planner.suggest(job, hardware)
     for candidate in plan.candidates:
         tuned = plan.job_with(candidate.tuned)
-        config = parsed(verl.overrides(tuned, hardware))
+        config = parsed(launching.overrides(tuned, hardware))
         assert_verls_rules(config)
         assert config["data.train_batch_size"] == mini_batch * updates
         assert config[f"{ACTOR}.ppo_mini_batch_size"] == mini_batch
         assert_verls_rules(
-            parsed(verl.trial_overrides(tuned, hardware, tmp_path_factory.getbasetemp()))
+            parsed(launching.trial_overrides(tuned, hardware, tmp_path_factory.getbasetemp()))
         )

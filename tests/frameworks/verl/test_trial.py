@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
+from tests import launching
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.frameworks import verl
+from vramplan.frameworks.verl import trial
 from vramplan.frameworks.verl.keys import ACTOR, ROLLOUT
 
 A100S = Hardware("A100-80GB", 4)
@@ -28,10 +29,10 @@ main()
 
 def test_a_trial_is_one_mini_batch_at_full_length_and_leaves_nothing_behind(verl_config, tmp_path):
     script = ["trainer.save_freq=1", "trainer.critic_warmup=5", "trainer.rollout_data_dir=/dump"]
-    config = verl_config([*script, *verl.trial_overrides(JOB, A100S, tmp_path)])
+    config = verl_config([*script, *launching.trial_overrides(JOB, A100S, tmp_path)])
     assert config["data.train_batch_size"] == 16
     assert config[f"{ROLLOUT}.ignore_eos"] is True
-    assert config["trainer.total_training_steps"] == verl.TRIAL_STEPS
+    assert config["trainer.total_training_steps"] == trial.STEPS
     assert config["trainer.logger"] == ["console"]
     assert config["trainer.resume_mode"] == "disable"
     assert (config["trainer.save_freq"], config["trainer.critic_warmup"]) == (-1, 0)
@@ -40,12 +41,12 @@ def test_a_trial_is_one_mini_batch_at_full_length_and_leaves_nothing_behind(verl
 
 def test_a_log_prob_batch_larger_than_a_mini_batch_gets_enough_of_them(tmp_path):
     job = JOB.replace(rollout_logprob_micro_batch=32)
-    assert "data.train_batch_size=32" in verl.trial_overrides(job, A100S, tmp_path)
+    assert "data.train_batch_size=32" in launching.trial_overrides(job, A100S, tmp_path)
 
 
 def test_known_lengths_are_forced_to_those_of_the_fullest_micro_batch(tmp_path):
     job = JOB.replace(mean_prompt_length=100, mean_response_length=200, max_response_length=4096)
-    overrides = dict(each.split("=") for each in verl.trial_overrides(job, A100S, tmp_path))
+    overrides = dict(each.split("=") for each in launching.trial_overrides(job, A100S, tmp_path))
     assert 300 < int(overrides["data.max_response_length"]) < 1000
     assert overrides[f"{ROLLOUT}.max_model_len"] == "4608"
 
@@ -59,9 +60,9 @@ def test_hydras_own_record_shows_whether_the_overrides_held(
 ):
     trainer, log, scratch = tmp_path / "main_ppo.py", tmp_path / "log", tmp_path / "scratch"
     trainer.write_text(TRAINER.format(folder=str(verl_config_folder)))
-    arguments = [*verl.trial_overrides(JOB, A100S, scratch), *later_arguments]
+    arguments = [*launching.trial_overrides(JOB, A100S, scratch), *later_arguments]
     log.write_bytes(subprocess.check_output([sys.executable, trainer, *arguments], cwd=tmp_path))
-    found = verl.trial_doubt(JOB, log, scratch)
+    found = launching.trial_doubt(JOB, log, scratch)
     assert found is None if doubt is None else doubt in found
     assert {path.name for path in tmp_path.iterdir()} == {"main_ppo.py", "log", "scratch"}
 
@@ -72,4 +73,4 @@ def test_hydras_own_record_shows_whether_the_overrides_held(
 def test_another_number_of_steps_proves_nothing(tmp_path, steps, doubt):
     log = tmp_path / "log"
     log.write_text("".join(f"step:{n + 1} - training/global_step:2 - a:1\n" for n in range(steps)))
-    assert doubt in verl.trial_doubt(JOB, log, tmp_path)
+    assert doubt in launching.trial_doubt(JOB, log, tmp_path)

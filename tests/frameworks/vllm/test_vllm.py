@@ -1,10 +1,11 @@
 import pytest
 
+from tests import launching
 from vramplan.core.errors import CannotJudgeError, InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.frameworks import vllm
-from vramplan.frameworks.scripts import read_script
+from vramplan.frameworks.vllm.startup import measurements_from_log
+from vramplan.launch.scripts import read_script
 
 QWEN = "Qwen/Qwen2.5-7B-Instruct"
 JOB = Job(
@@ -33,7 +34,7 @@ def written(tmp_path):
 
 
 def test_the_command_to_paste_reads_back_as_the_same_job(written):
-    text = vllm.launch_text(JOB, H100S)
+    text = launching.launch_text(JOB, H100S)
     assert "--data-parallel-size 2" in text
     assert "--no-enforce-eager" in text
     reading, _ = read_script(written(text), {})
@@ -61,17 +62,17 @@ def test_an_unknown_value_is_named_and_pipelines_are_not_judged(written):
 
 
 def test_a_trial_is_proved_by_its_own_name_and_a_server_that_came_up(written, tmp_path):
-    name = vllm.trial_overrides(JOB, H100S, tmp_path)[-1]
+    name = launching.trial_overrides(JOB, H100S, tmp_path)[-1]
     ready, named = "INFO:     Application startup complete.\n", f"served_model_name={name},\n"
-    assert vllm.trial_doubt(JOB, written(named + ready), tmp_path) is None
-    assert "came up" in vllm.trial_doubt(JOB, written(named), tmp_path)
-    assert '"$@"' in vllm.trial_doubt(JOB, written(ready), tmp_path)
+    assert launching.trial_doubt(JOB, written(named + ready), tmp_path) is None
+    assert "came up" in launching.trial_doubt(JOB, written(named), tmp_path)
+    assert '"$@"' in launching.trial_doubt(JOB, written(ready), tmp_path)
 
 
 def test_each_start_up_in_a_log_is_a_measurement(written):
     first = ARGUMENTS + ENGINE + POOL + POOL + ADVICE
     log = written(first + first.replace("57.25", "50.00"))
-    one, two = vllm.measurements_from_log(log)
+    one, two = measurements_from_log(log)
     assert (one.kv_cache_mib, two.kv_cache_mib) == (57.25 * 1024, 50 * 1024)
     assert (one.hardware.card.name[:4], one.hardware.gpu_count, one.stack) == (
         "H100",
@@ -94,11 +95,11 @@ def test_each_start_up_in_a_log_is_a_measurement(written):
 )
 def test_what_a_log_does_not_say_is_asked_for(written, text, way_out):
     with pytest.raises(InputError, match=way_out):
-        vllm.measurements_from_log(written(text))
+        measurements_from_log(written(text))
 
 
 def test_what_the_user_gives_fills_the_gaps(written):
     given = {"card": "A100-80GB", "model": QWEN, "settings": {"gpu_memory_utilization": "0.9"}}
-    (measurement,) = vllm.measurements_from_log(written(POOL), **given)
+    (measurement,) = measurements_from_log(written(POOL), **given)
     assert measurement.settings["vllm_gpu_memory_utilization"] == 0.9
     assert measurement.settings["max_num_seqs"] == 256

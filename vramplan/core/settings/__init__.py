@@ -6,11 +6,12 @@ from typing import Any, cast
 from vramplan.core.settings.builtin import BuiltinSettings
 from vramplan.core.settings.common import DTYPE_BYTES, LONG_RUN_STEPS, CommonSettings
 from vramplan.core.settings.declare import Declaration, Value
+from vramplan.core.settings.key import Key
 from vramplan.core.settings.rl import RlSettings
 from vramplan.core.settings.serving import ServingSettings
 from vramplan.core.settings.trainer import TrainerSettings
 
-__all__ = ["DECLARATIONS", "DTYPE_BYTES", "LONG_RUN_STEPS", "Settings", "Tuning", "Value"]
+__all__ = ["DECLARATIONS", "DTYPE_BYTES", "LONG_RUN_STEPS", "Key", "Settings", "Tuning", "Value"]
 
 Tuning = dict[str, Any]
 """A choice of values for some tunable settings."""

@@ -25,6 +25,7 @@ class BuiltinSettings:
         text,
         "The input column that holds the prompt. Default: the usual names.",
         jobs=BUILTIN | TRAINING | {"serve"},
+        describes=True,
     )
     eval_data: str | None = setting(
         None, text, "A second input, for `eval.parquet`.", jobs={"precompute"}

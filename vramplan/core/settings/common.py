@@ -56,12 +56,15 @@ class CommonSettings:
         ),
         "Quantised weights (`nf4` with LoRA is QLoRA). Default: the checkpoint's own.",
         jobs=ALL_JOBS,
+        describes=True,
     )
     trust_remote_code: bool = setting(
-        False, flag, "Allow code that comes with the model to run.", jobs=ALL_JOBS
+        False, flag, "Allow code that comes with the model to run.", jobs=ALL_JOBS, describes=True
     )
 
-    max_prompt_length: int = setting(512, whole(), "Cap on a prompt, in tokens.", jobs=RL)
+    max_prompt_length: int = setting(
+        512, whole(), "Cap on a prompt, in tokens.", jobs=RL, describes=True
+    )
     max_response_length: int = setting(
         512, whole(), "Cap on a response, in tokens.", jobs=_PROMPTED
     )
@@ -70,15 +73,21 @@ class CommonSettings:
         number(0, open_low=True),
         "Real tokens in a prompt, on average. `--data` measures it.",
         jobs=ALL_JOBS,
+        describes=True,
     )
     longest_prompt_length: int | None = setting(
-        None, whole(), "Real tokens in the longest prompt. `--data` measures it.", jobs=_PROMPTED
+        None,
+        whole(),
+        "Real tokens in the longest prompt. `--data` measures it.",
+        jobs=_PROMPTED,
+        describes=True,
     )
     mean_response_length: float | None = setting(
         None,
         number(0, open_low=True),
         "Real tokens in a response, on average.",
         jobs=_PROMPTED | {"serve"},
+        describes=True,
     )
     max_length: int = setting(
         1024, whole(2), "Cap on prompt plus answer, in tokens.", jobs=_WHOLE_SEQUENCES
@@ -88,12 +97,14 @@ class CommonSettings:
         number(0, open_low=True),
         "Real tokens in prompt plus answer, on average. `--data` measures it.",
         jobs=_WHOLE_SEQUENCES,
+        describes=True,
     )
     longest_length: int | None = setting(
         None,
         whole(),
         "Real tokens in the longest prompt plus answer. `--data` measures it.",
         jobs=_WHOLE_SEQUENCES,
+        describes=True,
     )
     assume_lengths: str = setting(
         "typical",
@@ -101,6 +112,7 @@ class CommonSettings:
         "What stands in for a mean length that is not given: lengths typical of the measured "
         "runs (`predict`), or the cap (`suggest` and `check`).",
         jobs=RL,
+        describes=True,
     )
     rollout_n: int = setting(5, whole(), "Samples for each prompt.", jobs=_PROMPTED)
     max_num_seqs: int = setting(

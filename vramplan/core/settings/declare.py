@@ -9,6 +9,7 @@ from vramplan.core.errors import InputError, did_you_mean
 
 Value = bool | int | float | str | tuple[str, ...] | None
 
+KINDS = ("grpo", "ppo", "dpo", "rm", "sft", "serve", "generate", "precompute")
 RL = frozenset({"grpo", "ppo"})
 OFFLINE = frozenset({"dpo", "rm", "sft"})
 TRAINING = RL | OFFLINE
@@ -30,9 +31,12 @@ class Declaration:
     doc: str
     parse: Callable[[Any], Value]
     jobs: Collection[str]
-    frameworks: Collection[str] | None
-    tunable: bool
+    tunable: bool = False
     """Whether it leaves the result alone, so that the planner may choose it."""
+    describes: bool = False
+    """Whether it is a fact of the data, the checkpoint or the software, and so holds unlaunched."""
+    shared: bool = True
+    """Whether every framework takes it. Otherwise only those do that have a key for it."""
 
     def read(self, raw: object, spelled: str) -> Value:
         try:
@@ -42,22 +46,10 @@ class Declaration:
 
 
 def setting(
-    default: Value,
-    parse: Callable[[Any], Value],
-    doc: str,
-    *,
-    jobs: Collection[str],
-    frameworks: Collection[str] | None = None,
-    tunable: bool = False,
+    default: Value, parse: Callable[[Any], Value], doc: str, *, jobs: Collection[str], **flags: bool
 ) -> Any:
-    """A dataclass field. A default of None means "derived": `doc` says from what."""
-    metadata = {
-        "doc": doc,
-        "parse": parse,
-        "jobs": jobs,
-        "frameworks": frameworks,
-        "tunable": tunable,
-    }
+    """A dataclass field with a `Declaration`. A default of None is derived: `doc` says how."""
+    metadata = {"doc": doc, "parse": parse, "jobs": jobs, **flags}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -125,14 +117,14 @@ def names(raw: object) -> tuple[str, ...]:
 
 
 def version(raw: object) -> str:
-    """`0.24`, `v0.24.0` or `0.24.0+cu129` as `0.24.0`."""
+    """`0.24`, `v0.24.0` or `0.24.0+cu129` as `0.24.0`. A development version stays one."""
     from packaging.version import InvalidVersion, Version
 
     try:
         parsed = Version(str(raw))
     except InvalidVersion:
         raise ValueError("expected a version such as 0.24.0") from None
-    return f"{parsed.major}.{parsed.minor}.{parsed.micro}"
+    return f"{parsed.major}.{parsed.minor}.{parsed.micro}" + ".dev0" * parsed.is_devrelease
 
 
 def _finite(raw: Any) -> float:

@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from functools import partial
 
-from vramplan.core.settings.declare import RL, flag, number, setting, text, whole
+from vramplan.core.settings.declare import RL, choice, flag, number, setting, text, version, whole
 
-_verl = partial(setting, jobs=RL, frameworks={"verl"})
+_keyed = partial(setting, jobs=RL, shared=False)
 _critic = partial(setting, jobs={"ppo"})
 
 
 @dataclass(frozen=True, kw_only=True)
 class RlSettings:
-    ppo_mini_batch_size: int | None = _verl(
+    verl_version: str | None = _keyed(
+        None, version, "verl's version. Default: the installed one, else 0.9.1.", describes=True
+    )
+    use_v1: bool | None = _keyed(None, flag, "Run verl's V1 trainer. Default: yes, as in verl.")
+    ppo_mini_batch_size: int | None = _keyed(
         None, whole(), "Prompts for each optimizer step. Default: `train_batch_size`."
     )
     rollout_logprob_micro_batch: int | None = setting(
@@ -19,23 +23,23 @@ class RlSettings:
         whole(),
         "Sequences in one log-prob pass on one GPU. Default: `actor_micro_batch`.",
         jobs=RL,
-        frameworks={"verl", "nemo-rl"},
+        shared=False,
         tunable=True,
     )
-    ref_logprob_micro_batch: int | None = _verl(
+    ref_logprob_micro_batch: int | None = _keyed(
         None,
         whole(),
         "Sequences in one reference pass on one GPU (unused with LoRA). Default: "
         "`rollout_logprob_micro_batch`.",
         tunable=True,
     )
-    use_dynamic_bsz: bool = _verl(
+    use_dynamic_bsz: bool = _keyed(
         False, flag, "Fill micro-batches up to a token budget.", tunable=True
     )
-    ppo_max_token_len_per_gpu: int = _verl(
+    ppo_max_token_len_per_gpu: int = _keyed(
         16384, whole(), "Token budget of one training pass.", tunable=True
     )
-    log_prob_max_token_len_per_gpu: int | None = _verl(
+    log_prob_max_token_len_per_gpu: int | None = _keyed(
         None,
         whole(),
         "Token budget of one log-prob pass. Default: `ppo_max_token_len_per_gpu`.",
@@ -44,24 +48,24 @@ class RlSettings:
     free_cache_engine: bool = setting(
         True, flag, "Put vLLM to sleep while the trainer works.", jobs=RL, tunable=True
     )
-    adv_estimator: str | None = _verl(
+    adv_estimator: str | None = _keyed(
         None, text, "verl's advantage estimator. Default: grpo, or gae for ppo."
     )
-    use_kl_in_reward: bool = _verl(
+    use_kl_in_reward: bool = _keyed(
         False, flag, "Put the KL penalty in the reward instead of the loss."
     )
-    use_remove_padding: bool = _verl(True, flag, "Compute real tokens only.")
-    use_fused_kernels: bool = _verl(False, flag, "A fused output head that holds no full logits.")
-    entropy_coeff: float = _verl(0.0, number(0), "Weight of the entropy bonus.")
-    entropy_chunking: bool = _verl(False, flag, "Compute entropy over chunks of the logits.")
-    use_no_sync_for_gradient_accumulation: bool | None = _verl(
+    use_remove_padding: bool = _keyed(True, flag, "Compute real tokens only.")
+    use_fused_kernels: bool = _keyed(False, flag, "A fused output head that holds no full logits.")
+    entropy_coeff: float = _keyed(0.0, number(0), "Weight of the entropy bonus.")
+    entropy_chunking: bool = _keyed(False, flag, "Compute entropy over chunks of the logits.")
+    use_no_sync_for_gradient_accumulation: bool | None = _keyed(
         None,
         flag,
-        "Hold unsharded gradients between micro-batches. Default: off, as in verl 0.9.1; on with "
-        "vLLM 0.18.0 or 0.25.1, since the runs measured with those always did.",
+        "Hold unsharded gradients between micro-batches. Default: off from verl 0.9.1, which has "
+        "the switch; 0.9.0 and the development versions of that time always do.",
     )
-    layered_summon: bool = _verl(True, flag, "Gather LoRA weights layer by layer for a sync.")
-    update_weights_bucket_mib: int = _verl(2048, whole(), "The buffer that a weight sync uses.")
+    layered_summon: bool = _keyed(True, flag, "Gather LoRA weights layer by layer for a sync.")
+    update_weights_bucket_mib: int = _keyed(2048, whole(), "The buffer that a weight sync uses.")
 
     critic_model: str | None = _critic(None, text, "The critic. Default: the actor's model.")
     critic_micro_batch: int | None = _critic(
@@ -75,4 +79,13 @@ class RlSettings:
     )
     critic_optimizer_offload: bool | None = _critic(
         None, flag, "Offload the critic's optimizer. Default: as the actor.", tunable=True
+    )
+    critic_activation_offload: bool | None = _critic(
+        None, flag, "Offload the critic's activations. Default: as the actor.", tunable=True
+    )
+    critic_gradient_checkpointing: bool | None = _critic(
+        None, flag, "Recompute the critic's activations. Default: as the actor.", tunable=True
+    )
+    critic_strategy: str | None = _critic(
+        None, choice("fsdp", "fsdp2"), "The critic's sharding. Default: as the actor.", tunable=True
     )

@@ -13,8 +13,8 @@ class ServingSettings:
     vllm_version: str | None = _vllm(
         None,
         version,
-        "vLLM's version; its accounting differs by it. Default: 0.24.0, but under verl the "
-        "measured 0.18.0, which needs a little more.",
+        "vLLM's version. Default: the installed one, else 0.24.0; under verl the measured 0.18.0.",
+        describes=True,
     )
     vllm_gpu_memory_utilization: float = _vllm(
         0.5, number(0, 1, open_low=True), "Share of each GPU that vLLM takes.", tunable=True

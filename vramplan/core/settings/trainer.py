@@ -11,14 +11,15 @@ from vramplan.core.settings.declare import (
     names,
     number,
     setting,
+    version,
     whole,
 )
 
-_both = partial(setting, jobs=TRAINING, frameworks={"trl", "nemo-rl"})
-_trl = partial(setting, jobs=TRAINING, frameworks={"trl"})
-_trl_dpo = partial(setting, jobs={"dpo"}, frameworks={"trl"})
-_trl_grpo = partial(setting, jobs={"grpo"}, frameworks={"trl"})
-_nemo = partial(setting, jobs={"sft", "grpo"}, frameworks={"nemo-rl"})
+_keyed = partial(setting, jobs=TRAINING, shared=False)
+_dpo = partial(_keyed, jobs={"dpo"})
+_grpo = partial(_keyed, jobs={"grpo"})
+_packed = partial(_keyed, jobs={"sft", "grpo"})
+_version = partial(_keyed, None, version, describes=True)
 
 OPTIMIZERS = {
     "adamw_torch_fused": (2, None),
@@ -51,80 +52,90 @@ ATTENTION_KERNELS = (
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerSettings:
-    gradient_accumulation_steps: int | None = _trl(
+    trl_version: str | None = _version("TRL's version. Default: the installed one, else 1.20.0.")
+    transformers_version: str | None = _version(
+        "transformers' version. Default: the installed one, else 5.27.0."
+    )
+    nemo_rl_version: str | None = _version("NeMo RL's. Default: the installed one, else 0.7.0.")
+
+    gradient_accumulation_steps: int | None = _keyed(
         None,
         whole(),
         "Passes for each optimizer step. Default: what keeps `train_batch_size`.",
         tunable=True,
     )
-    per_device_eval_batch_size: int | None = _trl(
+    per_device_eval_batch_size: int | None = _keyed(
         None, whole(), "Examples in one evaluation pass. Default: no evaluation.", jobs=OFFLINE
     )
-    configured_sharding: tuple[str, ...] | None = _trl(
+    configured_sharding: tuple[str, ...] | None = _keyed(
         None,
         names,
         "The strategy and offloads that your own FSDP or DeepSpeed config sets up; `check` fills "
         "it in. While the plan asks for just those, no override replaces that config.",
+        describes=True,
     )
-    sync_each_batch: bool = _trl(
+    sync_each_batch: bool = _keyed(
         True,
         flag,
         "With FSDP, reduce gradients after every pass; otherwise each GPU holds them whole.",
         tunable=True,
     )
-    bf16: bool | None = _both(
+    bf16: bool | None = _keyed(
         None, flag, "Compute in bf16. Default: yes, unless `fp16` is set or the card lacks it."
     )
-    fp16: bool | None = _both(None, flag, "Compute in fp16. Default: where the card lacks bf16.")
-    optim: str = _trl("adamw_torch_fused", choice(*OPTIMIZERS), "The optimizer.")
-    attn_implementation: str = _trl("sdpa", choice(*ATTENTION_KERNELS), "The attention kernel.")
-    use_peft: bool | None = _trl(
+    fp16: bool | None = _keyed(None, flag, "Compute in fp16. Default: where the card lacks bf16.")
+    optim: str = _keyed("adamw_torch_fused", choice(*OPTIMIZERS), "The optimizer.")
+    attn_implementation: str = _keyed("sdpa", choice(*ATTENTION_KERNELS), "The attention kernel.")
+    use_peft: bool | None = _keyed(
         None, flag, "Train an adapter, of rank 16 if none is given. Default: if `lora_rank` is set."
     )
-    lora_dropout: float = _both(0.05, number(0, 1), "Dropout on the adapters' inputs.")
-    load_in_4bit: bool = _trl(False, flag, "The same as `quantization=nf4`.")
-    load_in_8bit: bool = _trl(False, flag, "The same as `quantization=int8`.")
+    lora_dropout: float = _keyed(0.05, number(0, 1), "Dropout on the adapters' inputs.")
+    load_in_4bit: bool = _keyed(False, flag, "The same as `quantization=nf4`.")
+    load_in_8bit: bool = _keyed(False, flag, "The same as `quantization=int8`.")
 
-    precompute_ref_log_probs: bool = _trl_dpo(
+    precompute_ref_log_probs: bool = _dpo(
         False, flag, "Score the pairs with the reference once, before training.", tunable=True
     )
-    precompute_ref_batch_size: int | None = _trl_dpo(
+    precompute_ref_batch_size: int | None = _dpo(
         None,
         whole(),
         "Pairs in one pass of that scoring, for train and eval. Default: `actor_micro_batch`.",
         tunable=True,
     )
-    ref_logps_given: bool = _trl_dpo(
-        False, flag, "The data holds the reference's log-probs: a folder from `run precompute`."
+    ref_logps_given: bool = _dpo(
+        False,
+        flag,
+        "The data holds the reference's log-probs: a folder from `run precompute`.",
+        describes=True,
     )
 
-    completions_per_step: int | None = _both(
+    completions_per_step: int | None = _keyed(
         None,
         whole(),
         "Completions for each optimizer step, over all GPUs. Default: all that are generated "
         "together, `train_batch_size` x `rollout_n`.",
         jobs={"grpo"},
     )
-    generation_batch_size: int | None = _trl_grpo(
+    generation_batch_size: int | None = _grpo(
         None, whole(), "Completions generated together: `train_batch_size` x `rollout_n`."
     )
-    steps_per_generation: int | None = _trl_grpo(
+    steps_per_generation: int | None = _grpo(
         None, whole(), "Another way to give `generation_batch_size`: in micro-batches."
     )
-    beta: float | None = _trl_grpo(
+    beta: float | None = _grpo(
         None, number(0), "Weight of the KL term; above 0 it implies `use_kl_reference`."
     )
-    use_vllm: bool = _trl_grpo(False, flag, "Generate with vLLM instead of transformers.")
-    vllm_mode: str = _trl_grpo(
+    use_vllm: bool = _grpo(False, flag, "Generate with vLLM instead of transformers.")
+    vllm_mode: str = _grpo(
         "colocate", choice("colocate", "server"), "Whether vLLM shares the trainer's GPUs."
     )
 
-    train_mb_tokens: int | None = _nemo(
+    train_mb_tokens: int | None = _packed(
         None,
         whole(),
         "Token budget of a packed training pass. Default: sequence length x `actor_micro_batch`.",
     )
-    logprob_mb_tokens: int | None = _nemo(
+    logprob_mb_tokens: int | None = _packed(
         None,
         whole(),
         "Token budget of a packed log-prob pass. Default: sequence length x its micro-batch.",

@@ -1,1 +1,42 @@
 """NeMo RL: its DTensor back end, with a colocated vLLM for GRPO."""
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.versions import Releases
+from vramplan.frameworks.nemo_rl import export, memory, rules, settings
+from vramplan.frameworks.trainer import batch, space
+from vramplan.launch.command import Command, ReadPart, TrialPart
+from vramplan.memory import inference
+
+
+class NemoRl(Command):
+    name = "nemo-rl"
+    kinds = ("grpo", "dpo", "rm", "sft")
+    settings = settings
+    memory = memory
+    rules = rules
+    space = space
+    export = export
+    releases = {
+        "nemo_rl_version": Releases(known="0.7.0", oldest="0.7", newest="0.7"),
+        "vllm_version": inference.RELEASES,
+    }
+    start_up_seconds = 240
+    entry_points = "NeMo RL's examples/run_*.py"
+    log_signs = (b"nemo_rl/",)
+
+    def reader(self) -> ReadPart:
+        from vramplan.frameworks.nemo_rl import read
+
+        return read
+
+    def trial(self) -> TrialPart:
+        from vramplan.frameworks.nemo_rl import trial
+
+        return trial
+
+    def with_fixed_batch(self, job: Job, hardware: Hardware) -> Job:
+        return batch.pin_batch(job, hardware)
+
+
+FRAMEWORK = NemoRl()

@@ -1,17 +1,33 @@
 """A NeMo RL config in vramplan's words."""
 
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import dialects
+from vramplan.core import spelling
 from vramplan.core.errors import CannotJudgeError, InputError
 from vramplan.core.settings import DECLARATIONS, declare
-from vramplan.frameworks.base import Reading
 from vramplan.frameworks.nemo_rl.config import NemoConfig, UnresolvedError
+from vramplan.frameworks.nemo_rl.export import prefixed
+from vramplan.frameworks.nemo_rl.settings import KL_PENALTY, LORA
+from vramplan.launch import keys
+from vramplan.launch.edits import hydra_edit
+from vramplan.launch.hydra import parse_value, split_override
+from vramplan.launch.launches import Entry, Launch
+from vramplan.launch.reading import Reading
+from vramplan.launch.shell.syntax import Span
+from vramplan.launch.shell.unknowns import first_unknown, is_known
 
 _KINDS = ("grpo", "dpo", "rm", "sft")
-_LORA = "policy.dtensor_cfg.lora_cfg"
+_SCRIPT = re.compile(r"(?:^|/)examples/run_(dpo|rm|sft|grpo)\w*\.py$")
+# Keys of no setting that bear on memory, each with what it leaves open.
+_DECISIVE = {
+    "policy.model_name": "model",
+    "cluster.gpus_per_node": "gpu_count",
+    "cluster.num_nodes": "gpu_count",
+}
 _BUDGETS = {
     "train_mb_tokens": "actor_micro_batch",
     "logprob_mb_tokens": "rollout_logprob_micro_batch",
@@ -51,9 +67,44 @@ _IGNORED = {
 }
 
 
+def recognise(word: str, following: str) -> Entry | None:
+    script = _SCRIPT.search(word)
+    return Entry(script[1], word) if script else None
+
+
+def edit(launch: Launch, key: str, value: Any) -> tuple[Span | None, str]:
+    return hydra_edit(launch, prefixed(key), value)
+
+
+def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> Reading | None:
+    return read(path, env) if raw.keys() & {"policy", "defaults"} else None
+
+
+def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
+    texts: dict[str, str] = {}
+    arguments = iter(argument.text for argument in launch.arguments)
+    for text in arguments:
+        if text == "--config":
+            texts["config"] = next(arguments, "")
+        elif parts := split_override(text.removeprefix("--")):
+            texts[parts[1]] = parts[2]
+    values = {key: parse_value(text) for key, text in texts.items() if is_known(text)}
+    doubts = {key: str(first_unknown(text)) for key, text in texts.items() if key not in values}
+    if (path := launch.config_file(values, doubts)) is None:
+        raise InputError(f"{launch.span} names no YAML. Add the --config that NeMo RL should use.")
+    reading = read(path, env, values, launch.kind)
+    names = _DECISIVE | dict(spelling.spellings(reading.kind, "nemo-rl"))
+    unknown = {names[key]: f"{key}: {why}" for key, why in doubts.items() if key in names}
+    return replace(reading, unresolved=reading.unresolved | unknown)
+
+
 def read(
-    path: Path | None, env: Mapping[str, str], overrides: Mapping[str, Any], kind: str | None
+    path: Path | None,
+    env: Mapping[str, str],
+    overrides: Mapping[str, Any] = {},
+    kind: str | None = None,
 ) -> Reading:
+    """`overrides` are what a launch script passes after the YAML, and win over it."""
     config = NemoConfig(path, env, overrides)
     try:
         return _Reader(config, kind or _kind(config, path)).reading()
@@ -83,11 +134,13 @@ class _Reader:
         if not model:
             self.unresolved.setdefault("model", "policy.model_name is not set")
         per_node, nodes = self._count("cluster.gpus_per_node"), self._count("cluster.num_nodes")
+        found = self._settings()
         return Reading(
             framework="nemo-rl",
             kind=self.kind,
             model=str(model) if model else None,
-            settings=self._settings(),
+            settings=found.settings,
+            stated=found.stated,
             gpu_count=per_node and per_node * (nodes or 1),
             nodes=nodes,
             unresolved=self.unresolved,
@@ -117,25 +170,47 @@ class _Reader:
             if str(value).lower() != str(modelled).lower():
                 raise CannotJudgeError(f"{what} ({key}={value}) is not modelled for NeMo RL.")
 
-    def _settings(self) -> dict[str, Any]:
-        defaults = dialects.defaults(self.kind, "nemo-rl")
-        settings: dict[str, Any] = {name: defaults[name] for name in _TUNED}
-        has_adapter = self.config.get(f"{_LORA}.enabled")
-        for name, (key,) in dialects.keys(self.kind, "nemo-rl").items():
-            if name in _BUDGETS or (key.startswith(_LORA) and not has_adapter):
-                continue
+    def _settings(self) -> keys.Found:
+        table = spelling.keys(self.kind, "nemo-rl")
+        values = {
+            key.names[0]: self._value(name, key.names[0])
+            for name, key in table.items()
+            if key.written != "by_code"
+        }
+        if values[steps := f"{self.kind}.max_num_steps"] == -1:  # No limit but the epochs.
+            del values[steps]
+        found = keys.read(self.kind, "nemo-rl", values.get, {})
+        if found.unresolved:
+            raise InputError(next(iter(found.unresolved.values())))
+        defaults = spelling.defaults(self.kind, "nemo-rl")
+        found.settings = {name: defaults[name] for name in _TUNED} | found.settings
+        if (precision := self.config.get("policy.precision")) is not None:
+            if str(precision) not in _PRECISIONS:
+                raise InputError(
+                    f"policy.precision={precision}: expected {' or '.join(_PRECISIONS)}."
+                )
+            found.state(**_PRECISIONS[precision])
+        if (
+            self.kind == "grpo"
+            and (penalty := self._value("use_kl_reference", KL_PENALTY)) is not None
+        ):
+            found.state(use_kl_reference=penalty != 0)
+        self._read_adapter(found)
+        found.state(**self._budgets(found.settings))
+        return found
+
+    def _read_adapter(self, found: keys.Found) -> None:
+        is_enabled = self.config.get(f"{LORA}.enabled")
+        found.stated |= set() if is_enabled is None else {"lora_rank"}
+        if not is_enabled:
+            return
+        found.settings["lora_rank"] = 8
+        for name, key in (("lora_rank", f"{LORA}.dim"), ("lora_dropout", f"{LORA}.dropout")):
             if (value := self._value(name, key)) is not None:
-                settings[name] = DECLARATIONS[name].read(value, key)
-        if has_adapter:
-            settings.setdefault("lora_rank", 8)
-            if targets := self.config.get(f"{_LORA}.target_modules"):
-                settings["lora_target_modules"] = [
-                    name.rpartition(".")[2].lstrip("*") for name in declare.texts(targets)
-                ]
-        precision = str(self.config.get("policy.precision", "bfloat16"))
-        if precision not in _PRECISIONS:
-            raise InputError(f"policy.precision={precision}: expected {' or '.join(_PRECISIONS)}.")
-        return settings | _PRECISIONS[precision] | self._budgets(settings)
+                found.state(**{name: DECLARATIONS[name].read(value, key)})
+        if (targets := self.config.get(f"{LORA}.target_modules")) not in (None, [], "[]"):
+            endings = (name.rpartition(".")[2].lstrip("*") for name in declare.names(targets))
+            found.state(lora_target_modules=list(endings))
 
     def _budgets(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Token budgets that do not simply follow from the micro-batches."""
@@ -143,7 +218,7 @@ class _Reader:
         length = settings.get("max_length") or settings.get("max_model_len") or 0
         budgets = {}
         for name, micro_batch in _BUDGETS.items():
-            if batcher and name in dialects.keys(self.kind, "nemo-rl"):
+            if batcher and name in spelling.keys(self.kind, "nemo-rl"):
                 budget = self._value(name, f"{batcher}.{name}")
                 if budget not in (None, length * settings.get(micro_batch, 0)):
                     budgets[name] = budget

@@ -1,14 +1,70 @@
-"""verl 0.9.1: `python -m verl.trainer.main_ppo` with FSDP and a colocated vLLM."""
+"""verl: `python -m verl.trainer.main_ppo` with FSDP and a colocated vLLM."""
 
-from vramplan.frameworks.verl.export import config, launch_text, overrides
-from vramplan.frameworks.verl.trial import TRIAL_ENV, TRIAL_STEPS, trial_doubt, trial_overrides
+from collections.abc import Mapping
 
-__all__ = [
-    "TRIAL_ENV",
-    "TRIAL_STEPS",
-    "config",
-    "launch_text",
-    "overrides",
-    "trial_doubt",
-    "trial_overrides",
-]
+from vramplan.core.footprint import Stages
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import Tuning, Value
+from vramplan.core.versions import Releases
+from vramplan.frameworks.verl import export, fitted, memory, rules, settings, space
+from vramplan.frameworks.verl.settings import ENTRY, VERSION
+from vramplan.launch.command import Command, ReadPart, TrialPart
+from vramplan.memory import inference
+from vramplan.memory.lengths import cap_tokens
+
+
+class Verl(Command):
+    name = "verl"
+    kinds = ("grpo", "ppo")
+    settings = settings
+    memory = memory
+    rules = rules
+    space = space
+    export = export
+    releases = {
+        "verl_version": Releases(known=VERSION, oldest="0.9", newest="0.10"),
+        # The one that was measured, which needs a little more than the newest.
+        "vllm_version": inference.RELEASES._replace(known="0.18.0"),
+    }
+    priors = fitted.PRIORS
+    kinds_share_terms = True
+    start_up_seconds = 340  # RLVRAMBench's runs of one step
+    entry_points = ENTRY
+    log_signs = (b"verl/", b"actor_rollout_ref", b"(TaskRunner", b"(WorkerDict", b"vLLMHttpServer")
+    # verl hides vLLM's memory lines unless the level is already exported.
+    trial_env = {"VLLM_LOGGING_LEVEL": "INFO"}
+
+    def reader(self) -> ReadPart:
+        from vramplan.frameworks.verl import read
+
+        return read
+
+    def trial(self) -> TrialPart:
+        from vramplan.frameworks.verl import trial
+
+        return trial
+
+    def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
+        return {"use_kl_reference": True} if given.get("use_kl_in_reward") else {}
+
+    def with_fixed_batch(self, job: Job, hardware: Hardware) -> Job:
+        return space.with_default_batch(job, hardware)
+
+    def needs_bf16(self, job: Job) -> bool:
+        """It computes in bf16, with FlashAttention-2, however the weights are stored."""
+        return True
+
+    def needless(self, job: Job) -> Tuning:
+        """Left alone, vLLM holds a request of the model's whole context."""
+        is_longer = (job.settings.max_model_len or 0) > cap_tokens(job)
+        return {"max_model_len": cap_tokens(job)} if is_longer else {}
+
+    def traits(self, job: Job, hardware: Hardware) -> dict[str, float]:
+        return fitted.traits(job, hardware)
+
+    def seen_during(self, role: str, job: Job, hardware: Hardware, stages: Stages) -> Stages:
+        return fitted.seen_during(role, job, hardware, stages)
+
+
+FRAMEWORK = Verl()

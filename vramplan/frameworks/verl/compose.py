@@ -7,9 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vramplan.core.errors import CannotJudgeError, did_you_mean
-from vramplan.frameworks.launches import Launch, is_unset_variable
 from vramplan.frameworks.verl import keys
+from vramplan.frameworks.verl.settings import (
+    ENTRY,
+    VERSION,
+)
 from vramplan.launch.hydra import parse_value, split_override
+from vramplan.launch.launches import Launch, is_unset_variable
 from vramplan.launch.shell.state import Argument
 from vramplan.launch.shell.unknowns import first_unknown, is_known, without_marks
 
@@ -36,7 +40,7 @@ def compose(launch: Launch) -> Composed:
     if not re.search(r"(^|verl[./]trainer[./])main_ppo(\.py)?$", launch.entry):
         raise CannotJudgeError(
             f"{launch.span} starts {launch.entry}, which has its own defaults and training loop. "
-            f"Of verl {keys.VERSION}, only {keys.ENTRY} is modelled."
+            f"Of verl {VERSION}, only {ENTRY} is modelled."
         )
     composed = Composed()
     for argument in _without_hydra_flags(launch):
@@ -92,7 +96,7 @@ def _apply(composed: Composed, argument: Argument) -> None:
     has_value = composed.values[key] is not None if key in composed.values else known.get(key)
     if prefix == "+" and has_value and is_known(value) and not value.startswith(("[", "{")):
         composed.problems.append(
-            f"Hydra refuses +{key}, because verl {keys.VERSION} already has that key. Drop the +."
+            f"Hydra refuses +{key}, because verl {VERSION} already has that key. Drop the +."
         )
     composed.doubts.pop(key, None)
     composed.values[key] = parse_value(value) if prefix != "~" and is_known(value) else None
@@ -129,7 +133,7 @@ def _refuse_what_is_not_modelled(composed: Composed) -> None:
     section = [key for key in keys.known_keys() if key.split(".")[0] == first.split(".")[0]]
     moved = [key for key in section if key.endswith(f".{ending}")]
     raise CannotJudgeError(
-        f"verl {keys.VERSION} has no key {first}{also}. Either it is misspelt, or the script is "
+        f"verl {VERSION} has no key {first}{also}. Either it is misspelt, or the script is "
         f"for another version of verl, whose memory is not modelled."
         f"{did_you_mean(first, moved or keys.known_keys())}"
     )

@@ -1,22 +1,22 @@
-"""verl's keys and defaults, beyond the spellings of our settings in `core.dialects.verl`."""
+"""verl's keys and defaults, beyond the table in `settings`."""
 
 from functools import cache
 from typing import Any
 
 from vramplan.core.paths import DATA_DIR
-
-VERSION = "0.9.1"
-ENTRY = "verl.trainer.main_ppo"
-
-ACTOR = "actor_rollout_ref.actor"
-MODEL = "actor_rollout_ref.model"
-ROLLOUT = "actor_rollout_ref.rollout"
-REF = "actor_rollout_ref.ref"
+from vramplan.frameworks.verl import settings
+from vramplan.frameworks.verl.settings import (
+    ACTOR,
+    FSDP,
+    LOAD_FORMAT,
+    MODEL,
+    ROLLOUT,
+    VLLM_ARGUMENTS,
+)
 
 MODEL_PATH = f"{MODEL}.path"
 ENGINE = f"{ROLLOUT}.name"
-LOAD_FORMAT = f"{ROLLOUT}.load_format"
-ENGINE_SEQUENCE_PARALLEL = f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size"
+ENGINE_SEQUENCE_PARALLEL = f"{FSDP}.ulysses_sequence_parallel_size"
 GPUS_PER_NODE = "trainer.n_gpus_per_node"
 NODES = "trainer.nnodes"
 CRITIC_TOKENS = "critic.ppo_infer_max_token_len_per_gpu"
@@ -24,41 +24,13 @@ CRITIC_TOKENS = "critic.ppo_infer_max_token_len_per_gpu"
 32,768 tokens. The key is only in the dataclass, so an override of it needs `++`."""
 
 DEFAULTS: dict[str, Any] = {
-    "data.train_batch_size": 1024,
-    "data.max_prompt_length": 512,
-    "data.max_response_length": 512,
-    "data.dataloader_num_workers": 8,
-    f"{MODEL}.lora_rank": 0,
-    f"{MODEL}.enable_gradient_checkpointing": True,
-    f"{MODEL}.enable_activation_offload": False,
-    f"{MODEL}.use_remove_padding": True,
-    f"{MODEL}.use_fused_kernels": False,
-    f"{ACTOR}.strategy": "fsdp",
-    f"{ACTOR}.fsdp_config.model_dtype": "fp32",
-    f"{ACTOR}.ppo_mini_batch_size": 256,
-    f"{ACTOR}.use_dynamic_bsz": False,
-    f"{ACTOR}.ppo_max_token_len_per_gpu": 16384,
-    f"{ACTOR}.ulysses_sequence_parallel_size": 1,
+    **{
+        key.names[0]: key.default
+        for key in settings.keys("ppo").values()
+        if key.default is not None
+    },
     ENGINE_SEQUENCE_PARALLEL: 1,
-    f"{ACTOR}.fsdp_config.param_offload": False,
-    f"{ACTOR}.fsdp_config.optimizer_offload": False,
-    f"{ACTOR}.use_kl_loss": False,
-    f"{ACTOR}.entropy_coeff": 0,
-    f"{ACTOR}.entropy_from_logits_with_chunking": False,
-    f"{ROLLOUT}.n": 1,
-    f"{ROLLOUT}.gpu_memory_utilization": 0.5,
-    f"{ROLLOUT}.tensor_model_parallel_size": 2,
-    f"{ROLLOUT}.free_cache_engine": True,
-    f"{ROLLOUT}.enforce_eager": False,
-    f"{ROLLOUT}.max_num_seqs": 256,
-    f"{ROLLOUT}.max_num_batched_tokens": 8192,
-    f"{ROLLOUT}.layered_summon": False,
-    f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 2048,
     LOAD_FORMAT: "dummy",
-    "algorithm.adv_estimator": "gae",
-    "algorithm.use_kl_in_reward": False,
-    "critic.fsdp.param_offload": False,
-    "critic.fsdp.optimizer_offload": False,
     GPUS_PER_NODE: 8,
     NODES: 1,
 }
@@ -72,13 +44,13 @@ UNMODELLED: dict[str, Any] = {
     f"{MODEL}.exclude_modules": None,
     f"{MODEL}.mtp.enable": False,
     f"{ACTOR}.optim.optimizer": "AdamW",
-    f"{ACTOR}.fsdp_config.fsdp_size": -1,
-    f"{ACTOR}.fsdp_config.offload_policy": False,
-    f"{ACTOR}.fsdp_config.reshard_after_forward": True,
-    f"{ACTOR}.fsdp_config.forward_prefetch": False,
-    f"{ACTOR}.fsdp_config.wrap_policy.min_num_params": 0,
-    f"{ACTOR}.fsdp_config.dtype": "bfloat16",
-    f"{ACTOR}.fsdp_config.qat.enable": False,
+    f"{FSDP}.fsdp_size": -1,
+    f"{FSDP}.offload_policy": False,
+    f"{FSDP}.reshard_after_forward": True,
+    f"{FSDP}.forward_prefetch": False,
+    f"{FSDP}.wrap_policy.min_num_params": 0,
+    f"{FSDP}.dtype": "bfloat16",
+    f"{FSDP}.qat.enable": False,
     f"{ACTOR}.entropy_checkpointing": False,
     f"{ACTOR}.calculate_entropy": False,
     f"{ACTOR}.calculate_sum_pi_squared": False,
@@ -101,13 +73,11 @@ UNMODELLED: dict[str, Any] = {
 
 UNMODELLED_CRITIC: dict[str, Any] = {
     "critic.model.lora_rank": 0,
-    "critic.model.enable_gradient_checkpointing": True,
-    "critic.model.enable_activation_offload": False,
     "critic.model.use_remove_padding": True,
     "critic.fsdp.model_dtype": "fp32",
     "critic.fsdp.fsdp_size": -1,
 }
-UNMODELLED_GROUPS = (f"{ROLLOUT}.engine_kwargs.vllm", f"{MODEL}.override_config")
+UNMODELLED_GROUPS = (VLLM_ARGUMENTS, f"{MODEL}.override_config")
 
 REQUIRED_VALUES: dict[str, tuple[tuple[Any, ...], str]] = {
     "model_engine": (("dp",), "training engines other than FSDP"),

@@ -4,20 +4,20 @@ import math
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import dialects
 from vramplan.core.files import load_yaml
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
-from vramplan.frameworks.verl import keys
-from vramplan.frameworks.verl.export import config
+from vramplan.core.settings import DECLARATIONS
+from vramplan.frameworks.verl import export
+from vramplan.frameworks.verl import tokens as verl_tokens
+from vramplan.frameworks.verl.settings import (
+    ROLLOUT,
+)
 from vramplan.launch.hydra import override
-from vramplan.predictor.terms import verl_tokens
+from vramplan.launch.logs.stream import finished_steps
 
-TRIAL_STEPS = 2
+STEPS = 2
 """The second step is the first that runs with optimizer state and after a trained weight sync."""
-
-TRIAL_ENV = {"VLLM_LOGGING_LEVEL": "INFO", "PYTHONUNBUFFERED": "1"}
-"""verl hides vLLM's memory lines unless the level is already exported."""
 
 # The legacy trainer splits a step's samples evenly over this many agent workers.
 _AGENT_WORKERS = 8
@@ -31,61 +31,58 @@ _NO_SIDE_EFFECTS = {
     "trainer.rollout_data_dir": None,
     "trainer.validation_data_dir": None,
     "trainer.default_hdfs_dir": None,
-    f"{keys.ROLLOUT}.trace.backend": None,
+    f"{ROLLOUT}.trace.backend": None,
     "global_profiler.steps": None,
 }
 
 
-def trial_overrides(job: Job, hardware: Hardware, scratch: Path) -> list[str]:
+def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
     """Responses are forced to the planned length. verl has no way to lengthen prompts."""
-    values = config(job, hardware) | _NO_SIDE_EFFECTS
-    values |= {
+    values = _NO_SIDE_EFFECTS | {
         "data.train_batch_size": _smallest_batch(job, hardware),
         "data.gen_batch_size": None,
         "data.max_response_length": _forced_response_tokens(job, hardware),
-        f"{keys.ROLLOUT}.ignore_eos": True,
-        "trainer.total_training_steps": TRIAL_STEPS,
-        "trainer.total_epochs": TRIAL_STEPS,
+        f"{ROLLOUT}.ignore_eos": True,
+        "trainer.total_training_steps": STEPS,
+        "trainer.total_epochs": STEPS,
         "trainer.critic_warmup": 0,
         "trainer.default_local_dir": str(scratch / "checkpoints"),
         "hydra.run.dir": str(scratch / "hydra"),
     }
     if job.kind == "ppo":
-        values["critic.ppo_mini_batch_size"] = values[f"{keys.ACTOR}.ppo_mini_batch_size"]
-    return [override(key, value) for key, value in values.items()]
+        values["critic.ppo_mini_batch_size"] = (
+            job.settings.ppo_mini_batch_size or job.settings.train_batch_size
+        )
+    return values
 
 
-def trial_doubt(job: Job, log: Path, scratch: Path) -> str | None:
+def doubt(job: Job, log: Path, scratch: Path) -> str | None:
     """The run must stop at our step limit, and Hydra's record of it must hold our values.
 
     That record is missing where the driver ran on another machine, as under `ray job submit`.
     """
-    from vramplan.frameworks.logs import finished_steps  # Not on the path of `suggest`.
-
     steps = finished_steps(log)
     if steps == 0:
         return "the log has no `step:N` line, so no training step is known to have run"
-    if steps > TRIAL_STEPS:
+    if steps > STEPS:
         return (
-            f"it ran {steps} steps, not the {TRIAL_STEPS} that were asked for, so the overrides "
+            f"it ran {steps} steps, not the {STEPS} that were asked for, so the overrides "
             'did not reach the trainer; end its command with "$@"'
         )
-    if steps < TRIAL_STEPS:
-        return f"it ended after {steps} of {TRIAL_STEPS} steps"
+    if steps < STEPS:
+        return f"it ended after {steps} of {STEPS} steps"
     record = scratch / "hydra" / ".hydra" / "config.yaml"
     return _overruled(job, load_yaml(record)) if record.is_file() else None
 
 
 def _overruled(job: Job, composed: Any) -> str | None:
     # The keys that depend on hardware are not settings, so any card does.
-    planned = config(job, Hardware("80GiB"))
-    changed_by_trial = ("train_batch_size", "max_response_length", "total_training_steps")
-    for name, (key, *_) in dialects.keys(job.kind, "verl").items():
+    planned = export.config(job, Hardware("80GiB"))
+    for key in (own.names[0] for name, own in job.keys.items() if DECLARATIONS[name].tunable):
         found = composed
         for part in key.split("."):
             found = found.get(part) if isinstance(found, dict) else None
-        is_ours = key not in planned or override(key, found) == override(key, planned[key])
-        if not is_ours and name not in changed_by_trial:
+        if key in planned and override(key, found) != override(key, planned[key]):
             return (
                 f"verl ran with {override(key, found)}, not {planned[key]}: a later argument "
                 'overrules it; put "$@" last'
@@ -96,7 +93,7 @@ def _overruled(job: Job, composed: Any) -> str | None:
 def _forced_response_tokens(job: Job, hardware: Hardware) -> int:
     """Every micro-batch becomes as full as the fullest one that the plan expects."""
     settings = job.settings
-    lengths = verl_tokens.batch(settings, hardware.gpu_count)
+    lengths = verl_tokens.step_lengths(settings, hardware.gpu_count)
     sequences = min(settings.actor_micro_batch, lengths.mini_batch_sequences)
     fullest = lengths.update_tokens * settings.sequence_parallel_size / sequences
     # A token budget fills its passes whatever the lengths.

@@ -1,23 +1,48 @@
-"""vLLM 0.24: `vllm serve`."""
+"""vLLM's server: `vllm serve`."""
 
-from vramplan.frameworks.vllm.export import (
-    TRIAL_STEPS,
-    config,
-    is_ready,
-    launch_text,
-    overrides,
-    trial_doubt,
-    trial_overrides,
-)
-from vramplan.frameworks.vllm.startup import measurements_from_log
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-__all__ = [
-    "TRIAL_STEPS",
-    "config",
-    "is_ready",
-    "launch_text",
-    "measurements_from_log",
-    "overrides",
-    "trial_doubt",
-    "trial_overrides",
-]
+from vramplan.core.measurement import Measurement
+from vramplan.frameworks.vllm import export, memory, rules, settings, space
+from vramplan.launch.command import Command, ReadPart, TrialPart
+from vramplan.memory import inference
+
+
+class Vllm(Command):
+    name = "vllm"
+    kinds = ("serve",)
+    settings = settings
+    memory = memory
+    rules = rules
+    space = space
+    export = export
+    releases = {"vllm_version": inference.RELEASES}
+    start_up_seconds = 60
+    entry_points = "vllm serve"
+    log_signs = (b"/vllm/", b"(APIServer", b"(EngineCore")
+
+    def reader(self) -> ReadPart:
+        from vramplan.frameworks.vllm import read
+
+        return read
+
+    def trial(self) -> TrialPart:
+        from vramplan.frameworks.vllm import trial
+
+        return trial
+
+    def is_ready(self, line: str) -> bool:
+        return bool(re.search(r"Application startup complete|Starting vLLM (?:API )?server", line))
+
+    def measurements_from_log(
+        self, path: Path, card: str | None, model: str | None, settings: Mapping[str, Any]
+    ) -> Sequence[Measurement]:
+        from vramplan.frameworks.vllm.startup import measurements_from_log
+
+        return measurements_from_log(path, card=card, model=model, settings=settings)
+
+
+FRAMEWORK = Vllm()

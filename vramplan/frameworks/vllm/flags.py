@@ -1,4 +1,4 @@
-"""vLLM's flags and defaults, beyond the spellings of our settings in `core.dialects.vllm`."""
+"""vLLM's flags and defaults that are no rows of the table in `settings`."""
 
 from typing import Any
 
@@ -27,8 +27,6 @@ UNMODELLED = (
     "hf_overrides",
     "decode_context_parallel_size",
 )
-QUANTIZATIONS = {"bitsandbytes": "nf4", "fp8": "fp8"}
-"""Methods applied at loading, by our names. The others are properties of a checkpoint."""
 
 _LARGE_CARD_MIB = 70 * 1024
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import dialects
 from vramplan.core.cards import Card, catalog, find_card
 from vramplan.core.errors import InputError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.measurement import Measurement
-from vramplan.frameworks.logs import matching_lines
-from vramplan.frameworks.logs.failures import NUMBER
-from vramplan.frameworks.vllm.flags import QUANTIZATIONS, UNMODELLED, server_defaults
+from vramplan.frameworks.vllm import settings as table
+from vramplan.frameworks.vllm.flags import UNMODELLED, server_defaults
+from vramplan.launch.logs import matching_lines
+from vramplan.launch.logs.failures import NUMBER
 
 _ARGUMENTS = "non-default args:"
 _ENGINE = "LLM engine (v"
@@ -94,7 +94,7 @@ def _measurement(
     model = model or found.get("model") or found.get("model_tag")
     if not model:
         raise InputError(f"{path} does not name the model. Give it with --model.")
-    job = Job("serve", model, **_logged_settings(found)).replace(**given)
+    job = Job("serve", model, "vllm", **_logged_settings(found)).replace(**given)
     if "vllm_gpu_memory_utilization" not in job.given:
         raise InputError(
             f"{path} does not show the memory utilization. Give it with "
@@ -115,16 +115,19 @@ def _measurement(
 
 def _logged_settings(found: dict[str, str]) -> dict[str, Any]:
     settings: dict[str, Any] = {
-        name: found.get(key) for name, (key, *_) in dialects.keys("serve", "vllm").items()
+        name: found.get(key.names[0]) for name, key in table.keys("serve").items()
     }
     settings["max_model_len"] = found.get("max_seq_len", settings["max_model_len"])
+    settings["trust_remote_code"] = None
     settings["vllm_version"] = found.get("vllm_version")
-    settings["quantization"] = QUANTIZATIONS.get(found.get("quantization", ""))
+    settings["quantization"] = table.QUANTIZATIONS.get(found.get("quantization", ""))
     if "shows_arguments" in found and not settings["vllm_gpu_memory_utilization"]:
         minor = re.match(r"0\.(\d+)", settings["vllm_version"] or "")
         # Left at its default, which is known for the versions whose source was read.
         if minor and (int(minor[1]) <= 18 or int(minor[1]) == 24):
-            settings["vllm_gpu_memory_utilization"] = 0.9 if int(minor[1]) <= 18 else 0.92
+            settings["vllm_gpu_memory_utilization"] = (
+                0.9 if int(minor[1]) <= 18 else table.UTILIZATION
+            )
     return settings
 
 

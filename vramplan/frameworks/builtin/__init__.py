@@ -1,0 +1,19 @@
+"""vramplan's own engines, for generation and for DPO's reference log-probs."""
+
+from vramplan.core.framework import Framework
+from vramplan.frameworks.builtin import memory, rules, settings, space
+
+
+class Builtin(Framework):
+    name = "builtin"
+    kinds = ("generate", "precompute")
+    settings = settings
+    memory = memory
+    rules = rules
+    space = space
+    start_up_seconds = 10
+    runs_here = True
+    takes_first_fit = True
+
+
+FRAMEWORK = Builtin()

@@ -1,0 +1,125 @@
+"""What one pass of a built-in engine holds at its peak, in bytes, beside weights and KV cache."""
+
+from vramplan.core.job import Job
+from vramplan.frameworks.builtin import layout
+from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
+
+Terms = dict[str, float]
+
+_FP32_BYTES = 4
+# Sorting: the weights and their sorted copy, int64 indices, the running sums, and a workspace.
+_SORT_BYTES = 28
+
+
+class Passes:
+    def __init__(self, job: Job, chunks: Chunks, element_bytes: int) -> None:
+        self._job, self._shape, self._settings = job, job.shape, job.settings
+        self._chunks = chunks
+        self._element_bytes = element_bytes
+        self._head_rows = max(1, chunks.head_elements // job.shape.vocab_size)
+        self.kv_token_bytes = job.shape.kv_elements_per_token() * element_bytes
+
+    def stages(self, is_packed: bool) -> dict[str, Terms]:
+        if self._job.kind == "precompute":
+            return self._precompute() if is_packed else self._plain_precompute()
+        return self._generate() if is_packed else self._plain_generate()
+
+    def _generate(self) -> dict[str, Terms]:
+        cache = layout.cache_layout(self._settings)
+        longest = layout.longest_prompt_tokens(self._settings)
+        tokens = layout.prefill_tokens(self._settings)
+        return {"prefill": self._prefill(tokens, longest), "decode": self._decode(cache)}
+
+    def _precompute(self) -> dict[str, Terms]:
+        longest = layout.longest_sequence_tokens(self._settings)
+        longest_pair = 2 * longest - self._settings.shared_prefix_length
+        tokens = max(self._settings.max_num_batched_tokens, longest_pair)
+        hidden_bytes = tokens * self._shape.hidden_size * self._element_bytes
+        logits_bytes = self._logits(min(tokens, self._head_rows))
+        return {
+            "forward": self._prefill(tokens, longest),
+            "output head": {"hidden states": hidden_bytes, "logits": logits_bytes},
+        }
+
+    def _plain_generate(self) -> dict[str, Terms]:
+        sequences = self._settings.max_num_seqs
+        length = layout.longest_prompt_tokens(self._settings) + self._settings.max_response_length
+        return {
+            "prefill": {
+                "activations": self._activations(sequences * length),
+                "attention": sequences * self._full_square(length),
+                "logits": 2 * self._logits(sequences),
+            }
+        }
+
+    def _plain_precompute(self) -> dict[str, Terms]:
+        length = layout.longest_sequence_tokens(self._settings)
+        chunk_rows = min(length, self._head_rows)
+        logits_bytes = length * self._shape.vocab_size * self._element_bytes
+        return {
+            "forward": {
+                "activations": self._activations(length),
+                "attention": self._full_square(length),
+            },
+            "output head": {"logits": logits_bytes + 2 * self._logits(chunk_rows)},
+        }
+
+    def _activations(self, tokens: int) -> float:
+        """One layer's: the residual stream around the MLP's three wide tensors, or attention's."""
+        shape = self._shape
+        routed = 3 * shape.experts_per_token * shape.hidden_size
+        mlp = 3 * shape.intermediate_size + routed
+        attention = 4 * (shape.attention_heads + shape.kv_heads) * shape.head_dim
+        return tokens * (4 * shape.hidden_size + max(mlp, attention)) * self._element_bytes
+
+    def _prefill(self, tokens: int, longest: int) -> Terms:
+        shape = self._shape
+        queries = min(tokens, self._chunks.attention_tokens)
+        keys = longest + queries
+        mask_bytes = 2 + self._element_bytes
+        score_bytes = shape.attention_softcap * shape.attention_heads * 2 * _FP32_BYTES
+        # Read from the pools, joined to the pass's own, and picked for a block.
+        gathered_bytes = 3 * keys * self.kv_token_bytes / shape.attention_layers
+        return {
+            "activations": self._activations(tokens),
+            "attention": queries * keys * (mask_bytes + score_bytes) + gathered_bytes,
+        }
+
+    def _decode(self, cache: layout.CacheLayout) -> Terms:
+        shape, sequences = self._shape, cache.sequences
+        attention_bytes = self._decode_attention(cache)
+        samples = self._settings.temperature > 0
+        sorted_elements = samples * min(self._chunks.sort_elements, sequences * shape.vocab_size)
+        sampling_bytes = self._logits(sequences) + sorted_elements * _SORT_BYTES
+        # Attention's tensors are freed before the output head runs.
+        larger = (
+            {"attention": attention_bytes}
+            if attention_bytes > sampling_bytes
+            else {"logits": sampling_bytes}
+        )
+        return {"activations": self._activations(sequences), **larger}
+
+    def _decode_attention(self, cache: layout.CacheLayout) -> float:
+        """Partial results of all pools, and the queries, scores and weights of the largest."""
+        readers = min(self._settings.rollout_n, cache.sequences)
+        visits_and_page_tokens = (
+            (cache.sequences, cache.shared_tokens),
+            (cache.prompt_pages * readers, PAGE_TOKENS),
+            (cache.completion_pages, PAGE_TOKENS),
+        )
+        head_bytes = self._shape.head_dim * self._element_bytes
+        results = sum(visits * head_bytes for visits, _ in visits_and_page_tokens)
+        largest = max(
+            visits * (head_bytes + 2 * tokens * _FP32_BYTES)
+            for visits, tokens in visits_and_page_tokens
+        )
+        return self._shape.attention_heads * (results + largest)
+
+    def _logits(self, rows: int) -> float:
+        """In the model's precision and, where that is another, in fp32."""
+        upcast_bytes = _FP32_BYTES if self._element_bytes != _FP32_BYTES else 0
+        return rows * self._shape.vocab_size * (self._element_bytes + upcast_bytes)
+
+    def _full_square(self, length: int) -> float:
+        """Eager attention's scores and weights, which an unknown architecture may well hold."""
+        return length * length * self._shape.attention_heads * (self._element_bytes + _FP32_BYTES)

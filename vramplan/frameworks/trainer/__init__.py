@@ -1,0 +1,1 @@
+"""What trainers built on transformers share: TRL and NeMo RL. It is no framework itself."""

@@ -1,0 +1,63 @@
+"""The batch of a TRL or NeMo RL job, however it was given.
+
+An example is a pair for DPO and RM, a sequence for SFT and a completion for GRPO. TRL has no key
+for the effective batch: it is micro-batch x accumulation x GPUs, 8 x 1 x GPUs by default.
+"""
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.units import round_up
+from vramplan.frameworks.axes import batch_multiple
+
+
+def step_examples(job: Job, hardware: Hardware) -> int:
+    """The effective batch: examples for each optimizer step, over all GPUs."""
+    settings = job.settings
+    if settings.completions_per_step:
+        return settings.completions_per_step
+    one_pass = settings.actor_micro_batch * hardware.gpu_count
+    accumulation = settings.gradient_accumulation_steps
+    if job.kind != "grpo":
+        return settings.train_batch_size or one_pass * (accumulation or 1)
+    if settings.train_batch_size:
+        return settings.train_batch_size * settings.rollout_n
+    return one_pass * (accumulation or 1)
+
+
+def accumulation_steps(job: Job, hardware: Hardware) -> int:
+    one_pass = job.settings.actor_micro_batch * hardware.gpu_count
+    return max(1, step_examples(job, hardware) // one_pass)
+
+
+def generated_completions(job: Job, hardware: Hardware) -> int:
+    """GRPO's completions of one round of generation, over all GPUs."""
+    settings = job.settings
+    if settings.generation_batch_size:
+        return settings.generation_batch_size
+    if settings.steps_per_generation:
+        return settings.actor_micro_batch * hardware.gpu_count * settings.steps_per_generation
+    if settings.train_batch_size:
+        return settings.train_batch_size * settings.rollout_n
+    return step_examples(job, hardware)
+
+
+def pin_batch(job: Job, hardware: Hardware) -> Job:
+    """The same job in terms that stay true when the micro-batch or the GPU count changes.
+
+    A default batch is rounded up to split over the GPUs.
+    """
+    if (default := job.settings.train_batch_size) and "train_batch_size" not in job.given:
+        job = job.replace(train_batch_size=round_up(default, batch_multiple(job, hardware)))
+    examples = step_examples(job, hardware)
+    if job.kind != "grpo":
+        return job.replace(train_batch_size=examples)
+    generated = generated_completions(job, hardware)
+    prompts, leftover = divmod(generated, job.settings.rollout_n)
+    if job.applies("steps_per_generation"):
+        job = job.replace(
+            steps_per_generation=None, generation_batch_size=generated if leftover else None
+        )
+    return job.replace(
+        train_batch_size=None if leftover else prompts,
+        completions_per_step=examples if leftover or examples != generated else None,
+    )

@@ -1,0 +1,61 @@
+"""What TRL and NeMo RL make of a job's settings."""
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+
+_HOPPER_PADDING_TOKENS = 128
+"""TRL pads to multiples of this on the GPUs where SDPA runs on cuDNN."""
+
+
+def quantization(job: Job) -> str:
+    """How frozen weights are stored. TRL expands an fp8 checkpoint as it loads."""
+    stored = job.settings.quantization or job.shape.quantization
+    return "none" if stored == "fp8" else stored
+
+
+def mixed_precision(job: Job, hardware: Hardware) -> str | None:
+    """`bf16`, `fp16`, or None where the model computes in the type of its weights."""
+    settings = job.settings
+    if settings.bf16:
+        return "bf16"
+    if settings.fp16:
+        return "fp16"
+    if settings.bf16 is False:
+        return None
+    return "bf16" if hardware.card.bf16 or hardware.is_cpu else "fp16"
+
+
+def needs_reference(job: Job) -> bool:
+    """Whether a reference policy is consulted in every training step."""
+    settings = job.settings
+    if job.kind == "grpo":
+        return settings.use_kl_reference
+    return job.kind == "dpo" and not (settings.precompute_ref_log_probs or settings.ref_logps_given)
+
+
+def colocates_vllm(job: Job) -> bool:
+    """Whether vLLM generates on the trainer's GPUs, as it does where there is no choice."""
+    is_asked = job.settings.use_vllm and job.settings.vllm_mode == "colocate"
+    return job.kind == "grpo" and (is_asked or not job.applies("use_vllm"))
+
+
+def prompt_tokens(job: Job) -> int:
+    """GRPO's longest prompt. TRL never cuts one, so a measured length wins over the cap."""
+    return job.settings.longest_prompt_length or job.settings.max_prompt_length
+
+
+def sequence_tokens(job: Job) -> int:
+    """The longest row of a training batch."""
+    settings = job.settings
+    if job.kind != "grpo":
+        longest = settings.longest_length or settings.max_length
+        padded = -(-longest // _HOPPER_PADDING_TOKENS) * _HOPPER_PADDING_TOKENS
+        return min(settings.max_length, padded)
+    if job.tool.cuts_prompts:
+        return settings.max_model_len or settings.max_prompt_length + settings.max_response_length
+    return prompt_tokens(job) + settings.max_response_length
+
+
+def pass_tokens(job: Job, examples: int) -> int:
+    """A pair is two rows."""
+    return examples * (2 if job.kind in ("dpo", "rm") else 1) * sequence_tokens(job)

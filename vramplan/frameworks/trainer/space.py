@@ -1,0 +1,154 @@
+"""TRL's and NeMo RL's trainers: micro-batch, checkpointing, sharding and the reference pass."""
+
+import math
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import Tuning
+from vramplan.frameworks import axes
+from vramplan.frameworks.trainer.batch import generated_completions, step_examples
+from vramplan.frameworks.trainer.recipe import colocates_vllm, needs_reference
+from vramplan.memory import roofline
+from vramplan.memory.lengths import mean_tokens, response_tokens
+
+_REFERENCE_BATCHES = [2**power for power in range(9)]
+# Below this, a second pass over the data and its cache are not worth their upkeep.
+_PRECOMPUTE_MUST_GAIN = 0.02
+_WAKE_UP_SECONDS_PER_GIB = 0.2
+
+
+def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
+    engines: list[Tuning] = [{}]
+    if colocates_vllm(job):
+        sleeps = axes.grid(
+            job, free_cache_engine=[False, True] if "free_cache_engine" in job.keys else [True]
+        )
+        engines = [
+            each | sleep for each in axes.colocated_engines(job, hardware) for sleep in sleeps
+        ]
+    savings = axes.grid(
+        job,
+        gradient_checkpointing=[False, True],
+        precompute_ref_log_probs=[False] if job.settings.ref_logps_given else [False, True],
+    )
+    return [
+        [rung | saving | layout | engine for rung in rungs]
+        for saving in savings
+        for rungs in [_rungs(job.replace(**saving), hardware)]
+        for layout in _layouts(job, hardware)
+        for engine in engines
+    ]
+
+
+def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuning]]:
+    """The reference's pass keeps no activations, so its batch is sized apart from training's."""
+    if "precompute_ref_batch_size" not in tuning:
+        return []
+    most = axes.largest_micro_batch(_item_tokens(job))
+    now = tuning["precompute_ref_batch_size"]
+    return [
+        [{"precompute_ref_batch_size": size} for size in _REFERENCE_BATCHES if now < size <= most]
+    ]
+
+
+def cost(job: Job, hardware: Hardware) -> float:
+    settings = job.settings
+    items = step_examples(job, hardware) / hardware.gpu_count
+    seconds = items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=True)
+    if job.kind == "dpo" and settings.precompute_ref_log_probs:
+        size = settings.precompute_ref_batch_size or settings.actor_micro_batch
+        seconds += items * _item_seconds(job, hardware, size, trains=False)
+        seconds *= 1 + _PRECOMPUTE_MUST_GAIN
+    elif needs_reference(job):
+        seconds += items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=False)
+    if colocates_vllm(job):
+        seconds += roofline.rollout_seconds(
+            job, hardware, step_examples(job, hardware), mean_tokens(job), response_tokens(job)
+        )
+        weights_gib = roofline.engine_weights_mib(job, settings.rollout_tp_size) / 1024
+        seconds += settings.free_cache_engine * weights_gib * _WAKE_UP_SECONDS_PER_GIB
+        seconds *= 1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization
+    return seconds
+
+
+def why(job: Job, hardware: Hardware) -> str:
+    settings = job.settings
+    reasons = [axes.passes_reason(job, hardware, step_examples(job, hardware))]
+    if settings.gradient_checkpointing:
+        reasons.append("checkpointing costs a second forward pass but frees the room for that")
+    else:
+        reasons.append("there is room to keep activations, so nothing is computed twice")
+    if hardware.gpu_count > 1:
+        is_whole = settings.strategy == "ddp"
+        reasons.append("whole replicas gather no weights" if is_whole else "the state is sharded")
+    if job.kind == "dpo":
+        reasons.append(_reference_reason(job))
+    return "; ".join(reasons)
+
+
+def _reference_reason(job: Job) -> str:
+    settings = job.settings
+    if settings.ref_logps_given:
+        return "the reference's log-probs come with the data"
+    if settings.precompute_ref_log_probs:
+        size = settings.precompute_ref_batch_size or settings.actor_micro_batch
+        return f"precompute the reference, {size} pairs at a time for train and eval"
+    if settings.lora_rank:
+        return "no need to precompute: the reference is the model with its adapter off"
+    return "no need to precompute: the reference fits beside the policy"
+
+
+def _layouts(job: Job, hardware: Hardware) -> list[Tuning]:
+    """DeepSpeed changes the precision and needs an install, so it is planned only when pinned."""
+    can_shard = hardware.gpu_count > 1 and not hardware.is_cpu
+    if not can_shard:
+        return [{}]
+    strategies = [job.settings.strategy]
+    if "strategy" in job.keys and "strategy" not in job.given:
+        strategies = ["ddp", "fsdp2"]
+    layouts = []
+    for strategy in strategies:
+        offloads = {"parameter_offload": [False, True] if _shards_weights(strategy) else [False]}
+        if strategy.startswith("zero"):
+            offloads["optimizer_offload"] = [False, True]
+        layouts += axes.grid(job, strategy=[strategy], **offloads)
+    return layouts
+
+
+def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
+    """Accumulation takes up whatever the micro-batch leaves, so the effective batch stays."""
+    settings = job.settings
+    examples = step_examples(job, hardware)
+    share = max(1, examples // hardware.gpu_count)
+    if "actor_micro_batch" in job.given:
+        sizes = [settings.actor_micro_batch]
+    elif settings.gradient_accumulation_steps:
+        sizes = [max(1, share // settings.gradient_accumulation_steps)]
+    else:
+        generated = generated_completions(job, hardware) if job.kind == "grpo" else examples
+        common_share = max(1, math.gcd(examples, generated) // hardware.gpu_count)
+        sizes = axes.batch_sizes(common_share, axes.largest_micro_batch(_item_tokens(job)))
+    rungs: list[Tuning] = []
+    for size in sizes:
+        rung = {"actor_micro_batch": size, "gradient_accumulation_steps": max(1, share // size)}
+        if settings.precompute_ref_log_probs:
+            rung["precompute_ref_batch_size"] = size
+        rungs.append(rung | {"rollout_logprob_micro_batch": size})
+    return axes.unpinned(job, rungs)
+
+
+def _shards_weights(strategy: str) -> bool:
+    return strategy in ("fsdp", "fsdp2", "zero3")
+
+
+def _item_tokens(job: Job) -> float:
+    return mean_tokens(job) * (2 if job.kind in ("dpo", "rm") else 1)
+
+
+def _item_seconds(job: Job, hardware: Hardware, micro_batch: int, *, trains: bool) -> float:
+    settings = job.settings
+    seconds = roofline.pass_seconds(job, hardware, micro_batch * _item_tokens(job), trains=trains)
+    if hardware.gpu_count > 1 and _shards_weights(settings.strategy):
+        seconds += roofline.gather_seconds(job)
+    offloads = settings.parameter_offload + (trains and settings.optimizer_offload)
+    return (seconds + offloads * roofline.gather_seconds(job, from_host=True)) / micro_batch

@@ -1,0 +1,57 @@
+"""TRL's DPO, reward, SFT and GRPO trainers."""
+
+from collections.abc import Mapping
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import Tuning, Value
+from vramplan.core.versions import Releases
+from vramplan.frameworks.trainer import batch, space
+from vramplan.frameworks.trl import export, memory, rules, settings
+from vramplan.launch.command import Command, ReadPart, TrialPart
+from vramplan.memory import inference
+
+
+class Trl(Command):
+    name = "trl"
+    kinds = ("dpo", "rm", "sft", "grpo")
+    settings = settings
+    memory = memory
+    rules = rules
+    space = space
+    export = export
+    releases = {
+        "trl_version": Releases(known="1.20.0", oldest="1.20", newest="1.20"),
+        "transformers_version": Releases(known="5.27.0", oldest="5.5", newest="5.27"),
+        "vllm_version": inference.RELEASES,
+    }
+    start_up_seconds = 20
+    cuts_prompts = False
+    templates_text = False
+    entry_points = "trl dpo|grpo|sft|reward"
+    log_signs = (b"/trl/",)
+
+    def reader(self) -> ReadPart:
+        from vramplan.frameworks.trl import read
+
+        return read
+
+    def trial(self) -> TrialPart:
+        from vramplan.frameworks.trl import trial
+
+        return trial
+
+    def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
+        return settings.implied(given)
+
+    def with_fixed_batch(self, job: Job, hardware: Hardware) -> Job:
+        return batch.pin_batch(job, hardware)
+
+    def unsaid(self, job: Job) -> Tuning:
+        """No field caps a prompt, and whether it evaluates is for the user's config to say."""
+        values = job.to_dict()
+        names = ("max_prompt_length", "per_device_eval_batch_size")
+        return {name: values[name] for name in names if name in values}
+
+
+FRAMEWORK = Trl()

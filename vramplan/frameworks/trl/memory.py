@@ -1,0 +1,202 @@
+"""Memory of TRL 1.20's DPO, reward, SFT and GRPO trainers, by stage."""
+
+from dataclasses import replace
+
+from vramplan.core.footprint import Footprint
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import DTYPE_BYTES
+from vramplan.core.units import MIB
+from vramplan.core.versions import release, version_of
+from vramplan.frameworks.trainer import recipe, rollout
+from vramplan.frameworks.trainer.batch import generated_completions
+from vramplan.frameworks.trainer.model import build_trainer
+from vramplan.frameworks.trl.settings import BATCHED_TOKENS
+from vramplan.memory import inference as vllm
+from vramplan.memory import runtime
+from vramplan.memory.heads import ChunkedHead, FullLogitsHead, ScoreHead
+from vramplan.memory.layers import FP32
+from vramplan.memory.passes import Head, Trainer, highest
+from vramplan.memory.sharding import Terms
+
+# The logits, their fp32 copy, the tempered scores, the probabilities and the sampler's noise.
+_SAMPLING_COPIES = 5
+_REACH_EXPERTS = {"all-linear", "gate_proj", "up_proj", "down_proj"}
+_ERROR_COMPARED = 0.06
+_ERROR_UNCOMPARED = 0.1
+
+
+def footprint(job: Job, hardware: Hardware) -> Footprint:
+    runtime.refuse_unmodelled(job)
+    trainer = build_trainer(job, hardware, adapts_experts=adapts_experts(job))
+    tensors = _tensor_stages(job, hardware, trainer, written_only=hardware.is_cpu)
+    if hardware.is_cpu:
+        tensors = {"loading": _loading(job, trainer)} | tensors
+    stages = {name: runtime.device_mib(hardware, terms) for name, terms in tensors.items()}
+    tokens = recipe.pass_tokens(job, job.settings.actor_micro_batch)
+    host_bytes = trainer.state.host + trainer.offloaded_activation_bytes(tokens)
+    if _has_reference_model(job, trainer):
+        host_bytes += trainer.state.host_reference
+    alone = Footprint(
+        stages,
+        host_mib=None if hardware.is_cpu else runtime.host_mib(job, hardware, host_bytes),
+        relative_error=_ERROR_COMPARED if _was_compared(job) else _ERROR_UNCOMPARED,
+        notes=_notes(job),
+    )
+    return _with_engine(job, hardware, trainer, alone) if recipe.colocates_vllm(job) else alone
+
+
+def adapts_experts(job: Job) -> bool:
+    """Whether PEFT puts adapters on a mixture's experts, which are not linear modules."""
+    targets = job.settings.lora_target_modules or ["all-linear"]
+    is_asked = job.settings.lora_rank > 0 and not _REACH_EXPERTS.isdisjoint(targets)
+    return is_asked and job.shape.experts > 0
+
+
+def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
+    """Bytes of torch's tensors alone: what benchmarks/trl_memory.py compares with the trainers."""
+    return _tensor_stages(
+        job,
+        hardware,
+        build_trainer(job, hardware, adapts_experts=adapts_experts(job)),
+        written_only=False,
+    )
+
+
+def _tensor_stages(
+    job: Job, hardware: Hardware, trainer: Trainer, written_only: bool
+) -> dict[str, Terms]:
+    settings = job.settings
+    head = _head(job, trainer, written_only)
+    tokens = recipe.pass_tokens(job, settings.actor_micro_batch)
+    stages: dict[str, Terms] = {}
+    if job.kind == "grpo" and not settings.use_vllm:
+        stages["generation"] = _generation(job, hardware, trainer)
+    if recipe.needs_reference(job):
+        stages["reference"] = _reference_pass(job, trainer, tokens, head)
+    stages["training"] = highest(trainer.forward(tokens, head), trainer.backward(tokens, head))
+    stages["optimizer_step"] = trainer.optimizer_step()
+    if settings.per_device_eval_batch_size:
+        eval_tokens = recipe.pass_tokens(job, settings.per_device_eval_batch_size)
+        stages["evaluation"] = trainer.idle() | trainer.inference(eval_tokens, head)
+    if _has_reference_model(job, trainer):
+        stages = {name: terms | trainer.state.reference for name, terms in stages.items()}
+    if settings.precompute_ref_log_probs and not settings.ref_logps_given:
+        stages = {"precompute": _precompute(job, trainer, head)} | stages
+    return stages
+
+
+def _head(job: Job, trainer: Trainer, written_only: bool) -> Head:
+    """A release before the one that was read is bounded by holding all logits."""
+    if job.kind == "rm":
+        return ScoreHead(trainer)
+    return FullLogitsHead(trainer) if _is_older(job) else ChunkedHead(trainer, written_only)
+
+
+def _is_older(job: Job) -> bool:
+    return release(version_of(job, "trl_version")) < (1, 20)
+
+
+def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprint) -> Footprint:
+    """vLLM lives in the trainer's process. It starts after the weights load, before all else."""
+    sequences = -(-generated_completions(job, hardware) // hardware.gpu_count)
+    sequences *= job.settings.rollout_tp_size
+    request_tokens = job.settings.max_model_len or recipe.sequence_tokens(job)
+    limits = {
+        "max_num_seqs": sequences,
+        "max_num_batched_tokens": min(BATCHED_TOKENS, sequences * request_tokens),
+    }
+    engine = rollout.colocated_engine(job.replace(**limits), hardware)
+    sleeps = job.settings.free_cache_engine
+    beside = rollout.asleep_mib(engine) if sleeps else rollout.idle_mib(engine)
+    reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
+    syncing = runtime.device_mib(hardware, trainer.idle() | reference)
+    if not sleeps:
+        # Nothing empties torch's cache then, so training's blocks stay reserved.
+        syncing = highest(*alone.terms.values())
+    stages = {"generation": syncing | rollout.generating_mib(engine)}
+    stages |= {name: terms | beside for name, terms in alone.terms.items()}
+    loaded_mib = (trainer.state.resident["weights"] + sum(reference.values())) / MIB
+    return replace(
+        alone,
+        terms=stages,
+        admissions=engine.admissions(vllm.CONTEXT_MIB + loaded_mib + hardware.occupied_mib),
+        kv_cache_mib=max(0.0, engine.kv_cache_mib),
+    )
+
+
+def _was_compared(job: Job) -> bool:
+    """Whether benchmarks/trl_memory.py covers this way of training."""
+    settings = job.settings
+    is_plain = recipe.quantization(job) == "none" and not settings.activation_offload
+    return is_plain and settings.strategy == "ddp" and not (job.shape.experts or _is_older(job))
+
+
+def _notes(job: Job) -> list[str]:
+    notes = []
+    if job.settings.use_vllm and not recipe.colocates_vllm(job):
+        notes.append("vLLM's server has GPUs of its own: plan them with `vramplan suggest serve`.")
+    if job.shape.attention_layers < job.shape.layers:
+        notes.append("Layers without attention are counted as if they had it.")
+    return notes
+
+
+def _has_reference_model(job: Job, trainer: Trainer) -> bool:
+    """With an adapter, the reference is the same model with the adapter off."""
+    return recipe.needs_reference(job) and trainer.layer.adapter is None
+
+
+def _loading(job: Job, trainer: Trainer) -> Terms:
+    """A checkpoint in another type stays mapped, and so resident, until all of it is converted."""
+    converts = job.settings.dtype not in ("auto", job.shape.dtype)
+    reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
+    return {
+        "weights": trainer.weights.total_bytes,
+        **reference,
+        "checkpoint": converts * job.shape.parameters * DTYPE_BYTES[job.shape.dtype],
+    }
+
+
+def _reference_pass(job: Job, trainer: Trainer, tokens: int, head: Head) -> Terms:
+    """DPO scores with the reference while the policy's graph is alive; GRPO does so beforehand."""
+    policy = trainer.held() | trainer.saved(tokens) if job.kind == "dpo" else trainer.idle()
+    if _has_reference_model(job, trainer):
+        policy["gathered_weights"] += trainer.state.reference_gathered
+    return policy | trainer.inference(tokens, head)
+
+
+def _precompute(job: Job, trainer: Trainer, head: Head) -> Terms:
+    """It runs in the trainer's constructor, before there is an optimizer."""
+    settings, state = job.settings, trainer.state
+    pairs = settings.precompute_ref_batch_size or max(
+        settings.actor_micro_batch, settings.per_device_eval_batch_size or 0
+    )
+    return {
+        "weights": sum(state.reference.values()),
+        "gathered_weights": state.reference_gathered + trainer.dequantised_bytes,
+        **trainer.inference(recipe.pass_tokens(job, pairs), head),
+    }
+
+
+def _generation(job: Job, hardware: Hardware, trainer: Trainer) -> Terms:
+    """transformers' `generate`, on this device's whole share of the generation batch at once."""
+    shape, layer = job.shape, trainer.layer
+    rows = -(-generated_completions(job, hardware) // hardware.gpu_count)
+    prompt_tokens = rows * recipe.prompt_tokens(job)
+    all_tokens = rows * recipe.sequence_tokens(job)
+    kv_bytes = shape.kv_elements_per_token() * layer.stream_bytes
+    # Each step concatenates one layer's cache anew, and eager attention repeats it for every head.
+    regrown = kv_bytes / max(1, shape.attention_layers)
+    repeated = 2 * layer.query_width * layer.stream_bytes * layer.eager
+    idle = trainer.idle()
+    if job.settings.strategy in ("fsdp", "zero3"):
+        idle["gathered_weights"] = trainer.weights.gathered_bytes
+    prefill: Terms = {
+        "kv_cache": prompt_tokens * kv_bytes,
+        "inference_pass": prompt_tokens * layer.inference_peak,
+    }
+    decode = {
+        "kv_cache": all_tokens * (kv_bytes + regrown + repeated),
+        "sampling": rows * shape.vocab_size * FP32 * _SAMPLING_COPIES,
+    }
+    return idle | {"cast_weights": trainer.cached_casts} | highest(prefill, decode)

@@ -1,0 +1,152 @@
+"""How a TRL config spreads over GPUs: by its own fields, a DeepSpeed file or accelerate's."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vramplan.core.errors import CannotJudgeError
+from vramplan.core.files import load_yaml
+from vramplan.frameworks.trl.fields import Fields
+
+# The configs that TRL ships for `--accelerate_config NAME`, and their process counts.
+_BUNDLED = {
+    "single_gpu": ("ddp", 1),
+    "multi_gpu": ("ddp", 8),
+    "fsdp1": ("fsdp", 8),
+    "fsdp2": ("fsdp2", 8),
+    "zero1": ("zero1", 8),
+    "zero2": ("zero2", 8),
+    "zero3": ("zero3", 8),
+}
+_FULL_SHARDING = {"true", "1", "full_shard"}
+_ZERO_BUFFERS = ("bucket_size", "max_live_parameters", "sub_group_size", "hpz", "quantized")
+_SWITCHES = ("parameter_offload", "optimizer_offload", "gradient_checkpointing")
+_REPLICATED = {"strategy": "ddp", "parameter_offload": False, "optimizer_offload": False}
+
+
+@dataclass(frozen=True)
+class Layout:
+    settings: dict[str, Any] = field(default_factory=_REPLICATED.copy)
+    gpu_count: int | None = None
+    nodes: int | None = None
+    unmodelled: list[str] = field(default_factory=list)
+    unresolved: dict[str, str] = field(default_factory=dict)
+
+
+def read_layout(fields: Fields) -> Layout:
+    launched = _accelerate(fields)
+    layout = launched
+    if fields.get("deepspeed"):
+        layout = _deepspeed(fields, "deepspeed")
+    elif fields.get("fsdp"):
+        layout = _fsdp(fields, " ".join(fields.words("fsdp")).lower().split(), default_version=2)
+    if layout.settings.get("strategy") in ("fsdp", "fsdp2"):
+        layout = replace(layout, settings=layout.settings | _syncing(fields))
+    if layout.settings.get("strategy", "ddp") != "ddp":
+        switches = [name for name in _SWITCHES if layout.settings.get(name)]
+        configured = {"configured_sharding": [layout.settings["strategy"], *switches]}
+        layout = replace(layout, settings=layout.settings | configured)
+    nodes = fields.count("nnodes") or fields.count("num_machines") or launched.nodes
+    per_node = (
+        None if fields.get("nproc_per_node") in ("auto", "gpu") else fields.count("nproc_per_node")
+    )
+    gpus = per_node * (nodes or 1) if per_node else fields.count("num_processes")
+    return replace(layout, gpu_count=gpus or launched.gpu_count, nodes=nodes)
+
+
+def _syncing(fields: Fields) -> dict[str, bool]:
+    accumulation = fields.mapping("accelerator_config").mapping("gradient_accumulation_kwargs")
+    return {"sync_each_batch": accumulation.flag("sync_each_batch")}
+
+
+def _missing(key: str, name: object) -> Layout:
+    return Layout({}, unresolved={"strategy": f"{key} names {name}, which is not here"})
+
+
+def _accelerate(fields: Fields) -> Layout:
+    key = "accelerate_config" if fields.get("accelerate_config") else "config_file"
+    name = str(fields.get(key, ""))
+    if not name:
+        return Layout()
+    path = fields.find(name)
+    if path is None and name in _BUNDLED:
+        strategy, gpus = _BUNDLED[name]
+        return Layout(_REPLICATED | {"strategy": strategy}, gpus)
+    if path is None:
+        return _missing(key, name)
+    config = Fields({key: load_yaml(path)}, path.parent).mapping(key)
+    distributed_type = str(config.get("distributed_type")).upper()
+    if distributed_type == "MEGATRON_LM" or config.get("parallelism_config"):
+        raise CannotJudgeError(f"{path} asks for Megatron or model parallelism: not modelled.")
+    layout = Layout()
+    if distributed_type == "FSDP":
+        layout = _fsdp(config, [], default_version=1)
+    elif distributed_type == "DEEPSPEED":
+        layout = _accelerate_deepspeed(config.mapping("deepspeed_config"))
+    return replace(
+        layout, gpu_count=config.count("num_processes"), nodes=config.count("num_machines")
+    )
+
+
+def _fsdp(fields: Fields, words: list[str], default_version: int) -> Layout:
+    """`words` are the older way to say it: `fsdp: full_shard auto_wrap offload`."""
+    source = fields.get("fsdp_config")
+    if isinstance(source, str) and not source.startswith("{") and not fields.find(source):
+        return _missing("fsdp_config", source)
+    given = fields.mapping("fsdp_config").values
+    config = Fields({str(key).removeprefix("fsdp_"): given[key] for key in given}, fields.folder)
+    partial = [word for word in words if "shard" in word and word != "full_shard"]
+    sharding = config.get("reshard_after_forward", config.get("sharding_strategy", True))
+    if partial or str(sharding).lower() not in _FULL_SHARDING:
+        asked = partial[0] if partial else f"reshard_after_forward={sharding}"
+        raise CannotJudgeError(f"FSDP is modelled with full sharding only, not with {asked}.")
+    offloads = "offload" in words or config.flag("cpu_offload") or config.flag("offload_params")
+    settings = _REPLICATED | {
+        "strategy": "fsdp2" if config.number("version", default_version) == 2 else "fsdp",
+        "parameter_offload": offloads,
+    }
+    if config.flag("activation_checkpointing"):
+        settings["gradient_checkpointing"] = True
+    policy = config.get("auto_wrap_policy", "TRANSFORMER_BASED_WRAP")
+    other_units = [] if policy == "TRANSFORMER_BASED_WRAP" else [f"auto_wrap_policy={policy}"]
+    return Layout(settings, unmodelled=other_units)
+
+
+def _deepspeed(fields: Fields, key: str) -> Layout:
+    source = fields.get(key)
+    if isinstance(source, str) and not source.startswith("{") and not fields.find(source):
+        return _missing(key, source)
+    zero = fields.mapping(key).mapping("zero_optimization")
+    layout = _zero(
+        zero.number("stage", 0),
+        zero.mapping("offload_param").get("device"),
+        zero.mapping("offload_optimizer").get("device"),
+    )
+    buffers = [
+        f"zero_optimization.{name}={value}"
+        for name, value in zero.values.items()
+        if any(word in str(name) for word in _ZERO_BUFFERS)
+    ]
+    return replace(layout, unmodelled=buffers)
+
+
+def _accelerate_deepspeed(config: Fields) -> Layout:
+    if config.get("deepspeed_config_file"):
+        return _deepspeed(config, "deepspeed_config_file")
+    return _zero(
+        config.number("zero_stage", 2),
+        config.get("offload_param_device"),
+        config.get("offload_optimizer_device"),
+    )
+
+
+def _zero(stage: float, parameter_device: object, optimizer_device: object) -> Layout:
+    if stage not in (1, 2, 3):
+        raise CannotJudgeError(f"DeepSpeed is modelled at ZeRO stages 1 to 3, not {stage:g}.")
+    away = ("cpu", "nvme")
+    return Layout(
+        {
+            "strategy": f"zero{stage:g}",
+            "parameter_offload": stage == 3 and parameter_device in away,
+            "optimizer_offload": optimizer_device in away,
+        }
+    )

@@ -1,0 +1,86 @@
+"""TRL 1.20's fields and defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vramplan.core.settings import Key, Value
+
+COMMANDS = {"dpo": "dpo", "rm": "reward", "sft": "sft", "grpo": "grpo"}
+PEFT_RANK = 16
+NEW_FIELDS_TRANSFORMERS = "5.23.0"
+"""It renamed `gradient_checkpointing`, and made `fsdp` a switch."""
+
+_SAME_NAME = (
+    *("dtype", "optim", "attn_implementation", "trust_remote_code", "max_length"),
+    *("per_device_eval_batch_size", "precompute_ref_batch_size", "use_vllm", "vllm_mode", "beta"),
+)
+_ADAPTER = ("use_peft", "lora_task_type", "lora_target_modules", "lora_dropout")
+_KEYS = {
+    "actor_micro_batch": Key("per_device_train_batch_size", default=8, written="always"),
+    "gradient_accumulation_steps": Key("gradient_accumulation_steps", default=1, written="always"),
+    "gradient_checkpointing": Key(
+        "activation_checkpointing", "gradient_checkpointing", written="by_code"
+    ),
+    **{name: Key(name) for name in _SAME_NAME},
+    "bf16": Key("bf16", fills_in=True),
+    "fp16": Key("fp16", fills_in=True),
+    "total_training_steps": Key("max_steps"),
+    "activation_offload": Key("activation_offloading"),
+    "dataloader_num_workers": Key("dataloader_num_workers", default=0),
+    "precompute_ref_log_probs": Key("precompute_ref_log_probs", default=False, written="always"),
+    "lora_rank": Key("lora_r", written="by_code", followers=_ADAPTER),
+    "use_peft": Key("use_peft", written="by_code", followers=_ADAPTER),
+    **{
+        name: Key(name, written="by_code")
+        for name in ("lora_target_modules", "lora_dropout", "load_in_4bit", "load_in_8bit")
+    },
+    "quantization": Key(
+        values={"nf4": "nf4", "int8": "int8"}, followers=("load_in_4bit", "load_in_8bit")
+    ),
+    # The batch is micro-batch x accumulation x GPUs, and the sharding is a config of its own.
+    **dict.fromkeys(("train_batch_size", "completions_per_step", "ref_logps_given"), Key()),
+    **dict.fromkeys(("strategy", "parameter_offload", "optimizer_offload"), Key()),
+    **dict.fromkeys(("sync_each_batch", "configured_sharding", "sequence_parallel_size"), Key()),
+    "rollout_n": Key("num_generations"),
+    "max_response_length": Key("max_completion_length"),
+    "use_kl_reference": Key(followers=("beta",)),
+    "generation_batch_size": Key("generation_batch_size", written="always", fills_in=True),
+    "steps_per_generation": Key("steps_per_generation", fills_in=True),
+    "vllm_gpu_memory_utilization": Key(
+        "vllm_gpu_memory_utilization", default=0.3, written="always"
+    ),
+    "free_cache_engine": Key("vllm_enable_sleep_mode", default=False, written="always"),
+    "rollout_tp_size": Key("vllm_tensor_parallel_size", default=1, written="always"),
+    "max_model_len": Key("vllm_max_model_length", written="always"),
+}
+BATCHED_TOKENS = 4096
+"""The most that TRL lets a colocated vLLM take in one pass."""
+
+
+def keys(kind: str) -> dict[str, Key]:
+    return _KEYS
+
+
+def defaults(kind: str) -> dict[str, Value]:
+    own = ("actor_micro_batch", "free_cache_engine", "vllm_gpu_memory_utilization")
+    return {name: _KEYS[name].default for name in own} | {
+        "dtype": "float32",
+        "strategy": "ddp",
+        "train_batch_size": None,
+        "lora_target_modules": ("q_proj", "v_proj"),
+        "rollout_n": 8,
+        "use_kl_reference": False,
+        "max_num_batched_tokens": BATCHED_TOKENS,
+    }
+
+
+def implied(given: Mapping[str, Any]) -> dict[str, Value]:
+    """TRL's own fields win over our settings of the same meaning."""
+    follows: dict[str, Value] = {}
+    if "use_peft" in given:
+        follows["lora_rank"] = (given.get("lora_rank") or PEFT_RANK) if given["use_peft"] else 0
+    if given.get("load_in_4bit") or given.get("load_in_8bit"):
+        follows["quantization"] = "nf4" if given.get("load_in_4bit") else "int8"
+    if "beta" in given:
+        follows["use_kl_reference"] = given["beta"] > 0
+    return follows

@@ -1,0 +1,94 @@
+"""A short worst-case run of a TRL trainer, and the evidence that it really was one."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.frameworks.trainer import batch, recipe
+
+STEPS = 2
+"""The optimizer's state is made in the first step, so only the second holds everything."""
+
+_OUTPUT_FOLDER = "trl-output"
+_STEP_LINE = re.compile(r"\{'loss': ")
+_TOKENS_SEEN = re.compile(r"'num_input_tokens_seen': '?(\d{1,18})")
+_LONGEST_LINE = 65536
+
+
+def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
+    """What a trial changes. Its effective batch is cut: two passes already accumulate."""
+    without_side_effects = {
+        "output_dir": str(scratch / _OUTPUT_FOLDER),
+        "max_steps": STEPS,
+        "logging_strategy": "steps",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "eval_strategy": "no",
+        "eval_on_start": False,
+        "load_best_model_at_end": False,
+        "report_to": "none",
+        "push_to_hub": False,
+    }
+    if job.kind == "grpo":
+        return without_side_effects | _longest_completions(job)
+    length = recipe.sequence_tokens(job)
+    return without_side_effects | {
+        "gradient_accumulation_steps": min(2, batch.accumulation_steps(job, hardware)),
+        "max_length": length,
+        "pad_to_multiple_of": length,
+        "include_num_input_tokens_seen": True,
+    }
+
+
+def _longest_completions(job: Job) -> dict[str, Any]:
+    """TRL pads prompts and completions to the same multiple, so it must suit both."""
+    prompt, completion = recipe.prompt_tokens(job), job.settings.max_response_length
+    never_stop = {"min_tokens" if job.settings.use_vllm else "min_new_tokens": completion}
+    padding = {} if completion % prompt else {"pad_to_multiple_of": prompt}
+    return {
+        "max_completion_length": completion,
+        "generation_kwargs": never_stop,
+        "log_completions": False,
+        **padding,
+    }
+
+
+def doubt(job: Job, log: Path, scratch: Path) -> str | None:
+    steps, tokens = _logged_steps(log)
+    if not (scratch / _OUTPUT_FOLDER).is_dir():
+        return (
+            "The trainer did not use the trial's --output_dir, so the overrides never reached it. "
+            "The command must pass its arguments on to TRL."
+        )
+    if steps != STEPS:
+        return (
+            f"The log shows {steps} training steps, where the trial asked for {STEPS}. "
+            "If the config sets resume_from_checkpoint, take it out: no flag can."
+        )
+    if job.kind == "grpo":
+        return None
+    rows = job.settings.actor_micro_batch * (1 if job.kind == "sft" else 2)
+    length = recipe.sequence_tokens(job)
+    # SFT's packing joins the rows of a pass, and pads only the whole.
+    fewest_rows = rows if job.kind != "sft" else rows // 2 + 1
+    if tokens < fewest_rows * length:
+        return (
+            f"The first step held {tokens:,} tokens, fewer than one pass of {rows} rows of "
+            f"{length:,}. Either the script sets the batch or the lengths itself, or the data has "
+            "too few rows."
+        )
+    return None
+
+
+def _logged_steps(log: Path) -> tuple[int, int]:
+    """How many steps were logged, and the tokens of the first, padding included."""
+    steps = tokens = 0
+    with log.open(encoding="utf-8", errors="replace") as file:
+        while line := file.readline(_LONGEST_LINE):
+            if _STEP_LINE.search(line):
+                steps += 1
+                if steps == 1 and (seen := _TOKENS_SEEN.search(line)):
+                    tokens = int(seen[1])
+    return steps, tokens

@@ -1,0 +1,123 @@
+"""What a fit of verl starts from: the priors of its terms, and how its runs are described.
+
+A coefficient multiplies the term's nominal size. It starts at 1 where source code gives that
+size, at a half where only part of it stays, and at 0 for an effect that only measurements show.
+No figure here comes from a fit, so a held-out score starts from these alone.
+"""
+
+from vramplan.core.footprint import Prior, Stages
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.frameworks.verl import tokens as verl_tokens
+from vramplan.frameworks.verl.memory import before_first_update
+
+_OFF, _ON = 1, 2
+
+_EXACT = Prior(1, 0)
+_COUNTED = Prior(1, 0.02)
+_CLOSE = Prior(1, 0.2)
+_ROUGH = Prior(1, 0.5)
+_PARTLY = Prior(0.5, 0.5)
+_UNKNOWN = Prior(0, 1)
+
+PRIORS = {
+    "driver_reserve": _EXACT,
+    "other_processes": _EXACT,
+    "vllm_weights": _EXACT,
+    "vllm_buffers": _EXACT,
+    "kv_cache": _EXACT,
+    "weights": _COUNTED,
+    "gradients": _COUNTED,
+    "optimizer_state": _COUNTED,
+    "critic_weights": _COUNTED,
+    "critic_optimizer_state": _COUNTED,
+    "summoned_model": _COUNTED,
+    "checkpoints": _CLOSE,
+    "saved_activations": _CLOSE,
+    "logits": _CLOSE,
+    "scoring_logits": _CLOSE,
+    "exported_weights": _CLOSE,
+    "stranded_cache": _CLOSE,
+    "unreused_cache": _CLOSE,
+    "unsharded_gradients": _CLOSE,
+    "optimizer_temporaries": _CLOSE,
+    "vllm_dropped_head": _CLOSE,
+    "weights_bucket": _CLOSE,
+    "build_buffers": _CLOSE,
+    "contexts": _ROUGH,
+    "cuda_graphs": _ROUGH,
+    "gathered_weights": _ROUGH,
+    "gathered_gradients": _ROUGH,
+    "reference_embeddings": _ROUGH,
+    "layer_activations": _ROUGH,
+    "scoring_activations": _ROUGH,
+    "saved_logits": _ROUGH,
+    "prefill": _ROUGH,
+    "sampler": _ROUGH,
+    "adapter_bucket": _PARTLY,
+    "vllm_idle_activations": _PARTLY,
+    "sampler_cache": _UNKNOWN,
+    "sampler_growth": _UNKNOWN,
+    "retained_logits": _UNKNOWN,
+    "retained_activations": _UNKNOWN,
+    "retained_small_blocks": _UNKNOWN,
+    "retained_weights": _UNKNOWN,
+    "retained_reload": _UNKNOWN,
+    "retained_critic_cache": _UNKNOWN,
+}
+
+
+def traits(job: Job, hardware: Hardware) -> dict[str, float]:
+    """Positive figures, compared by ratio. A switch counts as a doubling."""
+    settings, shape = job.settings, job.shape
+    batch = verl_tokens.step_lengths(settings, hardware.gpu_count)
+    switches = {
+        "PPO": job.kind == "ppo",
+        "full fine-tuning": not settings.lora_rank,
+        "parameter offload": settings.parameter_offload,
+        "optimizer offload": settings.optimizer_offload,
+        "activation offload": settings.activation_offload,
+        "an engine that never sleeps": not settings.free_cache_engine,
+        "the CUDA graph setting": settings.enforce_eager,
+        "dynamic batching": settings.use_dynamic_bsz,
+        "padded batches": not settings.use_remove_padding,
+        "no gradient checkpointing": not settings.gradient_checkpointing,
+        "fused or chunked logits": settings.use_fused_kernels or settings.entropy_chunking,
+        "an entropy bonus": settings.entropy_coeff > 0,
+        "a whole-model summon": bool(settings.lora_rank) and not settings.layered_summon,
+        "the sharding strategy": settings.strategy != "fsdp",
+        "16-bit master weights": settings.dtype != "float32",
+        "quantisation": (settings.quantization or shape.quantization) != "none"
+        or settings.kv_cache_dtype != "auto",
+        "a mixture of experts": shape.experts > 0,
+        "latent or hybrid attention": shape.latent_kv_dim or shape.attention_layers < shape.layers,
+    }
+    return {
+        "model size": shape.parameters,
+        "GPU count": hardware.gpu_count,
+        "several nodes": min(hardware.nodes, _ON),
+        "tensor parallelism": settings.rollout_tp_size,
+        "sequence parallelism": settings.sequence_parallel_size,
+        # Only more than was measured is a risk for these, so small values count alike.
+        "LoRA rank": max(settings.lora_rank, 64),
+        "max_num_seqs": max(settings.max_num_seqs, 64),
+        "response length": max(batch.response_tokens, 256),
+        "micro-batch tokens": max(batch.update_tokens, batch.log_prob_tokens, 4096),
+        **{name: _ON if is_on else _OFF for name, is_on in switches.items()},
+    }
+
+
+def seen_during(role: str, job: Job, hardware: Hardware, stages: Stages) -> Stages:
+    """A sampler also finds what the stage before left in torch's cache."""
+    if role == "startup":
+        first = ("startup", "weight_sync", "wake_up")
+        return {name: before_first_update(stages[name]) for name in first}
+    # Only an offload with expandable segments empties the cache between two passes.
+    is_emptied = job.settings.parameter_offload and hardware.card.backend == "cuda"
+    update = ("update", "optimizer_step")
+    names = {
+        "update": update if is_emptied else (*update, "log_prob"),
+        "critic": ("critic", "critic_step"),
+        "weight_sync": ("weight_sync", "wake_up", *update),
+    }.get(role, (role,))
+    return {name: stages[name] for name in names if name in stages}

@@ -1,0 +1,127 @@
+"""How many real tokens the fullest micro-batch of a verl run holds."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from vramplan.core.job import Job
+from vramplan.core.settings import Settings
+
+# The means over the RLVRAMBench configurations, 226 and 318, rounded up.
+TYPICAL_PROMPT_TOKENS = 300
+TYPICAL_RESPONSE_TOKENS = 325
+
+# Lengths have a roughly exponential tail: the longest of N exceeds the mean by this share of it
+# for each factor e in N.
+_PROMPT_TAIL = 0.15
+_RESPONSE_TAIL = 0.35
+_TAIL_FOR_STEPS = 0.3
+_GROWTH_ENDS_AT_STEP = 1000
+_CRITIC_BUDGET_TOKENS = 32768
+
+
+class StepLengths(NamedTuple):
+    """One step's sequences, as one GPU sees them."""
+
+    prompt_tokens: float
+    response_tokens: float
+    longest_prompt_tokens: float
+    longest_response_tokens: float
+    sequences: float
+    mini_batch_sequences: float
+    log_steps: float
+    settings: Settings
+
+    @property
+    def update_tokens(self) -> float:
+        budget = self.settings.ppo_max_token_len_per_gpu
+        return self._tokens(self.settings.actor_micro_batch, budget, self.mini_batch_sequences)
+
+    @property
+    def critic_tokens(self) -> float:
+        """Left alone, verl's critic ignores micro-batches and fills a token budget of its own."""
+        settings, available = self.settings, self.mini_batch_sequences
+        size = settings.critic_micro_batch or available
+        tokens = self._tokens(size, settings.ppo_max_token_len_per_gpu, available)
+        return tokens if settings.critic_micro_batch else min(tokens, _CRITIC_BUDGET_TOKENS)
+
+    @property
+    def log_prob_tokens(self) -> float:
+        return self._scoring_tokens(self.settings.rollout_logprob_micro_batch)
+
+    @property
+    def reference_tokens(self) -> float:
+        settings = self.settings
+        size = settings.ref_logprob_micro_batch or settings.rollout_logprob_micro_batch
+        return self._scoring_tokens(size)
+
+    def _scoring_tokens(self, size: int | None) -> float:
+        settings = self.settings
+        budget = settings.log_prob_max_token_len_per_gpu or settings.ppo_max_token_len_per_gpu
+        return self._tokens(size or settings.actor_micro_batch, budget, self.sequences)
+
+    def _tokens(self, size: float, budget_tokens: int, available: float) -> float:
+        """verl sorts a rank's sequences by length, so one micro-batch gets the longest."""
+        settings = self.settings
+        size = available if settings.use_dynamic_bsz else min(size, available)
+        padded_to = size if settings.use_remove_padding else 1
+        tokens = size * self._mean_of_longest(padded_to) / settings.sequence_parallel_size
+        return min(tokens, budget_tokens) if settings.use_dynamic_bsz else tokens
+
+    def _mean_of_longest(self, count: float) -> float:
+        within_a_step = math.log(self.sequences / count)
+        rarity = within_a_step + _TAIL_FOR_STEPS * self.log_steps / math.sqrt(count)
+        prompt = self.prompt_tokens * (1 + _PROMPT_TAIL * rarity)
+        response = self.response_tokens * (1 + _RESPONSE_TAIL * rarity)
+        return min(prompt, self.longest_prompt_tokens) + min(response, self.longest_response_tokens)
+
+
+def step_lengths(settings: Settings, gpu_count: int) -> StepLengths:
+    prompt_cap = min(settings.max_prompt_length, settings.longest_prompt_length or math.inf)
+    response_cap = settings.max_response_length
+    is_typical = settings.assume_lengths == "typical"
+    prompt = settings.mean_prompt_length or (TYPICAL_PROMPT_TOKENS if is_typical else prompt_cap)
+    response = settings.mean_response_length or (
+        TYPICAL_RESPONSE_TOKENS if is_typical else response_cap
+    )
+    per_prompt = settings.rollout_n * settings.sequence_parallel_size / gpu_count
+    mini_batch = min(settings.train_batch_size, settings.ppo_mini_batch_size or math.inf)
+    return StepLengths(
+        prompt_tokens=min(prompt, prompt_cap),
+        response_tokens=min(response, response_cap),
+        longest_prompt_tokens=prompt_cap,
+        longest_response_tokens=response_cap,
+        sequences=max(1, settings.train_batch_size * per_prompt),
+        mini_batch_sequences=max(1, mini_batch * per_prompt),
+        log_steps=math.log(min(settings.total_training_steps, _GROWTH_ENDS_AT_STEP)),
+        settings=settings,
+    )
+
+
+def assumptions(lengths: StepLengths) -> list[str]:
+    """What stood in for the mean lengths that the job does not give."""
+    settings = lengths.settings
+    assumed = []
+    if settings.mean_prompt_length is None:
+        assumed.append(f"prompts of {lengths.prompt_tokens:,.0f}")
+    if settings.mean_response_length is None:
+        assumed.append(f"responses of {lengths.response_tokens:,.0f}")
+    if not assumed:
+        return []
+    why = "typical of the measured runs" if settings.assume_lengths == "typical" else "the cap"
+    return [
+        f"Assumes {' and '.join(assumed)} tokens: {why}. "
+        "Set mean_prompt_length and mean_response_length where you know them."
+    ]
+
+
+def sequences_per_step(job: Job) -> int:
+    """verl's samples in one step, over all GPUs."""
+    return job.settings.train_batch_size * job.settings.rollout_n
+
+
+def sequences_per_update(job: Job) -> int:
+    """The same for one optimizer step: verl may take several for each batch of rollouts."""
+    mini_batch = job.settings.ppo_mini_batch_size
+    return mini_batch * job.settings.rollout_n if mini_batch else sequences_per_step(job)

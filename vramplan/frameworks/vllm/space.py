@@ -1,0 +1,44 @@
+"""A vLLM server: memory utilization and tensor parallelism. Spare GPUs hold replicas."""
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.settings import Tuning
+from vramplan.frameworks import axes
+from vramplan.memory import roofline
+
+_UTILIZATIONS = [percent / 100 for percent in (*range(10, 70, 5), *range(70, 96))]
+# Each captured batch size and each sampled sequence takes memory outside the KV pool.
+_SEQUENCE_LIMITS = (1024, 256, 64)
+_USUAL_REQUEST_TOKENS = 2048
+_QUEUED_REQUESTS = 10**6
+
+
+def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
+    """One rung each: too low a utilization fails, as too high a one does."""
+    tunings = axes.grid(
+        job,
+        rollout_tp_size=axes.tensor_parallel_sizes(job, hardware),
+        max_num_seqs=_SEQUENCE_LIMITS,
+        vllm_gpu_memory_utilization=_UTILIZATIONS,
+    )
+    return [[tuning] for tuning in tunings]
+
+
+def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuning]]:
+    return []
+
+
+def cost(job: Job, hardware: Hardware) -> float:
+    """A server keeps prefixes cached and meets long requests, so a larger pool wins a tie."""
+    settings = job.settings
+    usual_tokens = (settings.mean_prompt_length or 0) + (settings.mean_response_length or 0)
+    tokens = usual_tokens or min(_USUAL_REQUEST_TOKENS, settings.max_model_len or 10**9)
+    seconds = roofline.rollout_seconds(job, hardware, _QUEUED_REQUESTS, tokens, 1)
+    return seconds * (1 - axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization)
+
+
+def why(job: Job, hardware: Hardware) -> str:
+    parallel = job.settings.rollout_tp_size
+    replicas = hardware.gpu_count // parallel
+    layout = f"{replicas} replica{'s' * (replicas > 1)} of {parallel} GPU{'s' * (parallel > 1)}"
+    return f"{layout}, with a KV pool that keeps the most requests in flight"

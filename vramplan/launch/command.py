@@ -1,0 +1,112 @@
+"""A framework that a command starts: how its launch is written, read and tried."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from vramplan.core.errors import InputError
+from vramplan.core.framework import Framework, frameworks
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.measurement import Measurement
+from vramplan.core.settings import Tuning
+
+if TYPE_CHECKING:
+    from vramplan.launch.launches import Entry, Launch
+    from vramplan.launch.reading import Reading
+    from vramplan.launch.shell.syntax import Span
+
+
+class ExportPart(Protocol):
+    """A framework's `export.py`."""
+
+    @property
+    def MODEL_KEYS(self) -> tuple[str, ...]:
+        """Those that name the model."""
+
+    def config(self, job: Job, hardware: Hardware) -> dict[str, Any]:
+        """The job by the framework's own keys, dotted where its config nests."""
+
+    def arguments(self, values: Mapping[str, Any]) -> list[str]:
+        """Keys and values for the command: quoted for Hydra if need be, not for a shell."""
+
+    def launch_text(self, job: Job, hardware: Hardware) -> str:
+        """Text to paste into a shell."""
+
+
+class ReadPart(Protocol):
+    """A framework's `read.py`."""
+
+    def recognise(self, word: str, following: str) -> Entry | None:
+        """What a word of a command starts, if it is this framework's."""
+
+    def read_launch(self, launch: Launch, env: Mapping[str, str]) -> Reading:
+        """The job that a command describes."""
+
+    def read_config(
+        self, path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]
+    ) -> Reading | None:
+        """The job that a YAML file describes, if it is this framework's. `raw` is its content."""
+
+    def edit(self, launch: Launch, key: str, value: Any) -> tuple[Span | None, str]:
+        """Where the command gives the key, if it does, and the shell text that sets it."""
+
+
+class TrialPart(Protocol):
+    """A framework's `trial.py`."""
+
+    @property
+    def STEPS(self) -> int:
+        """Of training. Without any, it is a server, and the trial ends when `is_ready`."""
+
+    def config(self, job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
+        """What to change for a few worst-case steps that leave nothing outside `scratch`."""
+
+    def doubt(self, job: Job, log: Path, scratch: Path) -> str | None:
+        """Why the log does not prove that the overrides took effect and steps ran, if so."""
+
+
+@runtime_checkable
+class Command(Framework, Protocol):
+    """`reader` and `trial` are imported when asked for, which keeps them off `suggest`'s path."""
+
+    export: ExportPart
+    entry_points: str
+    """What `check` knows it by, for an error message."""
+    log_signs: tuple[bytes, ...]
+    """Text in a log that gives it away."""
+    trial_env: Mapping[str, str] = {}
+
+    def reader(self) -> ReadPart: ...
+
+    def trial(self) -> TrialPart: ...
+
+    def overrides(self, job: Job, hardware: Hardware) -> list[str]:
+        """The whole job as arguments."""
+        return self.export.arguments(self.export.config(job, hardware))
+
+    def unsaid(self, job: Job) -> Tuning:
+        """Settings, defaults too, that reading its command would not give back."""
+        return {}
+
+    def is_ready(self, line: str) -> bool:
+        """Whether a line of the log says that a server is up."""
+        return False
+
+    def measurements_from_log(
+        self, path: Path, card: str | None, model: str | None, settings: Mapping[str, Any]
+    ) -> Sequence[Measurement]:
+        """What its log teaches. The other arguments supply, or overrule, what the log says."""
+        return ()
+
+
+def commands() -> Iterator[Command]:
+    return (each for each in frameworks() if isinstance(each, Command))
+
+
+def command_of(job: Job) -> Command:
+    if not isinstance(job.tool, Command):
+        raise InputError(f"{job.kind} runs on vramplan's own engine. Leave out the command.")
+    return job.tool

@@ -1,0 +1,72 @@
+"""A framework's table of keys, applied: settings written as its keys, and read back from them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vramplan.core import spelling
+from vramplan.core.carriage import carries
+from vramplan.core.errors import InputError
+from vramplan.core.job import Job
+from vramplan.core.settings import DECLARATIONS
+
+
+def written(job: Job, derived: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Each key that the table says to write, with its value.
+
+    `derived` replaces the values of some settings, and None there leaves one out.
+    """
+    values = job.to_dict() | dict(derived or {})
+    return {
+        key.names[0]: key.values.get(values[name], values[name])
+        for name, key in job.keys.items()
+        if key.written == "always" or (key.written == "if_given" and name in job.given)
+        if values.get(name) is not None and carries(job, name)
+    }
+
+
+@dataclass
+class Found:
+    """Settings as a file has them."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    stated: set[str] = field(default_factory=set)
+    """Those that the file spells out. The others are the framework's defaults."""
+    unresolved: dict[str, str] = field(default_factory=dict)
+
+    def state(self, **settings: Any) -> None:
+        self.settings |= settings
+        self.stated |= settings.keys()
+
+
+def read(
+    kind: str,
+    framework: str,
+    value_of: Callable[[str], Any],
+    doubts: Mapping[str, str],
+    shown: Callable[[str], str] = str,
+) -> Found:
+    """The table's settings. `doubts` say why a key's value is not known; `shown` spells a key.
+
+    Of a setting's several keys, the first that departs from the default counts.
+    """
+    found = Found()
+    for name, key in spelling.keys(kind, framework).items():
+        # No file decides whether vramplan runs a model's code.
+        if key.written == "by_code" or name == "trust_remote_code":
+            continue
+        departing = (n for n in key.names if n in doubts or value_of(n) not in (None, key.default))
+        own = next(departing, key.names[0])
+        if own in doubts:
+            found.unresolved[name] = f"{shown(own)}: {doubts[own]}"
+            continue
+        if (value := value_of(own)) is not None:
+            found.stated.add(name)
+        elif (value := key.default) is None:
+            continue
+        ours = next((each for each, theirs in key.values.items() if theirs == value), value)
+        try:
+            found.settings[name] = DECLARATIONS[name].read(ours, shown(own))
+        except InputError as error:
+            found.unresolved[name] = str(error)
+    return found

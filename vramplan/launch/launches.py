@@ -1,0 +1,131 @@
+"""Recognises, among the commands of a script, those that start a trainer or a server."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vramplan.core.errors import InputError
+from vramplan.launch.command import Command, ReadPart, commands
+from vramplan.launch.shell.state import Argument
+from vramplan.launch.shell.syntax import Span, Word
+from vramplan.launch.shell.trace import Call, is_file
+from vramplan.launch.shell.unknowns import NOT_SET, first_unknown, is_known, without_marks
+
+# These take a trainer's name as text, without starting it.
+_ONLY_MENTION = frozenset(
+    {"echo", "printf", "cat", "cp", "ls", "grep", "sed", "pgrep", "pkill", "pip", "pip3", "git"}
+)
+_LONGEST_PATH = 1024
+
+
+class Entry(NamedTuple):
+    """A program that a framework recognises as its own."""
+
+    kind: str | None
+    """None where the arguments decide it, or vramplan has no such job."""
+    name: str
+    """The module or subcommand, as written."""
+    words: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A command that starts a trainer or a server. `kind` and `entry` are its `Entry`'s."""
+
+    tool: Command
+    kind: str | None
+    entry: str
+    call: Call
+    first_argument: int
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return self.call.arguments[self.first_argument :]
+
+    @property
+    def launcher(self) -> tuple[Argument, ...]:
+        """What comes before: `srun python -m ...`, `accelerate launch --num_processes 4 ...`."""
+        return self.call.arguments[: self.first_argument]
+
+    @property
+    def span(self) -> Span:
+        return self.call.command.span
+
+    def config_file(self, values: dict[str, Any], doubts: Mapping[str, str]) -> Path | None:
+        """The file that `--config` names, which is taken out of the command's `values`."""
+        if "config" in doubts:
+            raise InputError(f"{self.span}: --config is not known: {doubts['config']}.")
+        return self.find(str(values.pop("config"))) if "config" in values else None
+
+    def find(self, name: str) -> Path:
+        """A file that the command names: from its working folder, else from the script's."""
+        script = self.span.source.path or Path()
+        paths = [self.call.directory / name, script.parent / name]
+        return next(filter(is_file, paths), paths[0])
+
+
+def find_launches(calls: Iterable[Call]) -> list[Launch]:
+    readers = [(tool, tool.reader()) for tool in commands()]
+    return [launch for call in calls if (launch := _recognise(call, readers))]
+
+
+def main_launches(launches: Sequence[Launch]) -> Sequence[Launch]:
+    """The trainers. A server beside one only helps it."""
+    return [launch for launch in launches if launch.kind != "serve"] or launches
+
+
+def _recognise(call: Call, readers: Sequence[tuple[Command, ReadPart]]) -> Launch | None:
+    texts = [without_marks(argument.text) for argument in call.arguments]
+    if Path(texts[0]).name in _ONLY_MENTION:
+        return None
+    for at, (text, following) in enumerate(pairwise([*texts, ""])):
+        if "=" not in text and len(text) <= _LONGEST_PATH:
+            for tool, reader in readers:
+                if entry := reader.recognise(text.removeprefix("-m"), following):
+                    return Launch(tool, entry.kind, entry.name, call, at + entry.words)
+    return None
+
+
+def written_words(call: Call) -> list[Word]:
+    return [word for word in call.command.words if isinstance(word, Word)]
+
+
+def is_unset_variable(argument: Argument) -> bool:
+    """`$EXTRA_ARGS` on its own, with nothing that sets it: like `"$@"`, it counts as empty."""
+    return not without_marks(argument.text) and first_unknown(argument.text).why == NOT_SET
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    """Without dashes in front, and with `_` for `-`."""
+    values: tuple[str, ...]
+    arguments: tuple[Argument, ...]
+
+    @property
+    def doubt(self) -> str | None:
+        text = "".join(argument.text for argument in self.arguments)
+        return None if is_known(text) else str(first_unknown(text))
+
+
+def split_flags(arguments: Sequence[Argument]) -> tuple[list[Argument], list[Flag]]:
+    """What precedes the first flag, and each `--flag`, `--flag=value` or `--flag value...`."""
+    groups: list[list[Argument]] = [[]]
+    for argument in arguments:
+        if re.match(r"--?[A-Za-z]", argument.text):
+            groups.append([])
+        group = groups[-1]
+        has_value = len(group) > 1 or (bool(group) and "=" in group[0].text)
+        if not (has_value and is_unset_variable(argument)):
+            group.append(argument)
+    flags = []
+    for head, *rest in groups[1:]:
+        name, equals, value = head.text.partition("=")
+        values = (*([value] if equals else []), *(argument.text for argument in rest))
+        flags.append(Flag(without_marks(name).lstrip("-").replace("-", "_"), values, (head, *rest)))
+    return groups[0], flags

@@ -1,0 +1,134 @@
+"""For each kind of failure: why it happens, and which settings to move in which direction."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vramplan.core import spelling
+from vramplan.core.framework import framework_named
+
+UTILIZATION = "vllm_gpu_memory_utilization"
+# What the other processes hold varies a little from one launch to the next.
+_HEADROOM_GIB = 1.0
+
+
+@dataclass(frozen=True)
+class Change:
+    setting: str
+    direction: str
+    """`lower`, `raise`, `on` or `off`."""
+    key: str
+    """The setting as the framework of the log spells it."""
+    detail: str = ""
+
+
+CAUSES = {
+    "startup_refusal": "vLLM refused to start: it wants its whole share of the GPU, and less than "
+    "that was free. A trainer in the same job, or another process, holds the rest.",
+    "empty_kv_pool": "vLLM's share of the GPU is used up by weights and activations, and nothing "
+    "is left for the KV cache.",
+    "context_too_long": "vLLM's KV cache is too small for one request of the longest length.",
+    "warmup_oom": "vLLM ran out of GPU memory while it tried its widest batch at start-up.",
+    "wakeup_oom": "vLLM could not take its memory back on waking: the trainer now holds some.",
+    "device_oom": "The GPU ran out of memory.",
+    "host_oom": "The host ran out of RAM, not the GPU, and a process was killed for it. Offload "
+    "moves state into that RAM.",
+    "host_allocation": "An allocation in host RAM failed; this is not GPU memory.",
+    "killed": "A process was killed with SIGKILL. That is most often the host's out-of-memory "
+    "killer, but this log does not prove it: see `dmesg` or the scheduler's record of the job.",
+    "length_above_model": "This is not about memory: max_model_len is above the model's context.",
+    "neighbour": "This is not a lack of memory: another process on the GPU changed its usage "
+    "while vLLM was measuring. Start them one after the other, or on separate GPUs.",
+    "shared_memory": "This is not about GPU memory: /dev/shm is too small for the data loader. "
+    "Enlarge it (Docker: --shm-size).",
+    "time_limit": "This is not about memory: the scheduler ended the job at its time limit.",
+    "error": "This is not about memory: the run ended with another error.",
+    "none": "The log shows no failure, of memory or of any other kind that vramplan knows.",
+}
+
+_LESS_OFFLOAD = (
+    ("parameter_offload", "off"),
+    ("optimizer_offload", "off"),
+    ("activation_offload", "off"),
+    ("dataloader_num_workers", "lower"),
+)
+_ROOM_FOR_VLLM = ((UTILIZATION, "lower"), ("parameter_offload", "on"), ("optimizer_offload", "on"))
+_BY_KIND = {
+    "startup_refusal": _ROOM_FOR_VLLM[:2],
+    "empty_kv_pool": ((UTILIZATION, "raise"), ("rollout_tp_size", "raise")),
+    "context_too_long": ((UTILIZATION, "raise"), ("max_model_len", "lower")),
+    "warmup_oom": (("max_num_seqs", "lower"), (UTILIZATION, "lower")),
+    "wakeup_oom": _ROOM_FOR_VLLM,
+    "host_oom": _LESS_OFFLOAD,
+    "host_allocation": (*_LESS_OFFLOAD, ("actor_micro_batch", "lower")),
+    "killed": _LESS_OFFLOAD,
+    "length_above_model": (("max_model_len", "lower"),),
+    "shared_memory": (("dataloader_num_workers", "lower"),),
+}
+_DEVICE_OOM_BY_STAGE = {
+    "startup": (("gpu_count", "raise"), ("rollout_tp_size", "raise"), ("parameter_offload", "on")),
+    "rollout": (
+        (UTILIZATION, "lower"),
+        ("max_num_batched_tokens", "lower"),
+        ("max_num_seqs", "lower"),
+    ),
+    "log_prob": (
+        ("rollout_logprob_micro_batch", "lower"),
+        ("ref_logprob_micro_batch", "lower"),
+        ("log_prob_max_token_len_per_gpu", "lower"),
+        ("precompute_ref_batch_size", "lower"),
+    ),
+    "update": (
+        ("actor_micro_batch", "lower"),
+        ("ppo_max_token_len_per_gpu", "lower"),
+        ("gradient_checkpointing", "on"),
+        ("free_cache_engine", "on"),
+    ),
+    "optimizer_step": (("gpu_count", "raise"), ("free_cache_engine", "on")),
+    "critic": (("critic_micro_batch", "lower"), ("parameter_offload", "on")),
+    "weight_sync": (
+        (UTILIZATION, "lower"),
+        ("update_weights_bucket_mib", "lower"),
+        *_ROOM_FOR_VLLM[1:],
+    ),
+}
+_DEVICE_OOM_ANYWHERE = (("actor_micro_batch", "lower"), (UTILIZATION, "lower"))
+
+
+def changes_for(
+    kind: str, stage: str | None, framework: str | None, figures: Mapping[str, str]
+) -> list[Change]:
+    """The most promising first, and only settings that the framework has."""
+    moves = _BY_KIND.get(kind, ())
+    if kind == "device_oom":
+        moves = _DEVICE_OOM_BY_STAGE.get(stage or "", _DEVICE_OOM_ANYWHERE)
+    details = _details(kind, figures)
+    spelled = ((name, direction, _key(name, framework)) for name, direction in moves)
+    return [Change(name, way, key, details.get(name, "")) for name, way, key in spelled if key]
+
+
+def _key(setting: str, framework: str | None) -> str | None:
+    if framework is None or setting == "gpu_count":
+        return setting
+    tables = (spelling.keys(kind, framework) for kind in framework_named(framework).kinds)
+    return next(
+        (table[setting].names[0] for table in tables if setting in table and table[setting].names),
+        None,
+    )
+
+
+def _details(kind: str, figures: Mapping[str, str]) -> dict[str, str]:
+    if kind == "startup_refusal":
+        free_gib, total_gib = float(figures["free"]), float(figures["total"])
+        highest = math.floor(100 * (free_gib - _HEADROOM_GIB) / max(total_gib, 1)) / 100
+        advice = f"to {highest:g} or less" if highest > 0 else "but first free the GPU"
+        return {UTILIZATION: f"from {figures['asked']} {advice}"}
+    if kind == "context_too_long":
+        details = {"max_model_len": f"from {figures['length']} to the longest request you need"}
+        if "fitting_length" in figures:
+            details["max_model_len"] += f"; {figures['fitting_length']} would fit"
+        if "need" in figures:
+            lacking_gib = float(figures["need"]) - float(figures["free"])
+            details[UTILIZATION] = f"by at least {lacking_gib:.2f} GiB of the card"
+        return details
+    return {}

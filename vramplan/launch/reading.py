@@ -1,0 +1,63 @@
+"""What reading a user's file yields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from vramplan.core.hardware import Hardware
+from vramplan.core.job import Job
+from vramplan.core.versions import release, version_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A launch script or config in vramplan's words. None means that the file does not say."""
+
+    framework: str
+    kind: str
+    model: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """By vramplan's names. What the file leaves out has the framework's default, not ours."""
+    stated: Collection[str] = ()
+    """The settings that the file spells out."""
+    kept: Collection[str] = ()
+    """Tunable settings that no appended argument can undo."""
+    least_versions: dict[str, str] = field(default_factory=dict)
+    """Version settings, each with the first release that has the keys which the file uses."""
+    data: str | None = None
+    """The training data, as the file names it."""
+    card: str | None = None
+    gpu_count: int | None = None
+    """Over all nodes."""
+    nodes: int | None = None
+    cpus: int | None = None
+    """On one node, as is `host_memory_mib`."""
+    host_memory_mib: int | None = None
+    unresolved: dict[str, str] = field(default_factory=dict)
+    """A setting's name, "model" or "gpu_count", and why its value is not known."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """A setting that the framework demands and the file lacks, and the problem to report."""
+    late_defaults: Callable[[Job, Hardware], dict[str, Any]] | None = None
+    """The framework's defaults that depend on the model or the card."""
+    repairs: dict[str, Any] = field(default_factory=dict)
+    """By the framework's keys: what to write into the file to end its `problems`."""
+    problems: list[str] = field(default_factory=list)
+    """Broken rules that only the file shows, such as a required key left out."""
+    unmodelled: list[str] = field(default_factory=list)
+    """Each `key=value` that moves memory and that the prediction ignores."""
+    notes: list[str] = field(default_factory=list)
+
+    def job(self, model: str | None = None) -> Job:
+        """With the settings that are known, and a version that the file's own keys call for."""
+        known = {name: v for name, v in self.settings.items() if name not in self.unresolved}
+        job = Job(self.kind, model or self.model or "", self.framework).replace(**known)
+        least = self.least_versions.items()
+        newer = {name: v for name, v in least if release(v) > release(version_of(job, name))}
+        return job.replace(**newer)
+
+
+def whole_context(job: Job, hardware: Hardware) -> dict[str, Any]:
+    """vLLM's default length of a request, as `late_defaults`."""
+    return {"max_model_len": job.shape.max_positions}

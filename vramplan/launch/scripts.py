@@ -1,0 +1,96 @@
+"""Reads a launch script, for whichever framework it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vramplan.core.cards import matching_cards
+from vramplan.core.errors import CannotJudgeError, InputError, VramplanError
+from vramplan.launch.command import commands
+from vramplan.launch.launches import Launch, find_launches, main_launches
+from vramplan.launch.reading import Reading
+from vramplan.launch.shell.slurm import Allocation, read_allocation
+from vramplan.launch.shell.trace import Trace, read_source, trace
+from vramplan.launch.shell.unknowns import first_unknown, is_known
+
+MAX_LAUNCHES = 200
+
+
+def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
+    """The job, and the command that starts it. Of several jobs, the last kind is the one read."""
+    source = read_source(path)
+    allocation = read_allocation(source.text)
+    traced = trace(source, allocation.variables() | dict(env))
+    launches = find_launches(traced.calls)
+    if not launches:
+        raise _nothing_launched(path, traced)
+    main = main_launches(launches)[-1]
+    alike = [launch for launch in launches if launch.entry == main.entry]
+    if len(alike) > MAX_LAUNCHES:
+        raise InputError(f"{path} starts over {MAX_LAUNCHES} jobs. Check one of them on its own.")
+    reading = agreed([main.tool.reader().read_launch(launch, env) for launch in alike])
+    notes = [*reading.notes, *dict.fromkeys(traced.notes)]
+    for other in dict.fromkeys(each.entry for each in launches if each.entry != main.entry):
+        notes.append(f"The script also starts {other}; that and its memory were not judged.")
+    return _with_allocation(replace(reading, notes=notes), allocation), alike[0]
+
+
+def _nothing_launched(path: Path, traced: Trace) -> VramplanError:
+    for call in traced.calls:
+        words = [argument.text for argument in call.arguments]
+        module = words[words.index("-m") + 1] if "-m" in words[:-1] else ""
+        if module.startswith(("sglang", "megatron")) or words[0] == "sglang":
+            return CannotJudgeError(
+                f"{call.command.span} starts {module or 'sglang'}, which is not modelled."
+            )
+        if not is_known(module):
+            return InputError(
+                f"{call.command.span}: the module is not known: {first_unknown(module)}."
+            )
+    return InputError(
+        f"{path} starts nothing that vramplan knows: "
+        f"{'; '.join(tool.entry_points for tool in commands())}. For a program of your own, check "
+        "its YAML, or describe the job to `vramplan suggest`."
+        + "".join(f"\n{note}" for note in dict.fromkeys(traced.notes))
+    )
+
+
+def agreed(readings: list[Reading]) -> Reading:
+    """A sweep, or both sides of an undecided `if`: what differs is for the user to choose."""
+    facts: list[dict[str, Any]] = [
+        {**each.settings, "model": each.model, "gpu_count": each.gpu_count} for each in readings
+    ]
+    unresolved = {name: why for each in readings for name, why in each.unresolved.items()}
+    for name in dict.fromkeys(name for fact in facts for name in fact):
+        values = list(dict.fromkeys(str(fact.get(name)) for fact in facts))
+        if len(values) > 1:
+            choices = " or ".join(values[:6])
+            unresolved.setdefault(name, f"{name}: the script has launches with {choices}")
+    return replace(readings[0], unresolved=unresolved)
+
+
+def _with_allocation(reading: Reading, allocation: Allocation) -> Reading:
+    cards = matching_cards(allocation.gpu_type) if allocation.gpu_type else []
+    reading = replace(
+        reading,
+        card=cards[0].name if len(cards) == 1 else reading.card,
+        cpus=allocation.cpus or reading.cpus,
+        host_memory_mib=allocation.memory_mib or reading.host_memory_mib,
+    )
+    if not (allocation.gpus and allocation.nodes):
+        return reading
+    allocated = allocation.gpus * allocation.nodes
+    if reading.gpu_count is None:
+        return replace(reading, gpu_count=allocated, nodes=allocation.nodes)
+    per_node = reading.gpu_count // (reading.nodes or allocation.nodes)
+    if reading.gpu_count <= allocated and per_node <= allocation.gpus:
+        return reading
+    # A note, since sbatch's own flags overrule these lines.
+    warning = (
+        f"The job uses {reading.gpu_count} GPUs, but the #SBATCH lines ask for "
+        f"{allocation.nodes} x {allocation.gpus}. It will not start unless sbatch is given more."
+    )
+    return replace(reading, notes=[warning, *reading.notes])

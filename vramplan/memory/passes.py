@@ -1,0 +1,167 @@
+"""The moments of a training step at which memory can peak, each a sum of named terms.
+
+A step's peak is not its terms added up: activations shrink as gradients grow, and the output
+head's buffers are gone before the first layer is recomputed.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from vramplan.core.shape import ModelShape
+from vramplan.memory.layers import Layer
+from vramplan.memory.sharding import State, Terms, Weights
+
+
+class Head(Protocol):
+    """An output head and its loss: bytes in flight for a batch of that many tokens."""
+
+    def forward(self, tokens: int) -> float: ...
+
+    def backward(self, tokens: int) -> float: ...
+
+
+def highest(*moments: Terms) -> Terms:
+    return max(moments, key=lambda terms: sum(terms.values()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer:
+    """A model as a trainer holds it on one device."""
+
+    layer: Layer
+    weights: Weights
+    state: State
+    checkpointing: bool
+    accumulates: bool
+    offloads_activations: bool
+    head_parameters: int
+    """Of the output head, if it is trained."""
+    dequantised_bytes: int
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.layer.shape
+
+    @property
+    def cached_casts(self) -> float:
+        """Autocast keeps its copy of every weight that is not frozen until the pass returns."""
+        return self._layer_casts * (1 if self.layer.adapter else self.shape.layers)
+
+    def held(self) -> Terms:
+        """What is there before a micro-batch starts, and through it."""
+        return self.state.resident | {
+            "gradients": self.state.gradients if self.accumulates else 0,
+            "gathered_weights": self.state.gathered + self.dequantised_bytes,
+        }
+
+    def idle(self) -> Terms:
+        """Between optimizer steps, when the gradients have been dropped."""
+        return self.held() | {"gradients": 0}
+
+    def saved(self, tokens: int) -> Terms:
+        """What a forward pass leaves behind for the backward pass."""
+        kept_casts = 0 if self.checkpointing else self._layer_casts * self.shape.layers
+        return {"activations": self._activations(tokens), "cast_weights": kept_casts}
+
+    def inference(self, tokens: int, head: Head) -> Terms:
+        """A pass without gradients, beyond the weights."""
+        stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
+        working = max(tokens * self.layer.inference_peak, stream + head.forward(tokens))
+        return {"inference_pass": working + self.cached_casts}
+
+    def forward(self, tokens: int, head: Head) -> Terms:
+        in_layer = tokens * self.layer.inference_peak if self.checkpointing else 0
+        terms = self.held() | self.saved(tokens)
+        terms["cast_weights"] = max(terms["cast_weights"], self.cached_casts)
+        return highest(
+            terms | {"output_head": head.forward(tokens)}, terms | {"layer_in_use": in_layer}
+        )
+
+    def backward(self, tokens: int, head: Head) -> Terms:
+        held = self.held() | {"gradients_in_transit": self.state.reducing}
+        return highest(
+            held | self.saved(tokens) | {"output_head": head.backward(tokens)},
+            self._in_layer(held, tokens, self.shape.layers - 1),
+            self._in_layer(held, tokens, 0),
+            self._in_embedding(held, tokens),
+        )
+
+    def optimizer_step(self) -> Terms:
+        scratch = {"gradients": self.state.gradients, "optimizer_scratch": self.state.step_scratch}
+        return self.state.resident | scratch
+
+    def _activations(self, tokens: int, layers: int | None = None) -> int:
+        """Of the lowest `layers` layers; by default of all, and of the final norm."""
+        stream = self.shape.hidden_size * self.layer.stream_bytes
+        each = stream if self.checkpointing else self.layer.saved
+        count = self.shape.layers if layers is None else layers
+        top = self.layer.norm_saved + stream if layers is None else 0
+        # TRL's offloading keeps about one layer's tensors on their way to and from the host.
+        return tokens * (each * (min(count, 1) if self.offloads_activations else count) + top)
+
+    def offloaded_activation_bytes(self, tokens: int) -> int:
+        kept_here = replace(self, offloads_activations=False)
+        return kept_here._activations(tokens) - self._activations(tokens)
+
+    def _in_layer(self, held: Terms, tokens: int, below: int) -> Terms:
+        """Midway through the layer that has `below` layers under it."""
+        layers = self.shape.layers
+        embedding_share = self._embedding_parameters / self.weights.trained
+        made_share = 1 - embedding_share - self._layer_share * (below + 2 / 3)
+        if self.shape.tied_embeddings:
+            made_share += self.head_parameters / self.weights.trained
+        # A tied head's gradient waits for the embedding's before it joins the accumulated one.
+        waiting = self._waiting_head_bytes if self.accumulates else 0
+        casts = self._layer_casts * (1 if self.checkpointing else min(layers, below + 1))
+        return held | {
+            "gradients": max(held["gradients"], made_share * self.state.gradients) + waiting,
+            "activations": self._activations(tokens, below),
+            "cast_weights": casts,
+            "layer_in_use": tokens * self.layer.backward_peak + self._merged_experts,
+        }
+
+    def _in_embedding(self, held: Terms, tokens: int) -> Terms:
+        """The embedding's gradient is dense, and is added to others out of place."""
+        dense = self._embedding_parameters * self.layer.stream_bytes
+        extra_copies = (2 if self._waiting_head_bytes else 0) + self.accumulates
+        stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
+        return held | {
+            "gradients": self.state.gradients,
+            "embedding_gradient": extra_copies * dense + stream,
+        }
+
+    @property
+    def _embedding_parameters(self) -> int:
+        return 0 if self.layer.adapter else self.shape.vocab_size * self.shape.hidden_size
+
+    @property
+    def _waiting_head_bytes(self) -> int:
+        return self.head_parameters * self.layer.stream_bytes if self.shape.tied_embeddings else 0
+
+    @property
+    def _layer_share(self) -> float:
+        """Of the trained parameters."""
+        if self.layer.adapter:
+            return 1 / self.shape.layers
+        in_layers = self.shape.parameters - self.shape.embedding_parameters
+        return in_layers / self.shape.layers / self.weights.trained
+
+    @property
+    def _layer_casts(self) -> float:
+        """Copies of one layer's weights that its backward pass needs."""
+        casts = self.layer.autocast and not self.dequantised_bytes
+        projections = linear_parameters(self.shape) / self.shape.layers
+        return casts * projections * self.layer.compute_bytes + self._merged_experts
+
+    @property
+    def _merged_experts(self) -> float:
+        """PEFT adds its adapters into a copy of all of a layer's experts, in every pass."""
+        adapter, shape = self.layer.adapter, self.shape
+        if adapter is None or not adapter.expert_widths:
+            return 0
+        experts = shape.parameters - shape.embedding_parameters - linear_parameters(shape)
+        return experts / shape.layers * self.layer.stream_bytes
+
+
+def linear_parameters(shape: ModelShape) -> int:
+    return sum(each.count * each.in_features * each.out_features for each in shape.linears)
