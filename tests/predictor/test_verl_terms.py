@@ -149,6 +149,7 @@ def test_too_little_host_memory_is_said_and_not_approved(predictor, grpo):
 
 def test_every_prior_belongs_to_a_term(grpo):
     changes = [{}, {"lora_rank": 0, "verl_version": "0.9.0"}, {"layered_summon": False}]
+    changes += [{"use_fused_kernels": True}]
     changes += [{"gradient_checkpointing": False, "entropy_coeff": 0.1, "parameter_offload": True}]
     names = {
         name
@@ -223,3 +224,12 @@ def test_the_critic_has_savings_of_its_own(grpo, saving):
     without = saved.replace(**{f"critic_{saving}": False})
     assert total(without, "critic") > total(saved, "critic") + 200
     assert total(without, "update") == total(saved, "update")
+
+
+def test_without_large_logits_a_layers_backward_pass_sets_the_peak(grpo):
+    plain, fused = (
+        terms(grpo(use_fused_kernels=each, actor_micro_batch=64))["update"]
+        for each in (False, True)
+    )
+    assert "layer_in_use" not in plain
+    assert fused["layer_in_use"] > 0.5 * fused["layer_activations"]

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass
 
-from vramplan.memory.layers import FP32
+from vramplan.core.shape import ModelShape
 from vramplan.memory.passes import Trainer
+from vramplan.memory.weights import FP32
 
+# TRL 1.20's chunk sizes.
 _TILE_TOKENS = 4096
 _TILE_COLUMNS = 32768
 # Without Triton a tile is folded with whole-tile operations: fp32 temporaries and boolean masks.
 _TORCH_FORWARD_BYTES = 4 * FP32 + 2
 _TORCH_BACKWARD_BYTES = 7 * FP32 + 1
+
+
+def logits_bytes(shape: ModelShape, rows: float, *copies: int) -> float:
+    """Tensors of one value for each row and each entry of the vocabulary.
+
+    `copies` has the element size of each such tensor that is alive at once.
+    """
+    return rows * shape.vocab_size * sum(copies)
 
 
 @dataclass(frozen=True)
@@ -25,12 +35,13 @@ class ChunkedHead:
 
     def backward(self, tokens: int) -> float:
         trainer = self.trainer
-        softcap_bytes = FP32 * trainer.shape.logit_softcap
+        softcap_bytes = FP32 if trainer.shape.logit_softcap else 0
         hidden_gradient = tokens * trainer.shape.hidden_size * FP32
         weight_gradient = trainer.head_parameters * FP32
         tile = self._tile(tokens, _TORCH_BACKWARD_BYTES + softcap_bytes)
         # The weight's gradient is summed in fp32, then copied into a narrower weight's type.
-        narrowed = trainer.head_parameters * (trainer.layer.stream_bytes % FP32)
+        stream_bytes = trainer.layer.stream_bytes
+        narrowed = trainer.head_parameters * stream_bytes if stream_bytes < FP32 else 0
         folding = max(tile, self._tile(tokens, 0) + narrowed, self._widened_product(tokens))
         return self._hidden_copies(tokens) + hidden_gradient + weight_gradient + folding
 
@@ -38,8 +49,11 @@ class ChunkedHead:
         layer = self.trainer.layer
         rows, columns = min(tokens, _TILE_TOKENS), min(layer.shape.vocab_size, _TILE_COLUMNS)
         buffer = rows * (columns if self.written_only else _TILE_COLUMNS) * layer.compute_bytes
-        cast_weight = columns * layer.shape.hidden_size * layer.compute_bytes * layer.autocast
-        return buffer + cast_weight + rows * columns * torch_bytes * layer.on_cpu
+        cast_weight = (
+            columns * layer.shape.hidden_size * layer.compute_bytes if layer.autocast else 0
+        )
+        temporaries = rows * columns * torch_bytes if layer.on_cpu else 0
+        return buffer + cast_weight + temporaries
 
     def _widened_product(self, tokens: int) -> int:
         """The CPU has no 16-bit product with an fp32 result, so both factors are widened first."""
@@ -53,7 +67,7 @@ class ChunkedHead:
         """One tile's hidden states in the compute type."""
         layer = self.trainer.layer
         rows = min(tokens, _TILE_TOKENS)
-        return rows * layer.shape.hidden_size * layer.compute_bytes * layer.autocast
+        return rows * layer.shape.hidden_size * layer.compute_bytes if layer.autocast else 0
 
 
 @dataclass(frozen=True)
@@ -76,10 +90,12 @@ class FullLogitsHead:
     trainer: Trainer
 
     def forward(self, tokens: int) -> float:
-        narrow_wide_normalised = self.trainer.layer.compute_bytes + 2 * FP32
-        return tokens * self.trainer.shape.vocab_size * narrow_wide_normalised
+        """The logits, their fp32 copy and its log-softmax."""
+        return logits_bytes(
+            self.trainer.shape, tokens, self.trainer.layer.compute_bytes, FP32, FP32
+        )
 
     def backward(self, tokens: int) -> float:
         """The logits and their log-softmax, and a gradient for each."""
         weight_gradient = self.trainer.head_parameters * self.trainer.layer.compute_bytes
-        return tokens * self.trainer.shape.vocab_size * 4 * FP32 + weight_gradient
+        return logits_bytes(self.trainer.shape, tokens, *[FP32] * 4) + weight_gradient

@@ -17,14 +17,15 @@ from vramplan.core.job import Job
 from vramplan.core.shape import ModelShape
 from vramplan.core.units import MIB, format_mib
 from vramplan.core.versions import Releases, release, version_of
+from vramplan.memory import weights
+from vramplan.memory.heads import logits_bytes
+from vramplan.memory.layers import plain_layer
+from vramplan.memory.runtime import CONTEXT_MIB, CUBLAS_MIB
+from vramplan.memory.weights import BF16, FP32
 
-CONTEXT_MIB = 500
-"""One process's CUDA context and loaded kernels."""
 MAX_LORA_RANK = 512
 RELEASES = Releases(known="0.24.0", oldest="0.11", newest="0.35")
 
-# A quantised weight with its share of the scales and zero points.
-_QUANTISED_BYTES = {"fp8": 1.0, "int8": 1.0, "int4": 0.53, "nf4": 0.53}
 _LORA_SLOT_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # Tied models whose vLLM class never builds an output head. The others build one and drop it.
 _SHARES_ITS_HEAD = frozenset({"qwen2", "qwen3", "gemma", "gemma2", "olmo2"})
@@ -80,7 +81,7 @@ def engine(
     job: Job,
     hardware: Hardware,
     *,
-    element_bytes: int = 2,
+    element_bytes: int = BF16,
     lora_rank: int = 0,
 ) -> EngineShare:
     """The engine that the job's settings describe. `lora_rank` is of an adapter that it serves."""
@@ -97,7 +98,9 @@ def engine(
     buffers_mib = _buffers_mib(settings.rollout_tp_size, version)
     graphs_mib = 0.0 if settings.enforce_eager else _graphs_mib(job, lora_rank)
     graphs_in_budget = is_extensible or (version >= (0, 21) and hardware.card.backend == "cuda")
-    spent_mib = weights_mib + activations_mib + buffers_mib + graphs_mib * graphs_in_budget
+    spent_mib = (
+        weights_mib + activations_mib + buffers_mib + (graphs_mib if graphs_in_budget else 0)
+    )
     request_tokens = settings.max_model_len or (
         shape.max_positions or _CONTEXT_WITHOUT_LIMIT_TOKENS
         if job.kind == "serve"
@@ -142,34 +145,27 @@ def problems(job: Job, hardware: Hardware, request_tokens: int) -> Iterator[str]
         )
 
 
-def driver_reserve_mib(hardware: Hardware) -> float:
-    """NVML counts it as used, and so do the peaks here."""
-    return 0 if hardware.is_cpu else hardware.card.total_mib - hardware.card.usable_mib
-
-
-def layer_pass_mib(
-    shape: ModelShape, tokens: float, tensor_parallel: int = 1, element_bytes: int = 2
-) -> float:
-    """One layer's forward pass at its widest: gate, up and product, beside four hidden states."""
-    width = 3 * shape.intermediate_size / tensor_parallel + 4 * shape.hidden_size
-    return tokens * width * element_bytes / MIB
+def layer_pass_mib(job: Job, tokens: float, element_bytes: int = BF16) -> float:
+    """One layer's forward pass over that many tokens, on one GPU."""
+    layer = plain_layer(job.shape, element_bytes, job.settings.rollout_tp_size, fused_experts=True)
+    return tokens * layer.inference_peak / MIB
 
 
 def dropped_head_mib(shape: ModelShape, tensor_parallel: int) -> float:
     """A head built before tying. Sleep mode's pool keeps it, outside the budget."""
     if not shape.tied_embeddings or shape.model_type in _SHARES_ITS_HEAD:
         return 0.0
-    return shape.embedding_parameters * 2 / tensor_parallel / MIB
+    return shape.embedding_parameters * BF16 / tensor_parallel / MIB
 
 
 def _weights_mib(job: Job, element_bytes: int, lora_rank: int) -> float:
     settings, shape = job.settings, job.shape
     tensor_parallel = settings.rollout_tp_size
-    layer_bytes = _QUANTISED_BYTES.get(settings.quantization or shape.quantization, element_bytes)
+    layer_bytes = weights.element_bytes(settings.quantization or shape.quantization, element_bytes)
     # With more GPUs than KV heads, each GPU still holds a whole head.
     repeated_heads = 0 if shape.latent_kv_dim else max(0, tensor_parallel - shape.kv_heads)
     repeated = 2 * shape.attention_layers * repeated_heads * shape.head_dim * shape.hidden_size
-    layers = (shape.parameters - shape.embedding_parameters + repeated) * layer_bytes
+    layers = (weights.in_layers(shape) + repeated) * layer_bytes
     embeddings = shape.embedding_parameters * element_bytes
     slot_rank = next((rank for rank in _LORA_SLOT_RANKS if rank >= lora_rank), lora_rank)
     # Half of each adapter, A or B, is whole on every GPU.
@@ -183,11 +179,11 @@ def _profile_mib(job: Job, element_bytes: int, version: tuple[int, ...]) -> floa
     """A full batch through the layers, then the sampler on `max_num_seqs` rows of logits."""
     settings, shape = job.settings, job.shape
     tokens = settings.max_num_batched_tokens
-    layer_mib = layer_pass_mib(shape, tokens, settings.rollout_tp_size, element_bytes)
+    layer_mib = layer_pass_mib(job, tokens, element_bytes)
     # Until 0.17, top-k and top-p sorted every row, with int64 indices. No log is older than 0.11,
     # but verl's recipes for 0.8 ran in budgets that could not have held that sort.
-    logit_bytes = element_bytes + (36 if (0, 9) <= version < (0, 17) else 12)
-    logits = min(settings.max_num_seqs, tokens) * shape.vocab_size * logit_bytes
+    sampler_bytes = 36 if (0, 9) <= version < (0, 17) else 3 * FP32
+    logits = logits_bytes(shape, min(settings.max_num_seqs, tokens), element_bytes, sampler_bytes)
     hidden_states = 2 * tokens * shape.hidden_size * element_bytes
     expert_workspace = 2 * tokens * shape.experts_per_token * shape.hidden_size * element_bytes
     return (
@@ -198,7 +194,7 @@ def _profile_mib(job: Job, element_bytes: int, version: tuple[int, ...]) -> floa
 def _buffers_mib(tensor_parallel: int, version: tuple[int, ...]) -> float:
     is_recent = version >= (0, 18)
     if tensor_parallel == 1:
-        return 256 if is_recent else 135
+        return CUBLAS_MIB if is_recent else 135
     return 2130 if is_recent else 550
 
 

@@ -1,15 +1,14 @@
-"""What one decoder layer of transformers holds for each token, in training and without gradients.
+"""What one decoder layer holds for each token, in training and without gradients.
 
 Checked against transformers 5.27 and peft 0.22 by benchmarks/trl_memory.py.
 """
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from vramplan.core.shape import Linear, ModelShape
-
-FP32 = 4
+from vramplan.memory.weights import FP32
 
 _ATTENTION_OUTPUTS = {"o_proj", "out_proj", "dense", "c_proj"}
 _MLP_INPUTS = {"gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "dense_h_to_4h"}
@@ -25,8 +24,8 @@ class Adapter:
     rank: int
     targets: tuple[Linear, ...]
     element_bytes: int
-    dropout: bool
-    expert_widths: int
+    dropout: bool = False
+    expert_widths: int = 0
     """Inputs plus outputs of every adapted expert's projections."""
 
     @property
@@ -51,15 +50,20 @@ class Layer:
     """A decoder layer as it is run. Sizes are bytes for each token unless named otherwise."""
 
     shape: ModelShape
-    length: int
-    """Of the padded rows."""
     stream_bytes: int
     """An element of the residual stream, which has the weights' type."""
     compute_bytes: int
     """An element of a projection's output: smaller than the stream's under autocast."""
-    attention: str
-    adapter: Adapter | None
-    on_cpu: bool
+    attention: str = "flash"
+    """`flash` for any kernel that builds neither scores nor a mask; else `sdpa` or `eager`."""
+    length: int = 0
+    """Of the padded rows, which only those two depend on."""
+    adapter: Adapter | None = None
+    on_cpu: bool = False
+    tensor_parallel: int = 1
+    """GPUs that split the heads and the MLP in a pass without gradients."""
+    fused_experts: bool = False
+    """Whether a kernel routes tokens inside a workspace of its own, as vLLM's does."""
 
     @property
     def query_width(self) -> int:
@@ -113,8 +117,14 @@ class Layer:
     def inference_peak(self) -> int:
         """Without gradients: the embeddings, the stream, its norm and the widest operation."""
         stream = 4 * self.shape.hidden_size * self.stream_bytes
-        mlp = 3 * self.shape.intermediate_size * self._mlp_bytes + self._routed_saved
-        heads = 4 * self.query_width * self.stream_bytes
+        gate_up_product = 3 * self.shape.intermediate_size * self._mlp_bytes
+        # A token's copy for each of its experts, their outputs, and those weighted.
+        routed = (
+            0 if self.fused_experts else 3 * self.shape.experts_per_token * self.shape.hidden_size
+        )
+        mlp = gate_up_product // self.tensor_parallel + routed * self.stream_bytes
+        # Queries and keys, each before and after the rotation, and its two halves.
+        heads = 4 * (self.query_width + self.key_width) * self.stream_bytes // self.tensor_parallel
         scores = self._scores * (
             2 * FP32 + (self.compute_bytes if self.compute_bytes < FP32 else 0)
         )
@@ -219,3 +229,17 @@ class Layer:
     def _mask(self) -> int:
         """SDPA turns the boolean mask into an additive one in every layer."""
         return self.length * self.compute_bytes if self.attention == "sdpa" else 0
+
+
+@lru_cache(maxsize=1024)
+def plain_layer(
+    shape: ModelShape, element_bytes: int, tensor_parallel: int = 1, fused_experts: bool = False
+) -> Layer:
+    """One that computes in the type of its weights, on rows without padding."""
+    return Layer(
+        shape=shape,
+        stream_bytes=element_bytes,
+        compute_bytes=element_bytes,
+        tensor_parallel=tensor_parallel,
+        fused_experts=fused_experts,
+    )

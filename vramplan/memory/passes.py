@@ -7,9 +7,11 @@ head's buffers are gone before the first layer is recomputed.
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from vramplan.core.footprint import Terms
 from vramplan.core.shape import ModelShape
 from vramplan.memory.layers import Layer
-from vramplan.memory.sharding import State, Terms, Weights
+from vramplan.memory.sharding import TrainingState, Weights
+from vramplan.memory.weights import in_layers, in_projections
 
 
 class Head(Protocol):
@@ -21,6 +23,7 @@ class Head(Protocol):
 
 
 def highest(*moments: Terms) -> Terms:
+    """The moment whose terms add up to the most."""
     return max(moments, key=lambda terms: sum(terms.values()))
 
 
@@ -30,7 +33,7 @@ class Trainer:
 
     layer: Layer
     weights: Weights
-    state: State
+    state: TrainingState
     checkpointing: bool
     accumulates: bool
     offloads_activations: bool
@@ -143,14 +146,13 @@ class Trainer:
         """Of the trained parameters."""
         if self.layer.adapter:
             return 1 / self.shape.layers
-        in_layers = self.shape.parameters - self.shape.embedding_parameters
-        return in_layers / self.shape.layers / self.weights.trained
+        return in_layers(self.shape) / self.shape.layers / self.weights.trained
 
     @property
     def _layer_casts(self) -> float:
         """Copies of one layer's weights that its backward pass needs."""
         casts = self.layer.autocast and not self.dequantised_bytes
-        projections = linear_parameters(self.shape) / self.shape.layers
+        projections = in_projections(self.shape) / self.shape.layers
         return casts * projections * self.layer.compute_bytes + self._merged_experts
 
     @property
@@ -159,9 +161,5 @@ class Trainer:
         adapter, shape = self.layer.adapter, self.shape
         if adapter is None or not adapter.expert_widths:
             return 0
-        experts = shape.parameters - shape.embedding_parameters - linear_parameters(shape)
+        experts = in_layers(shape) - in_projections(shape)
         return experts / shape.layers * self.layer.stream_bytes
-
-
-def linear_parameters(shape: ModelShape) -> int:
-    return sum(each.count * each.in_features * each.out_features for each in shape.linears)

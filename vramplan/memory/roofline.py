@@ -1,6 +1,7 @@
 """Rough seconds for the parts of a step. They only rank candidates, and are never shown.
 
-Constants marked "measured" are read off the step times in `data/runs.csv` (A100-40GB).
+Constants marked "measured" are read off the step times in `data/rlvrambench/runs.csv`
+(A100-40GB). The others are round figures for data-centre GPUs.
 """
 
 import math
@@ -8,6 +9,7 @@ import math
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.units import GIB, MIB
+from vramplan.memory.weights import BF16, element_bytes
 
 _ACHIEVED_SHARE_OF_PEAK_FLOPS = 0.4
 _ACHIEVED_SHARE_OF_BANDWIDTH = 0.7
@@ -22,7 +24,6 @@ _SLOWDOWN_PER_DOUBLING = 0.25
 _LINK_BYTES_PER_SECOND = 100e9
 _PCIE_BYTES_PER_SECOND = 12e9
 _ENGINE_OVERHEAD_MIB = 1536
-_QUANTIZED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.55, "nf4": 0.55}
 
 
 def pass_seconds(job: Job, hardware: Hardware, tokens: float, *, trains: bool) -> float:
@@ -52,7 +53,7 @@ def parallel_slowdown(group_size: int) -> float:
 
 def engine_weights_mib(job: Job, tensor_parallel: int) -> float:
     quantization = job.settings.quantization or job.shape.quantization
-    return job.shape.parameters * _QUANTIZED_BYTES.get(quantization, 2) / tensor_parallel / MIB
+    return job.shape.parameters * element_bytes(quantization, BF16) / tensor_parallel / MIB
 
 
 def rollout_seconds(

@@ -1,54 +1,20 @@
-"""From a trainer's tensors to what its device shows: the runtime's own memory, and the host's."""
+"""What a GPU holds beside tensors."""
 
-from vramplan.core.errors import CannotJudgeError
 from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.units import MIB
-from vramplan.memory import inference as vllm
-from vramplan.memory.sharding import Terms
 
-# Resident sizes with torch 2.13 for the CPU: the trainer, and the `trl` command that waits for it.
-_TRAINER_PROCESS_MIB = 520
-_TRL_COMMAND_MIB = 385
-# glibc returns large blocks at once; the layers' many small ones leave holes in its heap.
-_CPU_SLACK = 0.35
-_FROM_LAYERS = ("activations", "layer_in_use", "inference_pass")
-
-# Not measured: usual sizes on CUDA.
-_CUBLAS_MIB = 150
-_NCCL_MIB = 600
-_GPU_SLACK = 0.15
-_HOST_PROCESS_MIB = 2048
-_DATALOADER_WORKER_MIB = 200
-
-_LONG_LIVED = {"weights", "reference_weights", "optimizer_state", "ddp_buckets"}
+CONTEXT_MIB = 500
+"""One process's CUDA context and loaded kernels. A usual size; only verl's fit has measured it."""
+CUBLAS_MIB = 256
+"""What vLLM 0.18 logs as held outside torch on one H100: chiefly cuBLAS's workspaces."""
+NCCL_MIB = 600
+"""Its channels and buffers. A usual size, not measured."""
 
 
-def refuse_unmodelled(job: Job) -> None:
-    if job.settings.sequence_parallel_size > 1:
-        raise CannotJudgeError(f"Sequence parallelism is not modelled for {job.framework}.")
+def driver_reserve_mib(hardware: Hardware) -> float:
+    """What the driver keeps for itself. NVML counts it as used, and so do the peaks here."""
+    return 0 if hardware.is_cpu else hardware.card.total_mib - hardware.card.usable_mib
 
 
-def device_mib(hardware: Hardware, tensors: Terms) -> dict[str, float]:
-    """Slack is what the allocator keeps of tensors that come and go, in blocks that do not fit."""
-    terms = {name: size / MIB for name, size in tensors.items() if size}
-    if hardware.is_cpu:
-        return {
-            "runtime": _TRAINER_PROCESS_MIB,
-            "trl_command": _TRL_COMMAND_MIB,
-            **terms,
-            "allocator_slack": _CPU_SLACK * sum(terms.get(name, 0) for name in _FROM_LAYERS),
-        }
-    passing_mib = sum(size for name, size in terms.items() if name not in _LONG_LIVED)
-    return {
-        "driver_reserve": vllm.driver_reserve_mib(hardware),
-        "context": vllm.CONTEXT_MIB + _CUBLAS_MIB + _NCCL_MIB * (hardware.gpu_count > 1),
-        **terms,
-        "allocator_slack": _GPU_SLACK * passing_mib,
-    }
-
-
-def host_mib(job: Job, hardware: Hardware, process_bytes: float) -> float:
-    """One node's RAM, given the bytes of tensors that each GPU's process keeps there."""
-    workers_mib = (job.settings.dataloader_num_workers or 0) * _DATALOADER_WORKER_MIB
-    return hardware.gpus_per_node * (_HOST_PROCESS_MIB + workers_mib + process_bytes / MIB)
+def process_mib(*, communicates: bool) -> float:
+    """One process that computes on the GPU, and may exchange tensors with others."""
+    return CONTEXT_MIB + CUBLAS_MIB + (NCCL_MIB if communicates else 0)

@@ -6,18 +6,21 @@ layout and default bucket sizes.
 
 from dataclasses import dataclass, field
 
+from vramplan.core.footprint import Terms
 from vramplan.core.settings import Settings
 from vramplan.core.settings.trainer import OPTIMIZERS
-from vramplan.memory.layers import FP32
-
-Terms = dict[str, float]
-"""Bytes by name."""
+from vramplan.core.shape import ModelShape
+from vramplan.memory.layers import Adapter
+from vramplan.memory.weights import FP32, element_bytes, in_projections
 
 _ZERO_BUCKET_ELEMENTS = 500_000_000
 _ZERO3_LIVE_PARAMETERS = 1_000_000_000
 _ZERO3_STEP_GROUP_PARAMETERS = 1_000_000_000
-# The layer in use, the one prefetched, and the buffer that the next gather arrives in.
-_FSDP_LAYERS_GATHERED = 3
+# The layer in use and the one prefetched. FSDP2 gathers into a buffer, and copies out of that.
+_LAYERS_GATHERED = {"fsdp": 2, "fsdp2": 3}
+# FSDP2 likewise copies a unit's gradients into the buffer that it reduces.
+_GRADIENT_COPIES = {"fsdp": 1, "fsdp2": 2}
+_ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,38 @@ class Weights:
     layer_parameters: int
     embedding_parameters: int
     largest_trained_tensor: int
+    largest_trained_unit: int
+    """Of the groups whose gradients are reduced together: a layer, or the output head."""
+
+    @classmethod
+    def of(
+        cls,
+        shape: ModelShape,
+        adapter: Adapter | None,
+        *,
+        stored_bytes: int,
+        compute_bytes: int,
+        quantization: str = "none",
+        dropped: int = 0,
+    ) -> "Weights":
+        """With an adapter, all else is frozen. `dropped` parameters of the head are not built."""
+        parameters, projections = shape.parameters - dropped, in_projections(shape)
+        projection_bytes = projections * element_bytes(quantization, stored_bytes)
+        base_bytes = projection_bytes + (parameters - projections) * stored_bytes
+        widest = max(shape.largest_layer_parameters, shape.largest_tensor_parameters)
+        return cls(
+            frozen_bytes=base_bytes if adapter else 0,
+            trained=adapter.parameters if adapter else parameters,
+            trained_element_bytes=adapter.element_bytes if adapter else stored_bytes,
+            compute_element_bytes=compute_bytes,
+            parameters=parameters,
+            layer_parameters=shape.largest_layer_parameters,
+            embedding_parameters=shape.embedding_parameters - dropped,
+            largest_trained_tensor=adapter.rank * shape.intermediate_size
+            if adapter
+            else shape.largest_tensor_parameters,
+            largest_trained_unit=adapter.parameters // shape.layers if adapter else widest,
+        )
 
     @property
     def trained_bytes(self) -> int:
@@ -47,7 +82,7 @@ class Weights:
 
 
 @dataclass(frozen=True, kw_only=True)
-class State:
+class TrainingState:
     """Bytes on one device."""
 
     resident: Terms
@@ -69,57 +104,75 @@ class State:
 
 def training_state(
     weights: Weights, settings: Settings, devices: int, accumulates: bool, on_cpu: bool
-) -> State:
-    if settings.strategy.startswith("zero"):
+) -> TrainingState:
+    """As transformers' trainer sets it up: mixed precision keeps FSDP's shards in fp32."""
+    if settings.strategy in _ZERO_STAGES:
         return _zero(weights, settings, devices)
     if settings.strategy.startswith("fsdp"):
-        return _fsdp(weights, settings, devices, accumulates)
+        return fsdp_state(
+            weights,
+            devices,
+            strategy=settings.strategy,
+            master_bytes=FP32,
+            optim=settings.optim,
+            defers_reduction=accumulates and not settings.sync_each_batch,
+            offloads=settings.parameter_offload,
+        )
     return _replicated(weights, settings, devices, on_cpu)
 
 
-def _optimizer_bytes(weights: Weights, optim: str, element_bytes: int) -> int:
+def _optimizer_bytes(weights: Weights, optim: str, master_bytes: int) -> int:
     tensors, own_element_bytes = OPTIMIZERS[optim]
-    return weights.trained * tensors * (own_element_bytes or element_bytes)
+    return weights.trained * tensors * (own_element_bytes or master_bytes)
 
 
-def _replicated(weights: Weights, settings: Settings, devices: int, on_cpu: bool) -> State:
-    element_bytes = weights.trained_element_bytes
+def _replicated(weights: Weights, settings: Settings, devices: int, on_cpu: bool) -> TrainingState:
+    master_bytes = weights.trained_element_bytes
     # Unfused, torch updates all tensors at once on a GPU and one by one on the CPU.
     unfused = 2 * weights.largest_trained_tensor if on_cpu else weights.trained
     scratch = {"adamw_torch": unfused, "adafactor": 3 * weights.largest_trained_tensor}
-    return State(
+    return TrainingState(
         resident={
             "weights": weights.total_bytes,
-            "optimizer_state": _optimizer_bytes(weights, settings.optim, element_bytes),
+            "optimizer_state": _optimizer_bytes(weights, settings.optim, master_bytes),
             "ddp_buckets": weights.trained_bytes if devices > 1 else 0,
         },
         gradients=weights.trained_bytes,
-        step_scratch=scratch.get(settings.optim, 0) * element_bytes,
+        step_scratch=scratch.get(settings.optim, 0) * master_bytes,
         host=0 if on_cpu or devices == 1 else weights.total_bytes,
         reference={"reference_weights": weights.total_bytes},
     )
 
 
-def _fsdp(weights: Weights, settings: Settings, devices: int, accumulates: bool) -> State:
-    """Mixed precision keeps trained shards in fp32, however the model was loaded."""
-    compute_bytes = weights.compute_element_bytes
-    trained_shard = weights.trained * FP32 / devices
-    weight_shard = weights.frozen_bytes / devices + trained_shard
-    optimizer_shard = _optimizer_bytes(weights, settings.optim, FP32) / devices
-    reference_shard = weights.total_bytes / devices
-    on_device = 0 if settings.parameter_offload else 1
+def fsdp_state(
+    weights: Weights,
+    devices: int,
+    *,
+    strategy: str,
+    master_bytes: int,
+    optim: str,
+    defers_reduction: bool,
+    offloads: bool = False,
+) -> TrainingState:
+    """Full sharding. `master_bytes` is an element of the trained shards and of their optimizer.
 
-    unit = _FSDP_LAYERS_GATHERED * weights.layer_parameters + weights.embedding_parameters
+    With `defers_reduction`, gradients add up whole between the micro-batches.
+    """
+    compute_bytes = weights.compute_element_bytes
+    trained_shard = weights.trained * master_bytes / devices
+    weight_shard = weights.frozen_bytes / devices + trained_shard
+    optimizer_shard = _optimizer_bytes(weights, optim, master_bytes) / devices
+    reference_shard = weights.total_bytes / devices
+    on_device = 0 if offloads else 1
+
+    # The embeddings stay gathered through a whole pass.
+    unit = _LAYERS_GATHERED[strategy] * weights.layer_parameters + weights.embedding_parameters
     gathered = min(unit, 2 * weights.parameters) * compute_bytes
-    widest_unit = min(
-        weights.trained, max(weights.layer_parameters, weights.largest_trained_tensor)
-    )
-    # Without a reduction after each pass, FSDP accumulates the gradients whole.
-    unreduced = weights.trained if accumulates and not settings.sync_each_batch else 0
+    unreduced = weights.trained if defers_reduction else 0
     # TRL wraps a reference as a single FSDP2 unit: one buffer to gather in, one copy to use.
     one_unit = 2 * weights.gathered_bytes
     shards = weight_shard + optimizer_shard + trained_shard
-    return State(
+    return TrainingState(
         resident={
             "weights": on_device * weight_shard,
             "optimizer_state": on_device * optimizer_shard,
@@ -127,18 +180,19 @@ def _fsdp(weights: Weights, settings: Settings, devices: int, accumulates: bool)
         },
         gradients=on_device * trained_shard,
         gathered=gathered,
-        reducing=2 * widest_unit * compute_bytes,
-        step_scratch=on_device * trained_shard if settings.optim == "adamw_torch" else 0,
+        reducing=_GRADIENT_COPIES[strategy] * weights.largest_trained_unit * compute_bytes,
+        # Unfused, AdamW holds a square root of every second moment at once.
+        step_scratch=on_device * trained_shard if optim == "adamw_torch" else 0,
         host=max(weights.total_bytes, (1 - on_device) * shards),
         reference={"reference_weights": on_device * reference_shard},
-        reference_gathered=one_unit if settings.strategy == "fsdp2" else gathered,
+        reference_gathered=one_unit if strategy == "fsdp2" else gathered,
         host_reference=weights.total_bytes,
     )
 
 
-def _zero(weights: Weights, settings: Settings, devices: int) -> State:
+def _zero(weights: Weights, settings: Settings, devices: int) -> TrainingState:
     """DeepSpeed holds the model in the compute type, and fp32 master weights with the optimizer."""
-    stage, compute_bytes = int(settings.strategy[-1]), weights.compute_element_bytes
+    stage, compute_bytes = _ZERO_STAGES[settings.strategy], weights.compute_element_bytes
     trained_bytes = weights.trained * compute_bytes
     model_bytes = min(weights.frozen_bytes, weights.gathered_bytes) + trained_bytes
     weight_shard = model_bytes / (devices if stage == 3 else 1)
@@ -155,7 +209,7 @@ def _zero(weights: Weights, settings: Settings, devices: int) -> State:
     optimizer_here = 0 if settings.optimizer_offload else 1
     offloaded = (1 - weights_here) * weight_shard
     offloaded += (1 - optimizer_here) * (optimizer_shard + master_bytes / devices)
-    return State(
+    return TrainingState(
         resident={
             "weights": weights_here * weight_shard,
             "optimizer_state": optimizer_here * optimizer_shard,

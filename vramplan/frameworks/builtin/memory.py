@@ -8,20 +8,19 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from vramplan.core.footprint import Admission, Footprint
+from vramplan.core.footprint import Admission, Footprint, Terms
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DTYPE_BYTES
 from vramplan.core.units import MIB
 from vramplan.frameworks.builtin import layout
-from vramplan.frameworks.builtin.passes import Passes, Terms
+from vramplan.frameworks.builtin.passes import Passes
+from vramplan.memory import runtime, weights
 
 # Measured with torch 2.13 (CPU build) and transformers 5.27, in a worker process.
 CPU_RUNTIME_MIB = 410
 # What a CUDA build loads on top, even where it computes on the CPU. Measured with torch 2.11.
 _CUDA_BUILD_MIB = 400
-# The CUDA context, the kernels that get loaded, and cuBLAS's workspace.
-GPU_RUNTIME_MIB = 750
 # Freed blocks that torch keeps, with expandable segments, as a share of what a pass holds.
 GPU_SLACK = 0.3
 # Measured: glibc's heap keeps holes where activations were. Tensors over 32 MiB bypass it.
@@ -29,9 +28,7 @@ CPU_ACTIVATION_SLACK = 2.5
 CPU_OTHER_SLACK = 0.5
 CPU_MOST_SLACK_MIB = 96
 
-# With their scales.
-_QUANTISED_BYTES = {"fp8": 1.0, "int8": 1.0, "int4": 0.54, "nf4": 0.5625}
-_TOKENIZER_BYTES_PER_ENTRY = 800
+_TOKENIZER_BYTES_PER_ENTRY = 800  # a fast tokenizer, resident in a worker
 
 
 def dtype_bytes(job: Job, hardware: Hardware) -> int:
@@ -42,8 +39,7 @@ def weight_bytes(job: Job, hardware: Hardware) -> float:
     """On the fullest device of a replica: its layers, and the embedding or the head."""
     shape, element_bytes = job.shape, dtype_bytes(job, hardware)
     quantization = job.settings.quantization or shape.quantization
-    layers = shape.parameters - shape.embedding_parameters
-    layer_bytes = layers * _QUANTISED_BYTES.get(quantization, element_bytes)
+    layer_bytes = weights.in_layers(shape) * weights.element_bytes(quantization, element_bytes)
     ends_are_apart = job.settings.devices_per_replica > 1 and not shape.tied_embeddings
     ends = shape.embedding_parameters / (2 if ends_are_apart else 1)
     return layer_bytes * _layer_share(job) + ends * element_bytes
@@ -81,9 +77,8 @@ def _layer_share(job: Job) -> float:
 
 def _runtime_mib(hardware: Hardware) -> float:
     if hardware.is_cpu:
-        return CPU_RUNTIME_MIB + _CUDA_BUILD_MIB * _torch_is_a_cuda_build()
-    driver_reserve_mib = hardware.card.total_mib - hardware.card.usable_mib
-    return GPU_RUNTIME_MIB + driver_reserve_mib
+        return CPU_RUNTIME_MIB + (_CUDA_BUILD_MIB if _torch_is_a_cuda_build() else 0)
+    return runtime.process_mib(communicates=False) + runtime.driver_reserve_mib(hardware)
 
 
 @cache
@@ -109,13 +104,13 @@ def _loading(job: Job, hardware: Hardware) -> dict[str, float]:
         return {"tensor in transit": shape.largest_tensor_parameters * stored_bytes}
     # The file is mapped. Weights that need no conversion stay there, and count only once.
     is_converted = stored_bytes != dtype_bytes(job, hardware)
-    return {"checkpoint pages": is_converted * shape.parameters * stored_bytes}
+    return {"checkpoint pages": shape.parameters * stored_bytes if is_converted else 0}
 
 
 def _kv_tokens(job: Job, is_packed: bool) -> int:
     settings = job.settings
     if job.kind == "precompute":
-        return is_packed * layout.precompute_cache_tokens(settings)
+        return layout.precompute_cache_tokens(settings) if is_packed else 0
     if is_packed:
         return layout.cache_layout(settings).tokens
     length = layout.longest_prompt_tokens(settings) + settings.max_response_length

@@ -1,17 +1,20 @@
 """What one pass of a built-in engine holds at its peak, in bytes, beside weights and KV cache."""
 
+from vramplan.core.footprint import Terms
 from vramplan.core.job import Job
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
+from vramplan.memory.heads import logits_bytes
+from vramplan.memory.layers import plain_layer
+from vramplan.memory.weights import FP32
 
-Terms = dict[str, float]
-
-_FP32_BYTES = 4
 # Sorting: the weights and their sorted copy, int64 indices, the running sums, and a workspace.
 _SORT_BYTES = 28
 
 
 class Passes:
+    """The stages of one job, on one worker."""
+
     def __init__(self, job: Job, chunks: Chunks, element_bytes: int) -> None:
         self._job, self._shape, self._settings = job, job.shape, job.settings
         self._chunks = chunks
@@ -35,10 +38,10 @@ class Passes:
         longest_pair = 2 * longest - self._settings.shared_prefix_length
         tokens = max(self._settings.max_num_batched_tokens, longest_pair)
         hidden_bytes = tokens * self._shape.hidden_size * self._element_bytes
-        logits_bytes = self._logits(min(tokens, self._head_rows))
+        head_output = self._logits(min(tokens, self._head_rows))
         return {
             "forward": self._prefill(tokens, longest),
-            "output head": {"hidden states": hidden_bytes, "logits": logits_bytes},
+            "output head": {"hidden states": hidden_bytes, "logits": head_output},
         }
 
     def _plain_generate(self) -> dict[str, Terms]:
@@ -55,29 +58,24 @@ class Passes:
     def _plain_precompute(self) -> dict[str, Terms]:
         length = layout.longest_sequence_tokens(self._settings)
         chunk_rows = min(length, self._head_rows)
-        logits_bytes = length * self._shape.vocab_size * self._element_bytes
+        head_output = logits_bytes(self._shape, length, self._element_bytes)
         return {
             "forward": {
                 "activations": self._activations(length),
                 "attention": self._full_square(length),
             },
-            "output head": {"logits": logits_bytes + 2 * self._logits(chunk_rows)},
+            "output head": {"logits": head_output + 2 * self._logits(chunk_rows)},
         }
 
     def _activations(self, tokens: int) -> float:
-        """One layer's: the residual stream around the MLP's three wide tensors, or attention's."""
-        shape = self._shape
-        routed = 3 * shape.experts_per_token * shape.hidden_size
-        mlp = 3 * shape.intermediate_size + routed
-        attention = 4 * (shape.attention_heads + shape.kv_heads) * shape.head_dim
-        return tokens * (4 * shape.hidden_size + max(mlp, attention)) * self._element_bytes
+        return tokens * plain_layer(self._shape, self._element_bytes).inference_peak
 
     def _prefill(self, tokens: int, longest: int) -> Terms:
         shape = self._shape
         queries = min(tokens, self._chunks.attention_tokens)
         keys = longest + queries
         mask_bytes = 2 + self._element_bytes
-        score_bytes = shape.attention_softcap * shape.attention_heads * 2 * _FP32_BYTES
+        score_bytes = shape.attention_softcap * shape.attention_heads * 2 * FP32
         # Read from the pools, joined to the pass's own, and picked for a block.
         gathered_bytes = 3 * keys * self.kv_token_bytes / shape.attention_layers
         return {
@@ -110,16 +108,15 @@ class Passes:
         head_bytes = self._shape.head_dim * self._element_bytes
         results = sum(visits * head_bytes for visits, _ in visits_and_page_tokens)
         largest = max(
-            visits * (head_bytes + 2 * tokens * _FP32_BYTES)
-            for visits, tokens in visits_and_page_tokens
+            visits * (head_bytes + 2 * tokens * FP32) for visits, tokens in visits_and_page_tokens
         )
         return self._shape.attention_heads * (results + largest)
 
     def _logits(self, rows: int) -> float:
         """In the model's precision and, where that is another, in fp32."""
-        upcast_bytes = _FP32_BYTES if self._element_bytes != _FP32_BYTES else 0
-        return rows * self._shape.vocab_size * (self._element_bytes + upcast_bytes)
+        upcast_bytes = FP32 if self._element_bytes != FP32 else 0
+        return logits_bytes(self._shape, rows, self._element_bytes, upcast_bytes)
 
     def _full_square(self, length: int) -> float:
         """Eager attention's scores and weights, which an unknown architecture may well hold."""
-        return length * length * self._shape.attention_heads * (self._element_bytes + _FP32_BYTES)
+        return length * length * self._shape.attention_heads * (self._element_bytes + FP32)

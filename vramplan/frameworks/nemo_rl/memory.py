@@ -5,38 +5,38 @@ logits, the reference's weights wait in host RAM and are swapped into the policy
 GRPO moves the whole trainer off the GPU while vLLM, a process of its own, generates.
 """
 
-from vramplan.core.footprint import Footprint
+from vramplan.core.footprint import Footprint, Terms
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.units import MIB
-from vramplan.frameworks.trainer import recipe, rollout
+from vramplan.frameworks.trainer import process, recipe, rollout
 from vramplan.frameworks.trainer.model import build_trainer
 from vramplan.memory import inference as vllm
-from vramplan.memory import runtime
 from vramplan.memory.heads import FullLogitsHead, ScoreHead
 from vramplan.memory.passes import Head, Trainer, highest
-from vramplan.memory.sharding import Terms
+from vramplan.memory.runtime import CONTEXT_MIB
 
 _RELATIVE_ERROR = 0.15
-_REFIT_SHARE_OF_FREE = 0.3
+_REFIT_SHARE_OF_FREE = 0.3  # the default of NRL_REFIT_BUFFER_MEMORY_RATIO
 _NOTE = "NeMo RL's memory follows from its design alone, and was never compared with a run."
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
-    runtime.refuse_unmodelled(job)
     trainer = build_trainer(job, hardware)
     stages = {
-        name: runtime.device_mib(hardware, tensors)
+        name: process.device_mib(hardware, tensors)
         for name, tensors in _tensor_stages(job, trainer).items()
     }
     state = trainer.state
     has_reference = job.kind == "dpo" or recipe.needs_reference(job)
     shard_bytes = trainer.weights.total_bytes / hardware.gpu_count
-    host_bytes = (state.host if job.settings.parameter_offload else 0) + has_reference * shard_bytes
+    host_bytes = (state.host if job.settings.parameter_offload else 0) + (
+        shard_bytes if has_reference else 0
+    )
     if job.kind != "grpo":
         return Footprint(
             stages,
-            host_mib=runtime.host_mib(job, hardware, host_bytes),
+            host_mib=process.host_mib(job, hardware, host_bytes),
             relative_error=_RELATIVE_ERROR,
             notes=[_NOTE],
         )
@@ -45,9 +45,9 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
     host_bytes += sum(state.resident.values()) + engine.weights_mib * MIB
     return Footprint(
         _with_engine(hardware, trainer, stages, engine),
-        admissions=engine.admissions(vllm.CONTEXT_MIB + hardware.occupied_mib),
+        admissions=engine.admissions(CONTEXT_MIB + hardware.occupied_mib),
         kv_cache_mib=max(0.0, engine.kv_cache_mib),
-        host_mib=runtime.host_mib(job, hardware, host_bytes),
+        host_mib=process.host_mib(job, hardware, host_bytes),
         relative_error=_RELATIVE_ERROR,
         notes=[_NOTE],
     )
@@ -72,14 +72,14 @@ def _tensor_stages(job: Job, trainer: Trainer) -> dict[str, Terms]:
 def _with_engine(
     hardware: Hardware, trainer: Trainer, stages: dict[str, Terms], engine: vllm.EngineShare
 ) -> dict[str, Terms]:
-    context = {"vllm_context": float(vllm.CONTEXT_MIB)}
+    context = {"vllm_context": float(CONTEXT_MIB)}
     asleep = context | rollout.asleep_mib(engine)
     shards = {"weights": trainer.state.resident["weights"]}
-    refit = runtime.device_mib(hardware, shards) | asleep
+    refit = process.device_mib(hardware, shards) | asleep
     refit["vllm_weights"] = engine.weights_mib
     free_mib = max(0.0, hardware.card.total_mib - sum(refit.values()))
     refit["refit_buffer"] = _REFIT_SHARE_OF_FREE * free_mib
-    offloaded = runtime.device_mib(hardware, {})
+    offloaded = process.device_mib(hardware, {})
     return {
         "refit": refit,
         "generation": offloaded | context | rollout.generating_mib(engine),

@@ -1,20 +1,21 @@
 """A job's model as a trainer built on transformers holds it."""
 
+from vramplan.core.errors import CannotJudgeError
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DTYPE_BYTES
 from vramplan.frameworks.trainer import recipe
 from vramplan.frameworks.trainer.batch import accumulation_steps
-from vramplan.memory.layers import FP32, Adapter, Layer
-from vramplan.memory.passes import Trainer, linear_parameters
+from vramplan.memory.layers import Adapter, Layer
+from vramplan.memory.passes import Trainer
 from vramplan.memory.sharding import Weights, training_state
-
-# Four bits, and an fp32 scale for each block of 64.
-_QUANTISED_BYTES = {"nf4": 0.5 + FP32 / 64, "int4": 0.5 + FP32 / 64, "int8": 1}
+from vramplan.memory.weights import FP32
 
 
 def build_trainer(job: Job, hardware: Hardware, *, adapts_experts: bool = False) -> Trainer:
     settings, shape = job.settings, job.shape
+    if settings.sequence_parallel_size > 1:
+        raise CannotJudgeError(f"Sequence parallelism is not modelled for {job.framework}.")
     stored_bytes = DTYPE_BYTES[shape.dtype if settings.dtype == "auto" else settings.dtype]
     compute_bytes = 2 if recipe.mixed_precision(job, hardware) else stored_bytes
     # FSDP and DeepSpeed cast the weights themselves; under DDP only autocast's operations are.
@@ -25,7 +26,16 @@ def build_trainer(job: Job, hardware: Hardware, *, adapts_experts: bool = False)
         FP32 if settings.strategy == "ddp" and not is_quantised else compute_bytes,
         adapts_experts,
     )
-    weights = _weights(job, adapter, stored_bytes, compute_bytes)
+    # A reward model has a one-column head in place of the vocabulary's.
+    drops_head = job.kind == "rm" and not shape.tied_embeddings
+    weights = Weights.of(
+        shape,
+        adapter,
+        stored_bytes=stored_bytes,
+        compute_bytes=compute_bytes,
+        quantization=recipe.quantization(job),
+        dropped=shape.vocab_size * shape.hidden_size if drops_head else 0,
+    )
     accumulates = accumulation_steps(job, hardware) > 1
     attention = settings.attn_implementation
     widest_linear = max((each.in_features * each.out_features for each in shape.linears), default=0)
@@ -65,26 +75,3 @@ def _adapter(job: Job, element_bytes: int, on_experts: bool) -> Adapter | None:
         expert_widths = shape.layers * shape.experts * each
     targets = shape.lora_targets(job.settings.lora_target_modules)
     return Adapter(rank, targets, element_bytes, dropout, expert_widths)
-
-
-def _weights(job: Job, adapter: Adapter | None, stored_bytes: int, compute_bytes: int) -> Weights:
-    shape = job.shape
-    vocabulary = shape.vocab_size * shape.hidden_size
-    # A reward model has a one-column head in place of the vocabulary's.
-    dropped = vocabulary if job.kind == "rm" and not shape.tied_embeddings else 0
-    parameters = shape.parameters - dropped
-    linear = linear_parameters(shape)
-    linear_bytes = _QUANTISED_BYTES.get(recipe.quantization(job), stored_bytes)
-    base_bytes = linear * linear_bytes + (parameters - linear) * stored_bytes
-    return Weights(
-        frozen_bytes=base_bytes if adapter else 0,
-        trained=adapter.parameters if adapter else parameters,
-        trained_element_bytes=adapter.element_bytes if adapter else stored_bytes,
-        compute_element_bytes=compute_bytes,
-        parameters=parameters,
-        layer_parameters=shape.largest_layer_parameters,
-        embedding_parameters=shape.embedding_parameters - dropped,
-        largest_trained_tensor=(
-            adapter.rank * shape.intermediate_size if adapter else shape.largest_tensor_parameters
-        ),
-    )

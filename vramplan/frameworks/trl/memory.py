@@ -2,44 +2,42 @@
 
 from dataclasses import replace
 
-from vramplan.core.footprint import Footprint
+from vramplan.core.footprint import Footprint, Terms
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DTYPE_BYTES
 from vramplan.core.units import MIB
 from vramplan.core.versions import release, version_of
-from vramplan.frameworks.trainer import recipe, rollout
+from vramplan.frameworks.trainer import process, recipe, rollout
 from vramplan.frameworks.trainer.batch import generated_completions
 from vramplan.frameworks.trainer.model import build_trainer
 from vramplan.frameworks.trl.settings import BATCHED_TOKENS
-from vramplan.memory import inference as vllm
-from vramplan.memory import runtime
-from vramplan.memory.heads import ChunkedHead, FullLogitsHead, ScoreHead
-from vramplan.memory.layers import FP32
+from vramplan.memory.heads import ChunkedHead, FullLogitsHead, ScoreHead, logits_bytes
 from vramplan.memory.passes import Head, Trainer, highest
-from vramplan.memory.sharding import Terms
+from vramplan.memory.runtime import CONTEXT_MIB
+from vramplan.memory.weights import FP32
 
 # The logits, their fp32 copy, the tempered scores, the probabilities and the sampler's noise.
 _SAMPLING_COPIES = 5
 _REACH_EXPERTS = {"all-linear", "gate_proj", "up_proj", "down_proj"}
+# One standard deviation: where benchmarks/trl_memory.py compares it with TRL on a CPU, and not.
 _ERROR_COMPARED = 0.06
 _ERROR_UNCOMPARED = 0.1
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
-    runtime.refuse_unmodelled(job)
     trainer = build_trainer(job, hardware, adapts_experts=adapts_experts(job))
     tensors = _tensor_stages(job, hardware, trainer, written_only=hardware.is_cpu)
     if hardware.is_cpu:
         tensors = {"loading": _loading(job, trainer)} | tensors
-    stages = {name: runtime.device_mib(hardware, terms) for name, terms in tensors.items()}
+    stages = {name: process.device_mib(hardware, terms) for name, terms in tensors.items()}
     tokens = recipe.pass_tokens(job, job.settings.actor_micro_batch)
     host_bytes = trainer.state.host + trainer.offloaded_activation_bytes(tokens)
     if _has_reference_model(job, trainer):
         host_bytes += trainer.state.host_reference
     alone = Footprint(
         stages,
-        host_mib=None if hardware.is_cpu else runtime.host_mib(job, hardware, host_bytes),
+        host_mib=None if hardware.is_cpu else process.host_mib(job, hardware, host_bytes),
         relative_error=_ERROR_COMPARED if _was_compared(job) else _ERROR_UNCOMPARED,
         notes=_notes(job),
     )
@@ -110,7 +108,7 @@ def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprin
     sleeps = job.settings.free_cache_engine
     beside = rollout.asleep_mib(engine) if sleeps else rollout.idle_mib(engine)
     reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
-    syncing = runtime.device_mib(hardware, trainer.idle() | reference)
+    syncing = process.device_mib(hardware, trainer.idle() | reference)
     if not sleeps:
         # Nothing empties torch's cache then, so training's blocks stay reserved.
         syncing = highest(*alone.terms.values())
@@ -120,7 +118,7 @@ def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprin
     return replace(
         alone,
         terms=stages,
-        admissions=engine.admissions(vllm.CONTEXT_MIB + loaded_mib + hardware.occupied_mib),
+        admissions=engine.admissions(CONTEXT_MIB + loaded_mib + hardware.occupied_mib),
         kv_cache_mib=max(0.0, engine.kv_cache_mib),
     )
 
@@ -153,7 +151,7 @@ def _loading(job: Job, trainer: Trainer) -> Terms:
     return {
         "weights": trainer.weights.total_bytes,
         **reference,
-        "checkpoint": converts * job.shape.parameters * DTYPE_BYTES[job.shape.dtype],
+        "checkpoint": job.shape.parameters * DTYPE_BYTES[job.shape.dtype] if converts else 0,
     }
 
 
@@ -187,7 +185,7 @@ def _generation(job: Job, hardware: Hardware, trainer: Trainer) -> Terms:
     kv_bytes = shape.kv_elements_per_token() * layer.stream_bytes
     # Each step concatenates one layer's cache anew, and eager attention repeats it for every head.
     regrown = kv_bytes / max(1, shape.attention_layers)
-    repeated = 2 * layer.query_width * layer.stream_bytes * layer.eager
+    repeated = 2 * layer.query_width * layer.stream_bytes if layer.eager else 0
     idle = trainer.idle()
     if job.settings.strategy in ("fsdp", "zero3"):
         idle["gathered_weights"] = trainer.weights.gathered_bytes
@@ -197,6 +195,6 @@ def _generation(job: Job, hardware: Hardware, trainer: Trainer) -> Terms:
     }
     decode = {
         "kv_cache": all_tokens * (kv_bytes + regrown + repeated),
-        "sampling": rows * shape.vocab_size * FP32 * _SAMPLING_COPIES,
+        "sampling": logits_bytes(shape, rows, *[FP32] * _SAMPLING_COPIES),
     }
     return idle | {"cast_weights": trainer.cached_casts} | highest(prefill, decode)

@@ -2,7 +2,7 @@
 
 A coefficient multiplies the term's nominal size. It starts at 1 where source code gives that
 size, at a half where only part of it stays, and at 0 for an effect that only measurements show.
-No figure here comes from a fit, so a held-out score starts from these alone.
+No prior comes from a fit. The terms themselves were chosen with the measured runs in view.
 """
 
 from vramplan.core.footprint import Prior, Stages
@@ -33,6 +33,7 @@ PRIORS = {
     "critic_optimizer_state": _COUNTED,
     "summoned_model": _COUNTED,
     "checkpoints": _CLOSE,
+    "layer_in_use": _CLOSE,
     "saved_activations": _CLOSE,
     "logits": _CLOSE,
     "scoring_logits": _CLOSE,

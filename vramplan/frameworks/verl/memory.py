@@ -1,32 +1,31 @@
 """GRPO and PPO in verl: an FSDP trainer and a vLLM engine that take turns on the same GPUs.
 
-Sizes here are nominal. The fit gives each named term a coefficient (see `priors`).
+Sizes here are nominal. The fit gives each named term a coefficient (see `fitted`).
 """
-
-from __future__ import annotations
 
 import math
 from dataclasses import replace
 
-from vramplan.core.footprint import Footprint
+from vramplan.core.footprint import Footprint, Terms
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.models import load_shape
-from vramplan.core.settings import Settings
 from vramplan.core.units import GIB, MIB
-from vramplan.frameworks.verl import model as verl_model
-from vramplan.frameworks.verl import tokens as verl_tokens
-from vramplan.frameworks.verl.model import BF16, ShardedModel, Terms
+from vramplan.frameworks.verl import model, tokens
+from vramplan.frameworks.verl.model import ShardedModel
 from vramplan.frameworks.verl.settings import of_critic
-from vramplan.memory import inference as vllm
+from vramplan.memory import inference
+from vramplan.memory.heads import logits_bytes
+from vramplan.memory.runtime import CONTEXT_MIB, driver_reserve_mib
+from vramplan.memory.weights import BF16, FP32
 
-_CONTEXTS_MIB = 2 * vllm.CONTEXT_MIB + 200  # the trainer's and vLLM's, and NCCL's channels
-_SAMPLER_BYTES_PER_LOGIT = 16  # four fp32 copies
+_CONTEXTS_MIB = 2 * CONTEXT_MIB + 200  # the trainer's and vLLM's, and NCCL's channels; fitted
+# These three only scale terms whose coefficients are fitted from 0.
 _WIDEST_MEASURED_BATCH = 256
+_LOG_LONGEST_MEASURED_RUN = math.log(100)
 _RETAINED_SMALL_BLOCKS_MIB = 1024
-_HOST_PROCESSES_MIB = 8 * GIB / MIB  # Ray on a node, and again the two processes of each GPU
+_HOST_PROCESSES_MIB = 8 * GIB / MIB  # an upper guess for Ray on a node, and for each GPU's two
 
-_FREED_AFTER_BACKWARD = frozenset({"gathered_weights", "gathered_gradients", "unsharded_gradients"})
 _FROM_FIRST_UPDATE = frozenset(
     {
         "optimizer_state",
@@ -41,11 +40,20 @@ _FROM_FIRST_UPDATE = frozenset(
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
     run = _Run(job, hardware)
-    stages = {"startup": run.startup(), "rollout": run.rollout(), "log_prob": run.log_prob()}
-    if run.critic:
-        stages["critic"], stages["critic_step"] = run.critic_update(run.critic)
-    stages["update"], stages["optimizer_step"] = run.update()
-    stages["weight_sync"], stages["wake_up"] = run.weight_sync(), run.wake_up()
+    stages = {
+        "startup": run.startup(),
+        "rollout": run.in_later_steps(run.rollout()),
+        "log_prob": run.in_later_steps(run.log_prob()),
+        **(
+            {"critic": run.critic_update(run.critic), "critic_step": run.critic_step(run.critic)}
+            if run.critic
+            else {}
+        ),
+        "update": run.update(),
+        "optimizer_step": run.optimizer_step(),
+        "weight_sync": run.weight_sync(),
+        "wake_up": run.wake_up(),
+    }
     return Footprint(
         terms={
             stage: {name: mib for name, mib in terms.items() if mib}
@@ -54,27 +62,28 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
         admissions=run.engine.admissions(run.held_at_engine_start_mib()),
         kv_cache_mib=run.kv_cache["kv_cache"],
         host_mib=run.host_mib(),
-        notes=verl_tokens.assumptions(run.batch),
+        notes=tokens.assumptions(run.lengths),
     )
 
 
+def before_first_update(terms: Terms) -> Terms:
+    """A stage as it is in the first step, when no optimizer has run."""
+    return {name: mib for name, mib in terms.items() if name not in _FROM_FIRST_UPDATE}
+
+
 class _Run:
-    """The groups of terms that the stages are put together from."""
+    """A run's stages, and the groups of terms that they share. A later term replaces an earlier."""
 
     def __init__(self, job: Job, hardware: Hardware) -> None:
+        self.job, self.hardware = job, hardware
         self.settings = settings = job.settings
-        self.defers = verl_model.defers_reduction(job) and hardware.gpu_count > 1
         self.critic_settings = (
             replace(settings, **of_critic(settings)) if job.kind == "ppo" else settings
         )
-        self.shape = shape = job.shape
-        self.hardware = hardware
-        self.batch = verl_tokens.step_lengths(settings, hardware.gpu_count)
-        self.actor = verl_model.sharded_model(
-            shape, settings, hardware.gpu_count, lora_rank=settings.lora_rank, dtype=settings.dtype
-        )
-        self.critic = _critic(job, self.critic_settings, hardware) if job.kind == "ppo" else None
-        self.engine = engine = vllm.engine(job, hardware, lora_rank=settings.lora_rank)
+        self.lengths = tokens.step_lengths(settings, hardware.gpu_count)
+        self.actor = actor = self._actor()
+        self.critic = self._critic() if job.kind == "ppo" else None
+        self.engine = engine = inference.engine(job, hardware, lora_rank=settings.lora_rank)
         # With LoRA the reference is the actor with its adapters off.
         self.has_reference_model = settings.use_kl_reference and not settings.lora_rank
         # ROCm has no expandable segments, so `empty_cache` cannot free a partly used one.
@@ -82,19 +91,23 @@ class _Run:
 
         self.engine_weights = {
             "vllm_weights": engine.weights_mib,
-            "vllm_dropped_head": vllm.dropped_head_mib(shape, settings.rollout_tp_size),
+            "vllm_dropped_head": inference.dropped_head_mib(job.shape, settings.rollout_tp_size),
         }
         self.kv_cache = {
             "kv_cache": max(0.0, engine.kv_cache_mib),
             "vllm_idle_activations": engine.activations_mib,
         }
-        self.idle = self._idle_terms()
-        self.working = self._working_terms()
-        self.logits = verl_model.training_logits(shape, settings, self.batch.update_tokens)
-        self.activations = verl_model.training_activations(
-            shape, settings, self.batch.update_tokens
+        self.unslept_engine = (
+            {} if settings.free_cache_engine else self.engine_weights | self.kv_cache
         )
-        self.retained = self._retained_terms()
+        self.idle = self._idle()
+        self.working = self._working()
+        update_tokens = self.lengths.update_tokens
+        self.logits = model.training_logits(job.shape, settings, update_tokens)
+        self.activations = model.training_activations(
+            actor, settings, update_tokens, self.logits["logits"]
+        )
+        self.retained = self._retained()
 
     def startup(self) -> Terms:
         """Building the models, before vLLM starts. The first sync counts as `weight_sync`."""
@@ -102,181 +115,224 @@ class _Run:
             "driver_reserve": self.idle["driver_reserve"],
             "contexts": _CONTEXTS_MIB,
             "weights": self.actor.shard_mib,
-            "critic_weights": self.idle.get("critic_weights", 0),
+            "critic_weights": self.idle["critic_weights"],
             "build_buffers": self.actor.build_mib,
         }
 
     def rollout(self) -> Terms:
-        settings, shape = self.settings, self.shape
+        """vLLM generating, beside the idle trainer."""
+        settings = self.settings
         engines = max(1, self.hardware.gpu_count // settings.rollout_tp_size)
         requests = max(1, settings.train_batch_size * settings.rollout_n / engines)
-        prefill_tokens = min(settings.max_num_batched_tokens, requests * self.batch.prompt_tokens)
+        prefill_tokens = min(settings.max_num_batched_tokens, requests * self.lengths.prompt_tokens)
         running = min(settings.max_num_seqs, requests)
-        sampler_mib = running * shape.vocab_size * _SAMPLER_BYTES_PER_LOGIT / MIB
+        sampler_mib = logits_bytes(self.job.shape, running, *[FP32] * 4) / MIB
         # Each batch size can leave blocks of its own in vLLM's cache, and a wide batch has many.
         cached_mib = sampler_mib * min(1, running / _WIDEST_MEASURED_BATCH)
-        terms = self.wake_up() | {
-            "prefill": vllm.layer_pass_mib(shape, prefill_tokens, settings.rollout_tp_size),
+        return {
+            **self.wake_up(),
+            "prefill": inference.layer_pass_mib(self.job, prefill_tokens),
             "sampler": sampler_mib,
             "sampler_cache": cached_mib,
-            "sampler_growth": cached_mib * self.batch.log_steps / math.log(100),
+            "sampler_growth": cached_mib * self.lengths.log_steps / _LOG_LONGEST_MEASURED_RUN,
         }
-        return terms if settings.total_training_steps > 1 else before_first_update(terms)
 
     def log_prob(self) -> Terms:
         """The old policy's pass, with entropy, or the reference's where that is the larger."""
-        shape, settings = self.shape, self.settings
-        terms = verl_model.scoring(shape, settings, self.batch.log_prob_tokens, entropy=True)
-        if self.has_reference_model:
-            tokens = self.batch.reference_tokens
-            reference = verl_model.scoring(shape, settings, tokens, entropy=False)
-            terms = {name: max(mib, reference[name]) for name, mib in terms.items()}
-        terms = self.working | terms
-        return terms if settings.total_training_steps > 1 else before_first_update(terms)
-
-    def update(self) -> tuple[Terms, Terms]:
-        """The backward pass, then the optimizer's step, which reuses the activations' blocks."""
-        state = (
-            self.working
-            | {"optimizer_state": self.actor.moments_mib}
-            | verl_model.gradients(self.actor, self.defers)
+        reference_tokens = self.lengths.reference_tokens if self.has_reference_model else 0
+        policy = model.scoring(
+            self.actor, self.settings, self.lengths.log_prob_tokens, entropy=True
         )
-        if self.critic and self.has_fixed_segments:
-            state["retained_critic_cache"] = self.critic.shard_mib + self.critic.whole_mib / 2
-        # torch's foreach AdamW holds a square root of every second moment at once.
-        step = state | {"optimizer_temporaries": self.actor.gradients_mib}
-        if self.has_fixed_segments:
-            step["retained_logits"] = self.logits["logits"]
-        else:
-            step = _without(step, _FREED_AFTER_BACKWARD)
-        return state | self.logits | self.activations, step
+        reference = model.scoring(self.actor, self.settings, reference_tokens, entropy=False)
+        return {**self.working, **{name: max(policy[name], reference[name]) for name in policy}}
 
-    def critic_update(self, critic: ShardedModel) -> tuple[Terms, Terms]:
-        state = (
-            self.idle
-            | self._unslept_engine()
-            | verl_model.gradients(critic, self.defers)
-            | {
-                "critic_weights": critic.shard_mib,
-                "critic_optimizer_state": critic.moments_mib,
-                "gathered_weights": critic.gathered_mib,
-            }
+    def update(self) -> Terms:
+        """The actor's backward pass."""
+        return {
+            **self._training(),
+            **self.actor.gathered_gradients,
+            **self.logits,
+            **self.activations,
+        }
+
+    def optimizer_step(self) -> Terms:
+        """AdamW's update, in the activations' blocks. Fixed segments keep the others too."""
+        kept = {**self.actor.gathered_gradients, "retained_logits": self.logits["logits"]}
+        return {
+            **self._training(),
+            **(kept if self.has_fixed_segments else {"gathered_weights": 0}),
+            "optimizer_temporaries": self.actor.step_mib,
+        }
+
+    def critic_update(self, critic: ShardedModel) -> Terms:
+        """The critic's backward pass. Its head has one column."""
+        activations = model.training_activations(
+            critic, self.critic_settings, self.lengths.critic_tokens, logits_mib=0
         )
-        tokens = self.batch.critic_tokens
-        activations = verl_model.training_activations(critic.shape, self.critic_settings, tokens)
-        step = state if self.has_fixed_segments else _without(state, _FREED_AFTER_BACKWARD)
-        return state | activations, step | {"optimizer_temporaries": critic.gradients_mib}
+        return {**self._critic_training(critic), **self._critic_gathered(critic), **activations}
+
+    def critic_step(self, critic: ShardedModel) -> Terms:
+        return {
+            **self._critic_training(critic),
+            **(self._critic_gathered(critic) if self.has_fixed_segments else {}),
+            "optimizer_temporaries": critic.step_mib,
+        }
 
     def weight_sync(self) -> Terms:
-        """vLLM's weights are awake, and the actor's are loaded even when they are offloaded."""
-        actor, settings = self.actor, self.settings
-        terms = self.idle | self.engine_weights | self._unslept_engine() | self.retained
-        terms["weights"] = actor.shard_mib
-        # FSDP's export copies the shard; on many GPUs one gathered unit is the larger.
-        terms["exported_weights"] = max(actor.shard_mib, actor.largest_unit_mib)
-        if settings.strategy == "fsdp2" and not actor.is_lora:
-            terms["exported_weights"] = actor.largest_unit_mib
-            terms["weights"] = self.idle.get("weights", 0)
-        if actor.is_lora and not settings.layered_summon:
-            terms["exported_weights"] = 0
-            terms["summoned_model"] = actor.whole_mib
-        bucket = "adapter_bucket" if actor.is_lora else "weights_bucket"
-        return terms | {bucket: settings.update_weights_bucket_mib}
+        """vLLM's weights are awake, and the actor's are exported to it."""
+        bucket = "adapter_bucket" if self.actor.is_lora else "weights_bucket"
+        return {
+            **self.idle,
+            **self.engine_weights,
+            **self.unslept_engine,
+            **self.retained,
+            **self._export(),
+            bucket: self.settings.update_weights_bucket_mib,
+        }
 
     def wake_up(self) -> Terms:
-        return self.idle | self.engine_weights | self.kv_cache | self.retained
+        """vLLM takes its whole share back."""
+        return {**self.idle, **self.engine_weights, **self.kv_cache, **self.retained}
+
+    def in_later_steps(self, terms: Terms) -> Terms:
+        """A stage that comes before the update, at its highest in the run."""
+        return terms if self.settings.total_training_steps > 1 else before_first_update(terms)
 
     def held_at_engine_start_mib(self) -> float:
         resident = ("contexts", "weights", "stranded_cache", "critic_weights")
-        return self.hardware.occupied_mib + sum(self.idle.get(name, 0) for name in resident)
+        return self.hardware.occupied_mib + sum(self.idle[name] for name in resident)
 
     def host_mib(self) -> float:
-        """Without the file cache, which the kernel gives back."""
+        """One node's RAM, without the file cache, which the kernel gives back."""
         settings, actor, critic = self.settings, self.actor, self.critic
-        parked_engine = self.engine.weights_mib * (actor.is_lora and settings.free_cache_engine)
-        offloaded = actor.shard_mib * (settings.parameter_offload + self.has_reference_model)
-        offloaded += actor.moments_mib * settings.optimizer_offload
-        if critic:
-            offloaded += critic.shard_mib * ("critic_weights" not in self.idle)
-            offloaded += critic.moments_mib * ("critic_optimizer_state" not in self.idle)
-        if settings.activation_offload:
-            kept = self.activations.get("checkpoints") or self.activations["saved_activations"]
-            offloaded += kept * self.shape.layers / 2
-        # Every rank holds the whole model while it loads tied weights or summons adapters.
+        kept = self.activations.get("checkpoints") or self.activations["saved_activations"]
+        # Every rank holds the whole model while it summons adapters, or loads tied weights.
         summons = actor.is_lora and settings.layered_summon and settings.strategy != "fsdp2"
+        of_each_rank = [
+            (self.engine.weights_mib, actor.is_lora and settings.free_cache_engine),
+            (actor.shard_mib, settings.parameter_offload),
+            (actor.shard_mib, self.has_reference_model),
+            (actor.moments_mib, settings.optimizer_offload),
+            (critic.shard_mib if critic else 0, self.critic_settings.parameter_offload),
+            (critic.moments_mib if critic else 0, self.critic_settings.optimizer_offload),
+            (kept * actor.shape.layers / 2, settings.activation_offload),
+            (actor.whole_mib, summons),
+        ]
         ranks = self.hardware.gpus_per_node
-        loading = actor.whole_mib * (ranks if self.shape.tied_embeddings else 1)
-        training = ranks * (parked_engine + offloaded + actor.whole_mib * summons)
+        training = ranks * sum(mib for mib, is_there in of_each_rank if is_there)
+        loading = actor.whole_mib * (ranks if actor.shape.tied_embeddings else 1)
         return _HOST_PROCESSES_MIB * (1 + ranks) + max(loading, training)
 
-    def _idle_terms(self) -> Terms:
+    def _actor(self) -> ShardedModel:
+        settings = self.settings
+        return model.sharded_model(
+            self.job.shape,
+            self.hardware.gpu_count,
+            strategy=settings.strategy,
+            dtype=settings.dtype,
+            defers=model.defers_reduction(self.job),
+            lora_rank=settings.lora_rank,
+            lora_targets=settings.lora_target_modules,
+        )
+
+    def _critic(self) -> ShardedModel:
+        """It trains every weight in fp32, whatever the actor's LoRA rank and precision."""
+        name = self.settings.critic_model
+        return model.sharded_model(
+            self.job.shape if name in (None, self.job.model) else load_shape(name),
+            self.hardware.gpu_count,
+            strategy=self.critic_settings.strategy,
+            dtype="float32",
+            defers=model.defers_reduction(self.job),
+        )
+
+    def _idle(self) -> Terms:
         """What the GPU holds while the trainer waits and vLLM sleeps."""
-        settings, actor, critic = self.settings, self.actor, self.critic
-        terms = {
-            "driver_reserve": vllm.driver_reserve_mib(self.hardware),
+        settings, actor, critic, critics = (
+            self.settings,
+            self.actor,
+            self.critic,
+            self.critic_settings,
+        )
+        # The reference lives on the CPU, but FSDP never frees its root unit after a forward pass.
+        root_mib = actor.shape.embedding_parameters * BF16 / MIB
+        return {
+            "driver_reserve": driver_reserve_mib(self.hardware),
             "contexts": _CONTEXTS_MIB,
             "vllm_buffers": self.engine.buffers_mib,
             "cuda_graphs": self.engine.graphs_mib,
+            "weights": 0 if settings.parameter_offload else actor.shard_mib,
+            "stranded_cache": 0 if settings.parameter_offload else actor.stranded_mib,
+            "optimizer_state": 0 if settings.optimizer_offload else actor.moments_mib,
+            "reference_embeddings": root_mib if self.has_reference_model else 0,
+            "critic_weights": critic.shard_mib if critic and not critics.parameter_offload else 0,
+            "critic_optimizer_state": critic.moments_mib
+            if critic and not critics.optimizer_offload
+            else 0,
         }
-        if not settings.parameter_offload:
-            terms |= {"weights": actor.shard_mib, "stranded_cache": actor.stranded_mib}
-        if not settings.optimizer_offload:
-            terms["optimizer_state"] = actor.moments_mib
-        if self.has_reference_model:
-            # It lives on the CPU, but FSDP never frees the root unit after a forward-only pass.
-            terms["reference_embeddings"] = self.shape.embedding_parameters * BF16 / MIB
-        if critic and not self.critic_settings.parameter_offload:
-            terms["critic_weights"] = critic.shard_mib
-        if critic and not self.critic_settings.optimizer_offload:
-            terms["critic_optimizer_state"] = critic.moments_mib
-        return terms
 
-    def _working_terms(self) -> Terms:
-        """What every pass through the actor starts from."""
+    def _working(self) -> Terms:
+        """What every pass through the actor starts from. The pass may reuse the stranded cache."""
+        is_reloaded = self.has_fixed_segments and self.settings.parameter_offload
+        return {
+            **self.idle,
+            **self.unslept_engine,
+            "weights": self.actor.shard_mib,
+            "gathered_weights": self.actor.gathered_mib,
+            "stranded_cache": 0,
+            "unreused_cache": self.idle["stranded_cache"],
+            "retained_reload": self.actor.shard_mib if is_reloaded else 0,
+        }
+
+    def _training(self) -> Terms:
+        """What the actor's backward pass and its optimizer's step both hold."""
+        critic = self.critic if self.has_fixed_segments else None
+        return {
+            **self.working,
+            **self.actor.gradients,
+            "optimizer_state": self.actor.moments_mib,
+            "retained_critic_cache": critic.shard_mib + critic.whole_mib / 2 if critic else 0,
+        }
+
+    def _critic_training(self, critic: ShardedModel) -> Terms:
+        return {
+            **self.idle,
+            **self.unslept_engine,
+            **critic.gradients,
+            "critic_weights": critic.shard_mib,
+            "critic_optimizer_state": critic.moments_mib,
+        }
+
+    def _critic_gathered(self, critic: ShardedModel) -> Terms:
+        return {"gathered_weights": critic.gathered_mib, **critic.gathered_gradients}
+
+    def _export(self) -> Terms:
+        """The actor's weights on their way out. FSDP1 loads them even when they are offloaded."""
         actor = self.actor
-        terms = self.idle | self._unslept_engine()
-        terms |= {"weights": actor.shard_mib, "gathered_weights": actor.gathered_mib}
-        terms["unreused_cache"] = terms.pop("stranded_cache", 0)
-        if self.has_fixed_segments and self.settings.parameter_offload:
-            terms["retained_reload"] = actor.shard_mib
-        return terms
+        if actor.is_lora and not self.settings.layered_summon:
+            return {"weights": actor.shard_mib, "summoned_model": actor.whole_mib}
+        if self.settings.strategy == "fsdp2" and not actor.is_lora:
+            return {"exported_weights": actor.largest_unit_mib}
+        # The export copies the shard; on many GPUs one gathered unit is the larger.
+        return {
+            "weights": actor.shard_mib,
+            "exported_weights": max(actor.shard_mib, actor.largest_unit_mib),
+        }
 
-    def _unslept_engine(self) -> Terms:
-        return {} if self.settings.free_cache_engine else self.engine_weights | self.kv_cache
+    def _retained(self) -> Terms:
+        """The passes' cache, where the first Adam moments land in it and pin fixed segments.
 
-    def _retained_terms(self) -> Terms:
-        """With fixed segments, the first Adam moments land in the passes' cache and pin it.
-
-        They do not where the build left holes for them, with room to spare.
+        They land elsewhere if the build left holes for them, with two layers to spare.
         """
-        if not self.has_fixed_segments:
+        actor = self.actor
+        two_layers_mib = 2 * actor.shape.largest_layer_parameters * actor.element_bytes / MIB
+        has_holes = self.idle["stranded_cache"] > actor.moments_mib + two_layers_mib
+        if has_holes or not self.has_fixed_segments:
             return {}
-        actor, shape = self.actor, self.shape
-        two_layers_mib = 2 * shape.largest_layer_parameters * actor.element_bytes / MIB
-        if self.idle.get("stranded_cache", 0) > actor.moments_mib + two_layers_mib:
-            return {}
-        scoring = verl_model.training_logits(shape, self.settings, self.batch.log_prob_tokens)
+        scoring = model.training_logits(actor.shape, self.settings, self.lengths.log_prob_tokens)
         return {
             "retained_logits": max(sum(self.logits.values()), scoring["logits"]),
             "retained_activations": sum(self.activations.values()),
             "retained_small_blocks": _RETAINED_SMALL_BLOCKS_MIB,
-            "retained_weights": actor.shard_mib * self.settings.parameter_offload,
+            "retained_weights": actor.shard_mib if self.settings.parameter_offload else 0,
         }
-
-
-def before_first_update(terms: Terms) -> Terms:
-    """A stage as it is in the first step, when no optimizer has run."""
-    return _without(terms, _FROM_FIRST_UPDATE)
-
-
-def _without(terms: Terms, names: frozenset[str]) -> Terms:
-    return {name: mib for name, mib in terms.items() if name not in names}
-
-
-def _critic(job: Job, settings: Settings, hardware: Hardware) -> ShardedModel:
-    """It trains every weight in fp32, whatever the actor's LoRA rank and precision."""
-    is_own_model = settings.critic_model in (None, job.model)
-    shape = job.shape if is_own_model else load_shape(settings.critic_model)
-    return verl_model.sharded_model(
-        shape, settings, hardware.gpu_count, lora_rank=0, dtype="float32"
-    )

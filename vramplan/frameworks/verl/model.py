@@ -3,51 +3,51 @@
 Checked against `workers/engine/fsdp/transformer_impl.py` of verl 0.9.0 and 0.9.1. Compute is bf16.
 """
 
-from __future__ import annotations
-
 from functools import lru_cache
 from typing import NamedTuple
 
+from vramplan.core.footprint import Terms
 from vramplan.core.job import Job
 from vramplan.core.settings import DTYPE_BYTES, Settings
 from vramplan.core.shape import ModelShape
 from vramplan.core.units import MIB
 from vramplan.core.versions import version_of
 from vramplan.memory.allocator import BuildOverhead, build_overhead
-from vramplan.memory.inference import layer_pass_mib
+from vramplan.memory.heads import logits_bytes
+from vramplan.memory.layers import Adapter, Layer
+from vramplan.memory.sharding import Weights, fsdp_state
+from vramplan.memory.weights import BF16
 
-Terms = dict[str, float]
-
-BF16 = 2
+# The chunk sizes of `FusedLinearForPPO` and of `entropy_from_logits_with_chunking`.
 _FUSED_HEAD_CHUNK_TOKENS = 512
 _ENTROPY_CHUNK_TOKENS = 2048
-_LAYERS_KEPT_BY_ACTIVATION_OFFLOAD = 2
+_LAYERS_KEPT_BY_ACTIVATION_OFFLOAD = 2  # the one in use, and the one on its way
 
 
 class ShardedModel(NamedTuple):
-    shape: ModelShape
+    """Sizes are on one GPU, but for `whole_mib`."""
+
+    layer: Layer
     element_bytes: int
-    trained_parameters: int
     whole_mib: float
     shard_mib: float
-    gradients_mib: float
-    """Of this GPU's shard; each Adam moment is as large."""
+    moments_mib: float
+    gathered_mib: float
+    gradients: Terms
+    """The shard's, which stay until the optimizer's step."""
+    gathered_gradients: Terms
+    """Whole ones, which the backward pass frees as it ends."""
+    step_mib: float
     stranded_mib: float
     build_mib: float
 
     @property
+    def shape(self) -> ModelShape:
+        return self.layer.shape
+
+    @property
     def is_lora(self) -> bool:
-        return self.trained_parameters < self.shape.parameters
-
-    @property
-    def moments_mib(self) -> float:
-        return 2 * self.gradients_mib
-
-    @property
-    def gathered_mib(self) -> float:
-        """The embeddings stay gathered through a pass; so do one layer and the next."""
-        shape = self.shape
-        return (shape.embedding_parameters + 2 * shape.largest_layer_parameters) * BF16 / MIB
+        return self.layer.adapter is not None
 
     @property
     def largest_unit_mib(self) -> float:
@@ -55,33 +55,53 @@ class ShardedModel(NamedTuple):
         return largest * self.element_bytes / MIB
 
 
+@lru_cache(maxsize=1024)
 def sharded_model(
-    shape: ModelShape, settings: Settings, gpu_count: int, *, lora_rank: int, dtype: str
+    shape: ModelShape,
+    gpu_count: int,
+    *,
+    strategy: str,
+    dtype: str,
+    defers: bool,
+    lora_rank: int = 0,
+    lora_targets: tuple[str, ...] | None = None,
 ) -> ShardedModel:
-    """With LoRA the frozen base is stored in `dtype` too: fp32 unless told otherwise."""
+    """With LoRA the frozen base is stored in `dtype` too. The optimizer is torch's plain AdamW."""
     element_bytes = DTYPE_BYTES.get(dtype) or DTYPE_BYTES[shape.dtype]
-    adapter = shape.lora_parameters(lora_rank, settings.lora_target_modules)
-    trained = adapter or shape.parameters
-    whole_mib = (shape.parameters + adapter) * element_bytes / MIB
-    if settings.strategy == "fsdp2":
-        # It shards tensor by tensor, so no flat buffer is cut up.
+    adapter = Adapter(lora_rank, shape.lora_targets(lora_targets), BF16) if lora_rank else None
+    weights = Weights.of(shape, adapter, stored_bytes=element_bytes, compute_bytes=BF16)
+    state = fsdp_state(
+        weights,
+        gpu_count,
+        strategy="fsdp2" if strategy == "fsdp2" else "fsdp",
+        master_bytes=element_bytes,
+        optim="adamw_torch",
+        defers_reduction=defers and gpu_count > 1,
+    )
+    if strategy == "fsdp2":  # It shards tensor by tensor, so no flat buffer is cut up.
         overhead = BuildOverhead(0, shape.largest_tensor_parameters * element_bytes)
     else:
-        overhead = _fsdp1_overhead(shape, element_bytes, gpu_count)
+        overhead = _flat_build(shape, element_bytes, gpu_count)
     return ShardedModel(
-        shape=shape,
+        layer=Layer(shape=shape, stream_bytes=BF16, compute_bytes=BF16, adapter=adapter),
         element_bytes=element_bytes,
-        trained_parameters=trained,
-        whole_mib=whole_mib,
-        shard_mib=whole_mib / gpu_count,
-        gradients_mib=trained * element_bytes / gpu_count / MIB,
+        whole_mib=state.resident["weights"] * gpu_count / MIB,
+        shard_mib=state.resident["weights"] / MIB,
+        moments_mib=state.resident["optimizer_state"] / MIB,
+        gathered_mib=state.gathered / MIB,
+        gradients={"gradients": state.gradients / MIB},
+        gathered_gradients={
+            "unsharded_gradients": state.resident["unreduced_gradients"] / MIB,
+            "gathered_gradients": state.reducing / MIB,
+        },
+        step_mib=state.step_scratch / MIB,
         stranded_mib=overhead.stranded_bytes / MIB,
         build_mib=overhead.peak_bytes / MIB,
     )
 
 
 @lru_cache(maxsize=1024)
-def _fsdp1_overhead(shape: ModelShape, element_bytes: int, gpu_count: int) -> BuildOverhead:
+def _flat_build(shape: ModelShape, element_bytes: int, gpu_count: int) -> BuildOverhead:
     layer = [
         linear.in_features * linear.out_features
         for linear in shape.linears
@@ -97,42 +117,6 @@ def _fsdp1_overhead(shape: ModelShape, element_bytes: int, gpu_count: int) -> Bu
     return build_overhead(layer_bytes, shape.layers, root, gpu_count)
 
 
-def scoring(shape: ModelShape, settings: Settings, tokens: float, *, entropy: bool) -> Terms:
-    """A pass without gradients: logits, their scaled copy, and the softmax behind the entropy."""
-    if not entropy:
-        entropy_tokens = 0.0
-    elif settings.entropy_chunking:
-        entropy_tokens = min(tokens, _ENTROPY_CHUNK_TOKENS)
-    else:
-        entropy_tokens = tokens
-    copies = 2 * _head_tokens(settings, tokens) + _head_tokens(settings, entropy_tokens)
-    return {
-        "scoring_logits": copies * shape.vocab_size * BF16 / MIB,
-        "scoring_activations": layer_pass_mib(shape, tokens),
-    }
-
-
-def training_logits(shape: ModelShape, settings: Settings, tokens: float) -> Terms:
-    """Logits and their gradient. An entropy bonus or a soft cap saves two more of that size."""
-    pair_mib = 2 * _head_tokens(settings, tokens) * shape.vocab_size * BF16 / MIB
-    extra_pairs = (settings.entropy_coeff > 0) + shape.logit_softcap
-    return {"logits": pair_mib, "saved_logits": extra_pairs * pair_mib}
-
-
-def training_activations(shape: ModelShape, settings: Settings, tokens: float) -> Terms:
-    """What the backward pass finds saved, and the layer that it is working on."""
-    layers = shape.layers
-    if settings.activation_offload:
-        layers = min(layers, _LAYERS_KEPT_BY_ACTIVATION_OFFLOAD)
-    terms = {"layer_activations": layer_pass_mib(shape, tokens)}
-    if settings.gradient_checkpointing:
-        return terms | {"checkpoints": tokens * layers * shape.hidden_size * BF16 / MIB}
-    # Two norms in fp32 and their outputs, attention's inputs and output, the MLP's four tensors.
-    attention = 2 * (shape.attention_heads + shape.kv_heads) * shape.head_dim
-    width = 8 * shape.hidden_size + attention + 4 * shape.intermediate_size
-    return terms | {"saved_activations": tokens * layers * width * BF16 / MIB}
-
-
 def defers_reduction(job: Job) -> bool:
     """Whether gradients stay whole between micro-batches.
 
@@ -145,18 +129,47 @@ def defers_reduction(job: Job) -> bool:
     return version in ("0.9.0", "0.9.0.dev0", "0.10.0.dev0") if asked is None else asked
 
 
-def gradients(model: ShardedModel, defers: bool) -> Terms:
-    terms = {"gradients": model.gradients_mib}
-    if defers:
-        terms["unsharded_gradients"] = model.trained_parameters * BF16 / MIB
-    if not model.is_lora:
-        # The head's or one layer's, until it is reduced. The embedding's comes after the peak.
-        shape = model.shape
-        largest = max(shape.vocab_size * shape.hidden_size, shape.largest_layer_parameters)
-        terms["gathered_gradients"] = largest * BF16 / MIB
-    return terms
+def scoring(model: ShardedModel, settings: Settings, tokens: float, *, entropy: bool) -> Terms:
+    """A pass without gradients: logits, their scaled copy, and the softmax behind the entropy."""
+    entropy_tokens = min(tokens, _ENTROPY_CHUNK_TOKENS) if settings.entropy_chunking else tokens
+    logits = logits_bytes(model.shape, _head_tokens(settings, tokens), BF16, BF16)
+    softmax = logits_bytes(model.shape, _head_tokens(settings, entropy_tokens), BF16)
+    return {
+        "scoring_logits": (logits + (softmax if entropy else 0)) / MIB,
+        "scoring_activations": tokens * model.layer.inference_peak / MIB,
+    }
+
+
+def training_logits(shape: ModelShape, settings: Settings, tokens: float) -> Terms:
+    """Logits and their gradient. An entropy bonus or a soft cap saves two more of that size."""
+    pair_mib = logits_bytes(shape, _head_tokens(settings, tokens), BF16, BF16) / MIB
+    saved_pairs = sum([settings.entropy_coeff > 0, shape.logit_softcap])
+    return {"logits": pair_mib, "saved_logits": saved_pairs * pair_mib}
+
+
+def training_activations(
+    model: ShardedModel, settings: Settings, tokens: float, logits_mib: float
+) -> Terms:
+    """What the backward pass finds saved, and the layer that it is working on.
+
+    That layer reuses the blocks which the logits and the forward pass left in torch's cache.
+    """
+    layer, layers = model.layer, model.shape.layers
+    if settings.activation_offload:
+        layers = min(layers, _LAYERS_KEPT_BY_ACTIVATION_OFFLOAD)
+    forward_mib = tokens * layer.inference_peak / MIB
+    if not settings.gradient_checkpointing:
+        return {
+            "layer_activations": forward_mib,
+            "saved_activations": tokens * layers * layer.saved / MIB,
+        }
+    return {
+        "layer_activations": forward_mib,
+        "checkpoints": tokens * layers * model.shape.hidden_size * BF16 / MIB,
+        "layer_in_use": max(0, tokens * layer.backward_peak / MIB - forward_mib - logits_mib),
+    }
 
 
 def _head_tokens(settings: Settings, tokens: float) -> float:
-    """A fused head works on fp32 chunks, each worth two rows of bf16."""
+    """The rows of bf16 logits that exist at once. A fused head's fp32 chunk is worth two each."""
     return min(tokens, 2 * _FUSED_HEAD_CHUNK_TOKENS) if settings.use_fused_kernels else tokens

@@ -13,12 +13,13 @@ TYPICAL_PROMPT_TOKENS = 300
 TYPICAL_RESPONSE_TOKENS = 325
 
 # Lengths have a roughly exponential tail: the longest of N exceeds the mean by this share of it
-# for each factor e in N.
+# for each factor e in N. The shares are neither published nor fitted: the coefficients on the
+# logits and the activations absorb their error.
 _PROMPT_TAIL = 0.15
 _RESPONSE_TAIL = 0.35
 _TAIL_FOR_STEPS = 0.3
 _GROWTH_ENDS_AT_STEP = 1000
-_CRITIC_BUDGET_TOKENS = 32768
+_CRITIC_BUDGET_TOKENS = 32768  # see `keys.CRITIC_TOKENS`
 
 
 class StepLengths(NamedTuple):

@@ -4,7 +4,8 @@ from vramplan.core.footprint import Footprint
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DTYPE_BYTES
-from vramplan.memory.inference import CONTEXT_MIB, driver_reserve_mib, engine
+from vramplan.memory.inference import engine
+from vramplan.memory.runtime import CONTEXT_MIB, driver_reserve_mib
 
 # The budget fixes the peak, so only the context and the graphs are in doubt.
 _SERVING_ERROR_MIB = 300

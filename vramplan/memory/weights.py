@@ -1,0 +1,30 @@
+"""The size of stored weights, plain or quantised."""
+
+from vramplan.core.shape import ModelShape
+
+BF16 = 2
+FP32 = 4
+
+_QUANTISED_BYTES = {
+    "fp8": 1,
+    "int8": 1,
+    # AWQ and GPTQ: four bits, and for each group of 128 a 16-bit scale and a zero point.
+    "int4": 0.5 + 2 * BF16 / 128,
+    # bitsandbytes: four bits, and an fp32 scale for each block of 64.
+    "nf4": 0.5 + FP32 / 64,
+}
+
+
+def element_bytes(quantization: str, plain_bytes: int) -> float:
+    """Of one weight of a layer's projections, with its share of the scales."""
+    return _QUANTISED_BYTES.get(quantization, plain_bytes)
+
+
+def in_layers(shape: ModelShape) -> int:
+    """The parameters outside the embedding and the output head, which are never quantised."""
+    return shape.parameters - shape.embedding_parameters
+
+
+def in_projections(shape: ModelShape) -> int:
+    """The parameters of linear modules in the layers. A mixture's experts are none."""
+    return sum(each.count * each.in_features * each.out_features for each in shape.linears)
