@@ -174,3 +174,22 @@ def test_any_text_is_read_or_refused_with_its_place(pieces):
 )
 def test_idioms_of_launch_scripts(script):
     assert by_reader(PRELUDE + script) == by_bash(PRELUDE + script)[0]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "show f=$HOME/a-$N/b",
+        "D=$N/ckpt/$M/$N; show $D",
+        "show ${U:-$((N + 1))}",
+        "show ${U:-$(((N + 1) * 2))}",
+        'show ${U:-["a"]}',
+        "X='a'\\\n'b'; show $X",
+        "show a \\ \nshow b",
+        "show a \\\n",
+        "cat <<X >/dev/null; show a\nshow no\nX",
+    ],
+)
+def test_what_tree_sitter_bash_misreads(script):
+    """Its 0.25.1 fails on each of these; a grammar that replaces ours must not."""
+    assert (by_reader(PRELUDE + script), "") == by_bash(PRELUDE + script)
