@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from vramplan.core.errors import InputError
@@ -126,8 +126,8 @@ statements = st.recursive(
 def test_a_script_expands_as_in_bash(body):
     script = f'{PRELUDE}{body}\nshow "$A" "$B" "$E" "$N" "${{L[@]}}" "$@"\n'
     expected, complaint = by_bash(script)
-    if not complaint:
-        assert by_reader(script) == expected
+    assume(not complaint)
+    assert by_reader(script) == expected
 
 
 @settings(max_examples=100)
