@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from vramplan.core.errors import InputError
-from vramplan.launch.shell.syntax import Source
+from vramplan.launch.shell.syntax import SourceText
 from vramplan.launch.shell.trace import trace
 from vramplan.launch.shell.unknowns import is_known
 
@@ -27,7 +27,7 @@ def by_bash(script):
 
 
 def by_reader(script):
-    calls = trace(Source(script, "script"), {"HOME": "/h"}).calls
+    calls = trace(SourceText(script, "script"), {"HOME": "/h"}).calls
     shown = [call.arguments[1:] for call in calls if call.arguments[0].text == "show"]
     return [text for call in shown for text in (str(len(call)), *(each.text for each in call))]
 
@@ -147,7 +147,7 @@ def test_arithmetic_is_bashs_or_unknown_where_bash_fails(expression):
 )
 def test_any_text_is_read_or_refused_with_its_place(pieces):
     try:
-        trace(Source("".join(pieces), "script"), {})
+        trace(SourceText("".join(pieces), "script"), {})
     except InputError as error:
         assert str(error).startswith("script")
 

@@ -17,13 +17,15 @@ _RANGE = 2**64
 
 
 class Variables(Protocol):
+    """What arithmetic needs of a shell's state."""
+
     def scalar(self, name: str) -> str | None: ...
     def assign(self, name: str, value: str) -> None: ...
     def spend(self, work: int) -> None: ...
 
 
 class _UnknownError(Exception):
-    """Carries the mark of the unknown that the result depends on."""
+    """A result that depends on an unknown; the message is that unknown's mark."""
 
 
 def _divide(left: int, right: int) -> int:
@@ -59,7 +61,7 @@ _UNARY: dict[str, Callable[[int], int]] = {
 
 
 def evaluate(expression: str, variables: Variables) -> str:
-    """The value in decimal, or the mark of an unknown."""
+    """The expression's value in decimal, or the mark of an unknown."""
     try:
         return str(_Evaluator(expression, variables, depth=0).result())
     except _UnknownError as unknown:
@@ -82,7 +84,10 @@ def _number(token: str) -> int:
 
 
 class _Evaluator:
-    """Precedence climbing. `live` is false in the operand that `&&`, `||` or `?:` skips."""
+    """Evaluates one expression by precedence climbing.
+
+    `live` is false in the operand that `&&`, `||` or `?:` skips, which must assign nothing.
+    """
 
     def __init__(self, expression: str, variables: Variables, depth: int) -> None:
         if not is_known(expression):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from vramplan.launch.shell.arithmetic import evaluate
-from vramplan.launch.shell.state import State
+from vramplan.launch.shell.state import ShellState
 from vramplan.launch.shell.unknowns import (
     NOT_SET,
     first_mark,
@@ -19,7 +19,7 @@ from vramplan.launch.shell.unknowns import (
 from vramplan.launch.shell.words import MAX_NESTING
 
 Truth = bool | str
-"""A string is the mark of the unknown that the answer depends on."""
+"""True, false, or the mark of the unknown that the answer depends on."""
 
 _NUMERIC: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
@@ -29,6 +29,8 @@ _BINARY = ("=", "==", "!=", "=~", "<", ">", "-nt", "-ot", "-ef", *_NUMERIC)
 
 @dataclass(frozen=True)
 class Operand:
+    """A word of a test, expanded as text and as a pattern, since `==` reads it as the latter."""
+
     text: str
     pattern: str
 
@@ -37,14 +39,16 @@ def negate(truth: Truth) -> Truth:
     return not truth if isinstance(truth, bool) else truth
 
 
-def both(left: Truth, right: Truth) -> Truth:
+def conjunction(left: Truth, right: Truth) -> Truth:
+    """`left && right`. One false side decides it, even if the other is unknown."""
     if left is False or right is False:
         return False
     return right if left is True else left
 
 
-def either(left: Truth, right: Truth) -> Truth:
-    return negate(both(negate(left), negate(right)))
+def disjunction(left: Truth, right: Truth) -> Truth:
+    """`left || right`. One true side decides it, even if the other is unknown."""
+    return negate(conjunction(negate(left), negate(right)))
 
 
 def matches(text: str, pattern: str) -> Truth:
@@ -53,22 +57,24 @@ def matches(text: str, pattern: str) -> Truth:
     return fnmatchcase(text, pattern) if is_known(text + pattern) else first_mark(text + pattern)
 
 
-def decide(operands: Sequence[Operand], state: State, doubt: str) -> Truth:
-    """`doubt` is the answer to what depends on the machine, such as whether a file exists."""
+def decide(operands: Sequence[Operand], state: ShellState, doubt: str) -> Truth:
+    """The truth of a test; `doubt` where it depends on the machine, as a file's existence does."""
     test = _Test(operands, state, doubt)
     truth = test.alternatives(depth=0) if operands else False
     return doubt if test.pending else truth
 
 
 def _has_text(text: str) -> Truth:
-    """A variable that nothing sets is empty here, as it is in `${X:-default}`."""
+    """Whether `text` is not empty. A variable that nothing sets is empty, as in `${X:-default}`."""
     if without_marks(text):
         return True
     return False if not text or first_unknown(text).why == NOT_SET else first_mark(text)
 
 
 class _Test:
-    def __init__(self, operands: Sequence[Operand], state: State, doubt: str) -> None:
+    """Evaluates the operands of one test by recursive descent."""
+
+    def __init__(self, operands: Sequence[Operand], state: ShellState, doubt: str) -> None:
         self.pending = list(reversed(operands))
         self._state = state
         self._doubt = doubt
@@ -80,15 +86,15 @@ class _Test:
         return found
 
     def alternatives(self, depth: int) -> Truth:
-        truth = self._conjunction(depth)
+        truth = self._and_chain(depth)
         while self._take("||", "-o"):
-            truth = either(truth, self._conjunction(depth))
+            truth = disjunction(truth, self._and_chain(depth))
         return truth
 
-    def _conjunction(self, depth: int) -> Truth:
+    def _and_chain(self, depth: int) -> Truth:
         truth = self._primary(depth)
         while self._take("&&", "-a"):
-            truth = both(truth, self._primary(depth))
+            truth = conjunction(truth, self._primary(depth))
         return truth
 
     def _primary(self, depth: int) -> Truth:

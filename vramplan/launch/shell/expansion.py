@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from vramplan.launch.shell.arithmetic import evaluate
-from vramplan.launch.shell.state import POSITIONAL, Argument, State, as_array
+from vramplan.launch.shell.state import POSITIONAL, Argument, ShellState, as_array
 from vramplan.launch.shell.syntax import (
     Arithmetic,
     Block,
@@ -30,16 +30,20 @@ _CASES: dict[str, Callable[[str], str]] = {
 
 @dataclass(frozen=True)
 class _Piece:
+    """The text that one part of a word expands to, before it is split into arguments."""
+
     text: str
     quoted: bool
     starts_argument: bool = False
     span: Span | None = None
     written: bool = False
-    """Typed in the word itself, so never split."""
+    """Whether it is typed in the word itself; bash splits only what an expansion gives."""
 
 
 class Expander:
-    def __init__(self, state: State, output_of: Callable[[Block], str]) -> None:
+    """Expands words with a shell's variables. `output_of` gives what a `$(...)` prints."""
+
+    def __init__(self, state: ShellState, output_of: Callable[[Block], str]) -> None:
         self._state = state
         self._output_of = output_of
 
@@ -138,7 +142,7 @@ class Expander:
             yield from self._pieces(part.operand)
 
     def _values(self, part: Parameter, is_list: bool) -> list[Argument]:
-        """Empty when the variable is not set."""
+        """The values that a parameter names, before its operator; none if it is not set."""
         state = self._state
         name = POSITIONAL if part.name == "*" else part.name
         if is_list:
@@ -208,7 +212,7 @@ class Expander:
 
 
 def _edit(operator: str, text: str, pattern: str, replacement: str) -> str | None:
-    """`${x#p}`, `${x%p}`, `${x/p/r}` and the changes of case. None for rarer forms."""
+    """`text` after `${x#p}`, `${x%p}`, `${x/p/r}` or a change of case. None for rarer forms."""
     if operator in _CASES:
         return None if pattern else _CASES[operator](text)
     cuts = range(len(text) + 1)

@@ -13,7 +13,7 @@ from vramplan.core.errors import InputError
 from vramplan.launch.shell import conditions, syntax
 from vramplan.launch.shell.conditions import Operand, Truth
 from vramplan.launch.shell.expansion import Expander
-from vramplan.launch.shell.state import COMMAND_WORK, OUTPUT, POSITIONAL, State, Values
+from vramplan.launch.shell.state import COMMAND_WORK, OUTPUT, POSITIONAL, ShellState, Values
 from vramplan.launch.shell.unknowns import Unknown, first_mark, is_known
 
 MAX_DEPTH = 60
@@ -36,19 +36,19 @@ def undecided(span: syntax.Span) -> str:
 class Flow(ABC):
     """Runs compound commands; a subclass runs the simple ones."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: ShellState) -> None:
         self.state = state
         self.expand = Expander(state, self._output_of)
-        self.functions: dict[str, syntax.Command] = {}
+        self.functions: dict[str, syntax.AnyCommand] = {}
         self._depth = 0
         self.in_doubt = False
-        """Inside a branch that may not be taken."""
+        """Whether the reader is inside a branch that may not be taken."""
         self._possible_jumps: list[tuple[str, Values, str]] = []
 
     @abstractmethod
     def simple(self, command: syntax.Simple) -> Truth: ...
 
-    def run(self, command: syntax.Command) -> Truth:
+    def run(self, command: syntax.AnyCommand) -> Truth:
         self.state.spend(COMMAND_WORK // 2)
         if self._depth >= MAX_DEPTH:
             raise InputError(f"The script nests or recurses over {MAX_DEPTH} deep; simplify it.")
@@ -58,7 +58,7 @@ class Flow(ABC):
         finally:
             self._depth -= 1
 
-    def _dispatch(self, command: syntax.Command) -> Truth:
+    def _dispatch(self, command: syntax.AnyCommand) -> Truth:
         match command:
             case syntax.Simple():
                 return self.simple(command)
@@ -73,7 +73,7 @@ class Flow(ABC):
             case syntax.If(condition, then, otherwise):
                 branches = partial(self.run, then), partial(self.run, otherwise)
                 return self._branch(self.run(condition), *branches)
-            case syntax.Case(subject):
+            case syntax.CaseCommand(subject):
                 return self._case(self.expand.text(subject), command)
             case syntax.For() | syntax.While():
                 return self.until_jump("break", partial(self._loop, command))
@@ -104,7 +104,7 @@ class Flow(ABC):
         return status
 
     def in_subshell(self, action: Callable[[], Truth]) -> Truth:
-        """Only what `action` prints outlives it."""
+        """Runs `action` on a copy of the variables, so that only what it prints outlives it."""
         before = self.state.snapshot()
         try:
             return self.until_jump("exit", action)
@@ -177,12 +177,14 @@ class Flow(ABC):
                 status = self._branch(status, lambda: True, partial(self.run, command))
         return status
 
-    def _case(self, subject: str, case: syntax.Case) -> Truth:
+    def _case(self, subject: str, case: syntax.CaseCommand) -> Truth:
         for position, (patterns, body) in enumerate(case.arms):
             answers = (conditions.matches(subject, self.expand.pattern(each)) for each in patterns)
-            truth = reduce(conditions.either, answers)
+            truth = reduce(conditions.disjunction, answers)
             if truth is not False:
-                rest = partial(self.run, syntax.Case(case.subject, case.arms[position + 1 :]))
+                rest = partial(
+                    self.run, syntax.CaseCommand(case.subject, case.arms[position + 1 :])
+                )
                 return self._branch(truth, partial(self.run, body), rest)
         return True
 

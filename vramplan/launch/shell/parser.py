@@ -6,12 +6,12 @@ import re
 
 from vramplan.core.errors import InputError
 from vramplan.launch.shell.syntax import (
+    AnyCommand,
     Arithmetic,
     Assignment,
     Block,
-    Case,
+    CaseCommand,
     Chain,
-    Command,
     Conditional,
     For,
     Function,
@@ -19,7 +19,7 @@ from vramplan.launch.shell.syntax import (
     Literal,
     Pipeline,
     Simple,
-    Source,
+    SourceText,
     Span,
     Substitution,
     While,
@@ -48,12 +48,14 @@ _TEST_OPERATOR = re.compile(r"&&|\|\||[()<>]")
 _TEST_END = re.compile(rf"\]\]{_BOUNDARY}")
 
 
-def parse(source: Source) -> Block:
+def parse(source: SourceText) -> Block:
     return _Parser(source).script()
 
 
 class _Parser(WordReader):
-    def __init__(self, source: Source, depth: int = 0) -> None:
+    """A recursive-descent parser of bash's commands, on top of the reader of words."""
+
+    def __init__(self, source: SourceText, depth: int = 0) -> None:
         super().__init__(source, depth)
         self._here_documents: list[re.Pattern[str]] = []
 
@@ -88,7 +90,7 @@ class _Parser(WordReader):
         return found[0] if found else None
 
     def _block(self) -> Block:
-        commands: list[Command] = []
+        commands: list[AnyCommand] = []
         with self.nested():
             self._line_breaks()
             while self._closer() is None:
@@ -107,14 +109,14 @@ class _Parser(WordReader):
         self.close(closer, start)
         return block
 
-    def _chain(self) -> Command:
+    def _chain(self) -> AnyCommand:
         first, rest = self._pipeline(), []
         while operator := self.match(_CHAIN):
             self._line_breaks()
             rest.append((operator[0], self._pipeline()))
         return Chain(first, tuple(rest)) if rest else first
 
-    def _pipeline(self) -> Command:
+    def _pipeline(self) -> AnyCommand:
         negated = bool(self.match(_NEGATION))
         commands = [self._command()]
         while self.match(_PIPE):
@@ -122,7 +124,7 @@ class _Parser(WordReader):
             commands.append(self._command())
         return Pipeline(tuple(commands), negated) if negated or commands[1:] else commands[0]
 
-    def _command(self) -> Command:
+    def _command(self) -> AnyCommand:
         self._blanks()
         if header := self.match(_FUNCTION):
             return self._function(header[1])
@@ -135,7 +137,7 @@ class _Parser(WordReader):
             self._blanks()
         return command
 
-    def _compound(self, opener: str) -> Command:
+    def _compound(self, opener: str) -> AnyCommand:
         match opener:
             case "if":
                 return self._if()
@@ -179,7 +181,7 @@ class _Parser(WordReader):
         self.close("fi", start)
         return If(condition, then, otherwise)
 
-    def _for(self) -> Command:
+    def _for(self) -> AnyCommand:
         self._blanks()
         start = self.at
         if self.take("(("):
@@ -205,7 +207,7 @@ class _Parser(WordReader):
             raise self._unexpected()
         return self._block_until("done")
 
-    def _case(self) -> Case:
+    def _case(self) -> CaseCommand:
         subject, arms = self._word(), []
         self._line_breaks()
         self._name(_IN)
@@ -222,7 +224,7 @@ class _Parser(WordReader):
             self.take(";;")
             self._line_breaks()
         self.take("esac")
-        return Case(subject, tuple(arms))
+        return CaseCommand(subject, tuple(arms))
 
     def _conditional(self) -> Conditional:
         words: list[Word] = []

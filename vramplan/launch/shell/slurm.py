@@ -15,7 +15,7 @@ _UNIT_MIB = {"K": 2**-10, "": 1, "M": 1, "G": 2**10, "T": 2**20}
 
 @dataclass(frozen=True)
 class Allocation:
-    """For one node, apart from `nodes`. None where the script does not say."""
+    """What a job asks of Slurm: `nodes`, and the rest for each. None where it does not say."""
 
     nodes: int | None = None
     gpus: int | None = None
@@ -25,7 +25,7 @@ class Allocation:
     cpus_per_task: int | None = None
 
     def variables(self) -> dict[str, str]:
-        """What Slurm would export to the script."""
+        """The variables that Slurm would export to the script."""
         values = {
             "SLURM_NNODES": self.nodes,
             "SLURM_JOB_NUM_NODES": self.nodes,

@@ -10,7 +10,10 @@ from vramplan.launch.shell.syntax import Span
 from vramplan.launch.shell.unknowns import is_known, named
 
 MAX_WORK = 30_000_000
-"""Roughly in characters handled; a second or two. Real scripts need under a hundredth of it."""
+"""The limit on one trace, roughly in characters handled: a second or two.
+
+Real scripts need under a hundredth of it.
+"""
 COMMAND_WORK = 500
 POSITIONAL = "@"
 OUTPUT = ">"
@@ -34,8 +37,11 @@ def as_array(arguments: Sequence[Argument]) -> Array:
     return dict[int | str, Argument](enumerate(arguments))
 
 
-class State:
-    """Arrays are replaced and never changed, so a shallow copy of `values` is a snapshot."""
+class ShellState:
+    """A shell's variables, and the work spent on following its script.
+
+    Arrays are replaced and never changed, so that a shallow copy of `values` is a snapshot.
+    """
 
     def __init__(self, given: Mapping[str, str], script_name: str) -> None:
         self.given = given
@@ -72,7 +78,7 @@ class State:
         return element.text if element else None
 
     def assign(self, name: str, value: str) -> None:
-        """What the user gave for a variable stands in when the script's own value is unknown."""
+        """Sets a variable. What the user gave for it stands in for a value that is unknown."""
         self.spend(len(value))
         if not is_known(value) and name != OUTPUT:
             value = self.given.get(name, named(value, name))
@@ -83,7 +89,7 @@ class State:
         self.values[name] = array
 
     def merge(self, other: Values, doubt: str) -> None:
-        """Keeps what is the same in `other`; the rest depends on the mark `doubt`."""
+        """Joins another branch's variables to these. What differs gets the mark `doubt`."""
         self.spend(10 * len(other))
         for name in {*self.values, *other}:
             mine, theirs = self.values.get(name), other.get(name)
@@ -93,17 +99,19 @@ class State:
                 their_elements = list(theirs.values()) if isinstance(theirs, Mapping) else []
                 mark = named(doubt, name)
                 self.assign_array(
-                    name, as_array(_either(self.elements(name), their_elements, mark))
+                    name, as_array(_merge_arguments(self.elements(name), their_elements, mark))
                 )
             elif "=" in f"{mine}{theirs}":
                 # A string of `key=value` words: only the keys that differ are in doubt.
                 ours, others = (list(map(Argument, (v or "").split())) for v in (mine, theirs))
-                self.assign(name, " ".join(word.text for word in _either(ours, others, doubt)))
+                words = _merge_arguments(ours, others, doubt)
+                self.assign(name, " ".join(word.text for word in words))
             else:
                 self.assign(name, doubt)
 
 
-def _either(mine: list[Argument], theirs: list[Argument], doubt: str) -> list[Argument]:
+def _merge_arguments(mine: list[Argument], theirs: list[Argument], doubt: str) -> list[Argument]:
+    """The arguments of two branches as one list; those that only one has end in `doubt`."""
     shared = 0
     while shared < min(len(mine), len(theirs)) and mine[shared].text == theirs[shared].text:
         shared += 1

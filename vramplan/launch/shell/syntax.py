@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class SourceText:
     """A script's text. It has no path when it is the argument of `eval` or `bash -c`."""
 
     text: str
@@ -25,9 +25,14 @@ class Source:
         return bisect_left(self._line_ends, offset) + 1
 
 
+Source = SourceText
+
+
 @dataclass(frozen=True)
 class Span:
-    source: Source
+    """A stretch of a script, kept so that messages name its line and edits replace it."""
+
+    source: SourceText
     start: int
     end: int
 
@@ -49,7 +54,7 @@ class Literal:
 
 @dataclass(frozen=True)
 class Parameter:
-    """`${<prefix><name>[<index>]<operator><operand>/<second>}`, of which `$name` is the least."""
+    """A variable: from `$name` to `${<prefix><name>[<index>]<operator><operand>/<second>}`."""
 
     name: str
     quoted: bool
@@ -93,7 +98,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Simple:
-    """Assignments appear among the words only after `export`, `local` and their like."""
+    """A command of assignments and words. Only `export` and its like assign among the words."""
 
     assignments: tuple[Assignment, ...]
     words: tuple[Word | Assignment, ...]
@@ -103,22 +108,22 @@ class Simple:
 
 @dataclass(frozen=True)
 class Block:
-    commands: tuple[Command, ...]
+    commands: tuple[AnyCommand, ...]
     subshell: bool = False
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    commands: tuple[Command, ...]
+    commands: tuple[AnyCommand, ...]
     negated: bool
 
 
 @dataclass(frozen=True)
 class Chain:
-    """`first && a || b`."""
+    """Commands that run on each other's status: `first && a || b`."""
 
-    first: Command
-    rest: tuple[tuple[str, Command], ...]
+    first: AnyCommand
+    rest: tuple[tuple[str, AnyCommand], ...]
 
 
 @dataclass(frozen=True)
@@ -129,7 +134,7 @@ class If:
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseCommand:
     subject: Word
     arms: tuple[tuple[tuple[Word, ...], Block], ...]
 
@@ -143,7 +148,7 @@ class For:
 
 @dataclass(frozen=True)
 class While:
-    condition: Command
+    condition: AnyCommand
     body: Block
     step: Arithmetic | None = None
 
@@ -151,23 +156,23 @@ class While:
 @dataclass(frozen=True)
 class Function:
     name: str
-    body: Command
+    body: AnyCommand
 
 
 @dataclass(frozen=True)
 class Conditional:
-    """`[[ ... ]]`."""
+    """A test in `[[ ... ]]`."""
 
     words: tuple[Word, ...]
 
 
-Command = (
+AnyCommand = (
     Simple
     | Block
     | Pipeline
     | Chain
     | If
-    | Case
+    | CaseCommand
     | For
     | While
     | Function

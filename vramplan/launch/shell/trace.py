@@ -21,11 +21,11 @@ from vramplan.launch.shell.state import (
     OUTPUT,
     POSITIONAL,
     Argument,
-    State,
+    ShellState,
     Value,
     as_array,
 )
-from vramplan.launch.shell.syntax import Assignment, Source, Span, Word
+from vramplan.launch.shell.syntax import Assignment, SourceText, Span, Word
 from vramplan.launch.shell.unknowns import Unknown, is_known, without_marks
 from vramplan.launch.shell.words import NAME
 
@@ -41,6 +41,8 @@ _ACTIVATION = re.compile(r"(activate|conda\.sh|bashrc|profile|set_env\.sh)$")
 
 @dataclass(frozen=True)
 class Call:
+    """A program that the script would start, with its expanded arguments."""
+
     arguments: tuple[Argument, ...]
     command: syntax.Simple
     directory: Path
@@ -51,19 +53,21 @@ class Call:
 
 @dataclass
 class Trace:
+    """The calls of a script in order, and notes on what was not followed."""
+
     calls: list[Call] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path) -> SourceText:
     text = read_text(path, MAX_SCRIPT_BYTES)
     if not is_known(text):
         raise InputError(f"{path} is not a text file; give a launch script or a YAML file.")
-    return Source(text, str(path), path)
+    return SourceText(text, str(path), path)
 
 
 def is_file(path: Path) -> bool:
-    """Unlike `Path.is_file`, false also for a name that is too long or a folder that is closed."""
+    """Whether `path` is a file. `Path.is_file` raises for a long name or a closed folder."""
     return os.path.isfile(path)  # noqa: PTH113
 
 
@@ -74,12 +78,16 @@ def _is_shell_script(path: Path) -> bool:
         return path.suffix == ".sh" or bool(re.match(rb"#!.*\b(ba|z|da)?sh\b", file.readline(80)))
 
 
-def trace(source: Source, env: Mapping[str, str]) -> Trace:
-    """Of this process's environment, the script sees only who and where the user is."""
+def trace(source: SourceText, env: Mapping[str, str]) -> Trace:
+    """The programs that a script would start, given `env`.
+
+    Of this process's environment it sees only who and where the user is, since it may be meant
+    for another machine.
+    """
     given = {"HOME": str(Path.home()), "PWD": str(Path.cwd()), **env}
     if "USER" in os.environ:
         given.setdefault("USER", os.environ["USER"])
-    tracer = _Tracer(State(given, source.name))
+    tracer = _Tracer(ShellState(given, source.name))
     try:
         tracer.child_shell(source, parse(source), [])
     except RecursionError:
@@ -88,7 +96,9 @@ def trace(source: Source, env: Mapping[str, str]) -> Trace:
 
 
 class _Tracer(Flow):
-    def __init__(self, state: State) -> None:
+    """Follows simple commands (builtins, functions, other scripts) and records the rest."""
+
+    def __init__(self, state: ShellState) -> None:
         super().__init__(state)
         self.trace = Trace()
         self._exported = {*state.given, OUTPUT}
@@ -97,7 +107,7 @@ class _Tracer(Flow):
         self._shadowed: list[dict[str, Value | None]] = []
 
     def child_shell(
-        self, source: Source, body: syntax.Block, arguments: Sequence[Argument]
+        self, source: SourceText, body: syntax.Block, arguments: Sequence[Argument]
     ) -> Truth:
         def start() -> Truth:
             values = self.state.values
@@ -112,8 +122,11 @@ class _Tracer(Flow):
         finally:
             self._exported = exported
 
-    def _parsed(self, script: Source | Path) -> tuple[Source, syntax.Block] | None:
-        """Another script may be an installer or the like, so one that is refused is only noted."""
+    def _parsed(self, script: SourceText | Path) -> tuple[SourceText, syntax.Block] | None:
+        """Another script and its tree; None, with a note, if it is refused.
+
+        It may be an installer or the like, on which the launch does not depend.
+        """
         try:
             source = read_source(script) if isinstance(script, Path) else script
             body = parse(source)
@@ -124,11 +137,11 @@ class _Tracer(Flow):
         self.state.spend(20 * len(source.text))
         return source, body
 
-    def _start(self, script: Source | Path, arguments: Sequence[Argument]) -> Truth | None:
+    def _start(self, script: SourceText | Path, arguments: Sequence[Argument]) -> Truth | None:
         parsed = self._parsed(script)
         return self.child_shell(*parsed, arguments) if parsed else None
 
-    def _include(self, script: Source | Path) -> Truth:
+    def _include(self, script: SourceText | Path) -> Truth:
         parsed = self._parsed(script)
         return self.run(parsed[1]) if parsed else True
 
@@ -158,7 +171,7 @@ class _Tracer(Flow):
             self._restore(self._shadowed.pop())
 
     def _assignment_status(self, command: syntax.Simple) -> Truth:
-        """That of the last `$(...)`, which is known only if what it printed is."""
+        """The status of bare assignments: their last `$(...)`'s, known only if its output is."""
         values = (self.state.scalar(each.name) or "" for each in command.assignments)
         runs_command = "$(" in command.span.text or "`" in command.span.text
         return undecided(command.span) if runs_command and not all(map(is_known, values)) else True
@@ -251,7 +264,7 @@ class _Tracer(Flow):
                 status = texts[0] == "0" if texts and is_known(texts[0]) else undecided(span)
                 raise JumpError(name, status if texts else True)
             case "eval":
-                return self._include(Source(" ".join(texts), str(span)))
+                return self._include(SourceText(" ".join(texts), str(span)))
             case "cd" | "pushd":
                 target = texts[-1] if texts else self.state.scalar("HOME") or ""
                 path = str(Path(self.state.scalar("PWD") or "", target))
@@ -305,7 +318,7 @@ class _Tracer(Flow):
             elif text.startswith("-") or text == "pipefail":
                 continue
             elif shell_at is not None and re.fullmatch(r"-[a-z]*c", texts[at - 1]):
-                return self._start(Source(text, str(span)), arguments[at + 2 :])
+                return self._start(SourceText(text, str(span)), arguments[at + 2 :])
             elif (path := self._find(text)) and (shell_at is not None or _is_shell_script(path)):
                 return self._start(path, arguments[at + 1 :])
             elif shell_at is not None or Path(text).name.startswith("python"):
@@ -325,7 +338,7 @@ class _Tracer(Flow):
         return self.until_jump("return", partial(self._include, path))
 
     def _find(self, name: str) -> Path | None:
-        """From the working folder, else from the script's: it may be meant to start there."""
+        """The file `name` in the working folder, else in the script's, where it may be started."""
         folders = Path(self.state.scalar("PWD") or ""), Path(self.state.scalar("0") or "").parent
         return next((folder / name for folder in folders if is_file(folder / name)), None)
 

@@ -16,8 +16,10 @@ NOT_SET = "is not set"
 
 @dataclass(frozen=True)
 class Unknown:
+    """A value that cannot be known: the variable that would supply it, and the reason."""
+
     variable: str
-    """What the user can give with --env; empty until the value is assigned to something."""
+    """The name that the user can give with --env; empty until the value is assigned."""
     why: str
 
     @property

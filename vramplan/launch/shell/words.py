@@ -15,7 +15,7 @@ from vramplan.launch.shell.syntax import (
     Literal,
     Parameter,
     Part,
-    Source,
+    SourceText,
     Span,
     Substitution,
     Word,
@@ -38,7 +38,7 @@ _BACKQUOTED = re.compile(r"`([^`\\]*(?:\\.[^`\\]*)*)`", re.S)
 class WordReader(ABC):
     """A cursor over a script. Commands nest inside words, so the parser supplies those."""
 
-    def __init__(self, source: Source, depth: int = 0) -> None:
+    def __init__(self, source: SourceText, depth: int = 0) -> None:
         self.source = source
         self.text = source.text
         self.at = 0
@@ -83,7 +83,7 @@ class WordReader(ABC):
         self.depth -= 1
 
     def word(self, ends: str = WORD_ENDS, quoted: bool = False, pair: str = "") -> Word:
-        """Up to one of `ends`, unless it lies between the two brackets of `pair`."""
+        """The word up to the first of `ends` that is outside the two brackets of `pair`."""
         start, parts, open_brackets = self.at, list[Part](), 0
         with self.nested():
             while (char := self.peek()) and (open_brackets or char not in ends):
@@ -93,7 +93,7 @@ class WordReader(ABC):
         return Word(tuple(parts), Span(self.source, start, self.at))
 
     def arithmetic(self, quoted: bool = False) -> Arithmetic:
-        """What follows `((`."""
+        """The expression after `((`, up to and including `))`."""
         start = self.at
         expression = self.word(")", quoted=True, pair="()")
         self.close("))", start)
@@ -111,7 +111,7 @@ class WordReader(ABC):
             return (Literal(self._enclosed(_SINGLE_QUOTED, "'"), True),)
         if char == "`":
             text = re.sub(r"\\([$`\\])", r"\1", self._enclosed(_BACKQUOTED, "`"))
-            inside = Source(text, str(Span(self.source, start, start)))
+            inside = SourceText(text, str(Span(self.source, start, start)))
             return (Substitution(type(self)(inside, self.depth).script(), quoted),)
         if char == "$":
             return self._dollar(quoted)
