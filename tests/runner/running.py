@@ -72,9 +72,10 @@ def wait_until(condition, process=None, seconds=240):
 
 
 def workers_of(process):
-    """The processes that hold a model: each is the child of a keeper."""
+    """The processes that hold a model: children of a keeper that, unlike a tokeniser, map torch."""
     children = psutil.Process(process.pid).children()
-    return [worker for keeper in children for worker in keeper.children()]
+    kept = [child for keeper in children for child in keeper.children()]
+    return [one for one in kept if any("libtorch" in part.path for part in one.memory_maps())]
 
 
 def is_gone(process):

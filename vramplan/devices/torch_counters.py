@@ -1,16 +1,17 @@
 """Cards that NVML cannot see (AMD, unified memory), through torch. Importing this is cheap."""
 
+import contextlib
 import dataclasses
-import json
 import logging
 import os
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 from vramplan.core.units import MIB
 from vramplan.devices.gpu import Gpu
+from vramplan.devices.interpreter import Interpreter
+from vramplan.devices.process import KILL_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -41,15 +42,15 @@ def sysfs_used_mib(pci_address: str) -> float | None:
 
 def listed_gpus() -> list[Gpu]:
     """torch's visible devices, asked in a child so that this process holds no GPU memory."""
-    command = [sys.executable, "-m", __name__]
-    try:
-        listing = subprocess.run(
-            command, capture_output=True, text=True, timeout=LISTING_SECONDS, check=True
-        )
-    except subprocess.SubprocessError as error:
-        logger.warning("torch could not list the GPUs: %s", error)
-        return []
-    return [_with_best_counter(Gpu(**gpu)) for gpu in json.loads(listing.stdout.splitlines()[-1])]
+    with Interpreter(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
+        child.send(_describe_all)
+        with contextlib.suppress(EOFError):
+            if child.socket.poll(LISTING_SECONDS):
+                return [_with_best_counter(gpu) for gpu in child.receive()]
+        status = child.wait(KILL_SECONDS)
+    cause = f"no answer in {LISTING_SECONDS} s" if status is None else f"exit status {status}"
+    logger.warning("torch could not list the GPUs: %s.", cause)
+    return []
 
 
 def _with_best_counter(gpu: Gpu) -> Gpu:
@@ -83,13 +84,8 @@ def _hip_selector(ordinal: int) -> str:
     return variable.split(",")[ordinal].strip() if variable else str(ordinal)
 
 
-def _print_listing() -> None:
+def _describe_all() -> list[Gpu]:
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    gpus = [dataclasses.asdict(_describe(ordinal)) for ordinal in range(count)]
-    sys.stdout.write(f"\n{json.dumps(gpus)}\n")
-
-
-if __name__ == "__main__":
-    _print_listing()
+    return [_describe(ordinal) for ordinal in range(count)]

@@ -15,7 +15,6 @@ from vramplan.core.work import PairRequest, PromptRequest, RowError
 from vramplan.inputs.columns import find_column, list_columns
 from vramplan.inputs.examples import conversation_of, pair_of, prompt_names, template_options_of
 from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
-from vramplan.inputs.processes import map_in_order
 from vramplan.inputs.rows import BadRowError, Row
 from vramplan.inputs.table import Table
 from vramplan.inputs.tokens import is_far_past, pair_ids, prompt_ids, tokenizer_digests
@@ -130,6 +129,8 @@ def with_tokenizer(
         workers = 0 if "torch" in sys.modules or job.settings.num_workers == 0 else 1
     if workers == 0:
         return ((item, function(item)) for item in items)
+    from vramplan.inputs.processes import map_in_order  # Imports NVML, which a reader can spare.
+
     # A tokenizer that comes with the model may import torch itself.
     return map_in_order(function, items, workers, with_torch=job.settings.trust_remote_code)
 

@@ -1,61 +1,60 @@
 """Workers on this machine: a supervised process for each device, or group of devices."""
 
+import functools
+import gc
 import os
 import signal
-import subprocess
-import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from multiprocessing import connection
+from typing import Any
 
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.units import format_mib
 from vramplan.core.work import Request
 from vramplan.devices import Monitor, worker_env
-from vramplan.devices.process import Supervised
+from vramplan.devices.interpreter import Interpreter
 from vramplan.runner.pool import Death, Event, Report
 
-# A fresh interpreter with the parent's import path. A `multiprocessing` child would import the
-# caller's main script again, which a notebook or an unguarded script cannot allow.
-_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; from vramplan.runner.worker import serve; serve()"
-)
-_EXIT_SECONDS = 2.0
-_LOG_TAIL_BYTES = 500
+_EXIT_SECONDS = 2.0  # Past the half second that the keeper gives a dead worker's children.
+_LOG_TAIL_BYTES = 500  # Chosen to hold a traceback's last line.
 
 
-class _Process:
+@functools.cache
+def _replica() -> Any:
+    """A worker's one `Replica`."""
+    # The imports make a million objects that live for good; collecting among them is wasted.
+    gc.disable()
+    from vramplan.runner.replica import Replica
+
+    gc.freeze()
+    gc.enable()
+    return Replica()
+
+
+def _call_replica(method: str, *arguments: object) -> Any:
+    return getattr(_replica(), method)(*arguments)
+
+
+class _WorkerProcess(Interpreter):
+    """A worker, with a log to explain its death. Its imports overlap the parent's planning."""
+
     def __init__(self, env: dict[str, str]) -> None:
-        self.socket, far_end = connection.Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        with far_end:
-            descriptor = far_end.fileno()
-            self.tree = Supervised(
-                [sys.executable, "-c", _PROGRAM, str(descriptor), *map(os.path.abspath, sys.path)],
-                env=env,
-                pass_fds=[descriptor],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-            )
-
-    def call(self, *message: object) -> None:
-        with suppress(ConnectionError):  # The closed socket reports the death.
-            self.socket.send(message)
+        super().__init__(_replica, env=env, stdout=self._log, stderr=self._log)
 
     def cause_of_death(self) -> str:
-        status = self.tree.wait(_EXIT_SECONDS)
+        status = self.wait(_EXIT_SECONDS)
         if status is not None and status < 0:
             return f"ended by signal {-status} ({signal.strsignal(-status)})"
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         last_lines = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         return ": ".join([f"exit status {status}", *last_lines])
 
-    def stop(self) -> None:
-        self.tree.stop(grace_seconds=0)  # A worker holds nothing worth a tidy exit.
-        self.socket.close()
-        self._log.close()
+    def stop(self, grace_seconds: float = 0) -> int | None:
+        with self._log:
+            return super().stop(grace_seconds)
 
 
 class LocalPool:
@@ -63,7 +62,7 @@ class LocalPool:
 
     def __init__(self, hardware: Hardware, devices_per_replica: int = 1) -> None:
         self._hardware = hardware
-        self._processes: dict[int, _Process] = {}
+        self._processes: dict[int, _WorkerProcess] = {}
         self._groups: list[range] = []
         self._watching = ExitStack()
         self._start_groups(devices_per_replica)
@@ -81,12 +80,12 @@ class LocalPool:
         group = self._groups[worker]
         if worker not in self._processes:
             self._start(worker)
-        self.memory.watch(group[0], self._processes[worker].tree.pid)
+        self.memory.watch(group[0], self._processes[worker].pid)
         devices = ["cpu"] if self._hardware.is_cpu else [f"cuda:{i}" for i in range(len(group))]
-        self._processes[worker].call("load", job, devices, self._hardware.memory_mib)
+        self._processes[worker].send(_call_replica, "load", job, devices, self._hardware.memory_mib)
 
     def advance(self, worker: int, requests: list[Request]) -> None:
-        self._processes[worker].call("advance", requests)
+        self._processes[worker].send(_call_replica, "advance", requests)
 
     def wait(self, timeout_seconds: float) -> list[tuple[int, Event]]:
         sockets = {worker: process.socket for worker, process in self._processes.items()}
@@ -110,7 +109,7 @@ class LocalPool:
                 self._start(worker)
 
     def _start(self, worker: int) -> None:
-        self._processes[worker] = _Process(worker_env(self._hardware, self._groups[worker]))
+        self._processes[worker] = _WorkerProcess(worker_env(self._hardware, self._groups[worker]))
 
     def _stop_all(self) -> None:
         while self._processes:
@@ -118,8 +117,8 @@ class LocalPool:
 
     def _receive(self, worker: int) -> Event:
         try:
-            event: Event = self._processes[worker].socket.recv()
-        except (EOFError, OSError):
+            event: Event = self._processes[worker].receive()
+        except EOFError:
             event = self._death(worker)
         if isinstance(event, Report):
             for index, peak_mib in zip(self._groups[worker], event.gpu_peaks_mib, strict=False):
