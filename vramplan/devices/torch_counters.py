@@ -42,7 +42,8 @@ def sysfs_used_mib(pci_address: str) -> float | None:
 
 def listed_gpus() -> list[Gpu]:
     """torch's visible devices, asked in a child so that this process holds no GPU memory."""
-    with Interpreter(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
+    child = Interpreter(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    with child:
         child.send(_describe_all)
         with contextlib.suppress(EOFError):
             if child.socket.poll(LISTING_SECONDS):
