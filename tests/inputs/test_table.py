@@ -155,17 +155,47 @@ def test_a_bad_row_spoils_only_itself(write, name, bad_line, cause):
 
 
 @pytest.mark.parametrize(
+    "row",
+    [
+        '{"id": 123456789012345678901234567890, "a": [1e0, 0.1, -0.0, 1e999, 1E-2, -0]}',
+        '{"a": [NaN, Infinity, -Infinity], "NaN": "NaNaN to Infinity"}',
+        r'{"a": "\ud83d\ude00 \u00e9 \\u00e9 \\\u00e9 \u0000 \u005cu0000 \/", "b": [{}, [], ","]}',
+        r'"half \ud83d of one"',
+        r'"half \ude00 of one"',
+        '{"prompt": "a", "prompt": "b"}',
+        '[{"role": "user", "content": "a"}]',
+        "42",
+        "[" * 5000 + "]" * 5000,
+    ],
+    ids=lambda row: row[:20],
+)
+@pytest.mark.parametrize("read_characters", [1, 2, 3, 1000])
+def test_an_array_has_the_values_and_errors_of_json_lines(write, monkeypatch, row, read_characters):
+    monkeypatch.setattr(json_rows, "_READ_CHARACTERS", read_characters)
+    lines = write("same.jsonl", f'\n"a"\n{row}\n"b"\n')
+    array = write("same.json", f'[\n"a",\n{row},\n"b"\n]')
+    assert repr(list(open_table(array))) == repr(list(open_table(lines)))
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("empty.txt", " \n", "no rows"),
         ("empty.json", "[]", "no rows"),
+        ("blank.json", "\n", "no rows"),
         ("header.csv", "id,prompt\n", "no rows"),
         ("latin.txt", b"ok\n" * 5000 + b"caf\xe9\n", "line 5001: this is not UTF-8"),
         ("wide.csv", CSV.encode("utf-16"), "save it as UTF-8"),
         ("open.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quote does not close"),
         ("twice.csv", "prompt,prompt\na,b\n", "two columns are named 'prompt'"),
         ("cut.json", '[\n{"prompt": "a"},\n{"prompt": ', "line 3: not valid JSON"),
-        ("deep.json", "[" * 100_000, "nested deeper"),
+        ("comma.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "line 3: not valid JSON"),
+        ("digits.json", f'[{{"n": {"1" * 5000}, "x": 0.5}}]', "too many digits"),
+        (
+            "long.json",
+            '[\n"' + "x" * (MAX_ROW_CHARACTERS + 200_000) + '"]',
+            "longer than the limit",
+        ),
         ("cut.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged or cut short"),
         ("cut.parquet", b"PAR1 and no more", "not a complete Parquet"),
         ("book.xlsx", b"PK\x03\x04", "save it as CSV"),

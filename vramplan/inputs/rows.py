@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,12 +49,16 @@ def is_conversation(value: object) -> bool:
     )
 
 
+def parsed_row(index: int, line: int, record: Any, parse: Callable[[Any], dict[str, Any]]) -> Row:
+    """The record's row, which has an error if the record is a BadRowError or gives one."""
+    try:
+        if isinstance(record, BadRowError):
+            raise record
+        return Row(index, line, parse(record))
+    except BadRowError as error:
+        return Row(index, line, {}, str(error))
+
+
 def rows_of(values: Iterable[object]) -> list[Row]:
     """Rows from prompts that are already in memory."""
-    rows = []
-    for index, value in enumerate(values):
-        try:
-            rows.append(Row(index, index + 1, fields_of(value)))
-        except BadRowError as error:
-            rows.append(Row(index, index + 1, {}, str(error)))
-    return rows
+    return [parsed_row(index, index + 1, value, fields_of) for index, value in enumerate(values)]

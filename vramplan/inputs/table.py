@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vramplan.inputs.formats.detect import detect
-from vramplan.inputs.rows import MAX_COLUMNS, BadRowError, Row
+from vramplan.inputs.rows import MAX_COLUMNS, BadRowError, Row, parsed_row
 from vramplan.inputs.source import Source, locate
 
 if TYPE_CHECKING:
@@ -29,19 +29,15 @@ class Table:
         self.name = source.name
         self._source = source
         self._format, self._files = detect(source, column)
+        self.arrow_schema: pa.Schema | None = getattr(self._format, "schema", None)
+        """The columns' types, where the format has them."""
+        self._count, self._digest = 0, ""  # Each takes a pass over the file, so it is kept.
         if next(self._format.records(), None) is None:
             header = self._format.columns not in (None, ["prompt"])
             raise source.error("it has a header but no rows" if header else "it has no rows")
 
     def __iter__(self) -> Iterator[Row]:
-        for index, (line, record) in enumerate(self._format.records()):
-            yield self._row(index, line, record)
-
-    def _row(self, index: int, line: int, record: Any) -> Row:
-        try:
-            return Row(index, line, self._format.parse(record))
-        except BadRowError as error:
-            return Row(index, line, {}, str(error))
+        return self._rows_at(None)
 
     def where(self, row: Row) -> str:
         """The row's place, to begin a message with."""
@@ -60,35 +56,25 @@ class Table:
                 raise self._source.error(cause, row.line)
         return list(names)
 
-    @property
-    def arrow_schema(self) -> pa.Schema | None:
-        """The columns' types, where the format has them."""
-        return getattr(self._format, "schema", None)
-
     def arrow_batches(self) -> Iterator[pa.RecordBatch]:
         """The rows as they are stored, for a table that has an `arrow_schema`."""
         yield from getattr(self._format, "batches")()  # noqa: B009
 
     def count(self) -> int:
         """The number of rows. Reading to the end also finds whatever makes the file unusable."""
+        self._count = self._count or sum(1 for _ in self._format.records())
         return self._count
-
-    @functools.cached_property
-    def _count(self) -> int:
-        return sum(1 for _ in self._format.records())
 
     def digest(self) -> str:
         """SHA-256 of the content, whatever its name and compression."""
+        if not self._digest:
+            digest = hashlib.sha256()
+            for source in self._files:
+                with source.open() as file:
+                    while block := file.read(_DIGEST_BLOCK_BYTES):
+                        digest.update(block)
+            self._digest = digest.hexdigest()
         return self._digest
-
-    @functools.cached_property
-    def _digest(self) -> str:
-        digest = hashlib.sha256()
-        for source in self._files:
-            with source.open() as file:
-                while block := file.read(_DIGEST_BLOCK_BYTES):
-                    digest.update(block)
-        return digest.hexdigest()
 
     def sample(self, size: int) -> Iterator[Row]:
         """Up to `size` rows from the whole file, each as likely as another; always the same."""
@@ -98,13 +84,14 @@ class Table:
     def largest(self, count: int) -> Iterator[Row]:
         """The `count` rows that take the most room in the file."""
         records = enumerate(self._format.records())
-        sizes = ((self._format.size(record), index) for index, (_, record) in records)
+        good = ((index, one) for index, (_, one) in records if not isinstance(one, BadRowError))
+        sizes = ((self._format.size(record), index) for index, record in good)
         return self._rows_at({index for _, index in heapq.nlargest(count, sizes)})
 
-    def _rows_at(self, indices: set[int]) -> Iterator[Row]:
+    def _rows_at(self, indices: set[int] | None) -> Iterator[Row]:
         for index, (line, record) in enumerate(self._format.records()):
-            if index in indices:
-                yield self._row(index, line, record)
+            if indices is None or index in indices:
+                yield parsed_row(index, line, record, self._format.parse)
 
 
 def open_table(path: str | Path, column: str | None = None) -> Table:

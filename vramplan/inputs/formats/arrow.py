@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vramplan.inputs.formats import Format
 from vramplan.inputs.formats.json_rows import parse_json
 from vramplan.inputs.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError
 from vramplan.inputs.source import Source
@@ -19,7 +20,7 @@ _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1"
 
 
-class ArrowFiles:
+class ArrowFiles(Format):
     """Shards with one schema, read in order."""
 
     def __init__(self, shards: Sequence[Source]) -> None:

@@ -8,11 +8,11 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from vramplan.inputs.columns import CONVERSATION_NAMES, column_key
+from vramplan.inputs.formats import Format
 from vramplan.inputs.formats.json_rows import parse_json
 from vramplan.inputs.rows import (
     MAX_COLUMNS,
@@ -32,11 +32,11 @@ _MAX_PYTHON_LITERAL_CHARACTERS = 1_000_000
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{\s*[\"']")
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
+class Header(NamedTuple):
     delimiter: str
     cells: list[str]
     last_line: int
+    text: str  # of that line
     recognised: bool
     """Whether one of the cells is a name that was looked for."""
 
@@ -53,24 +53,18 @@ def find_header(source: Source, names: Collection[str]) -> Header | None:
         key=lambda header: (header.recognised, _filled(header.cells), len(header.cells)),
         default=None,
     )
-    if best and len(best.cells) == 1:
-        return Header(_NO_DELIMITER, best.cells, best.last_line, best.recognised)
-    return best
+    return best._replace(delimiter=_NO_DELIMITER) if best and len(best.cells) == 1 else best
 
 
 def _header_with(delimiter: str, lines: list[str], names: Collection[str]) -> Header | None:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    records = [
-        Header(delimiter, cells, reader.line_num, any(column_key(cell) in names for cell in cells))
-        for cells in reader
-        if _filled(cells)
-    ]
     # A title is narrower than the header, so nothing below a record as wide can be the header.
     widening: list[Header] = []
-    for record in records:
-        is_comment = record.cells[0].startswith("# ") and not record.recognised
-        if not is_comment and (not widening or _filled(record.cells) > _filled(widening[-1].cells)):
-            widening.append(record)
+    for cells in filter(_filled, reader):
+        recognised, line = any(column_key(cell) in names for cell in cells), reader.line_num
+        is_comment = cells[0].startswith("# ") and not recognised
+        if not is_comment and (not widening or _filled(cells) > _filled(widening[-1].cells)):
+            widening.append(Header(delimiter, cells, line, lines[line - 1], recognised))
     return max(
         widening, key=lambda record: (record.recognised, _filled(record.cells) > 1), default=None
     )
@@ -80,14 +74,14 @@ def _filled(cells: Iterable[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-class Delimited:
+class Delimited(Format):
     def __init__(self, source: Source, header: Header, column: str | None) -> None:
         self._source = source
         self._header = header
         names = [cell.strip() for cell in header.cells]
         while not names[-1]:
             names.pop()
-        self.columns = [name or f"column_{place}" for place, name in enumerate(names, 1)]
+        self.columns: list[str] = [name or f"column_{place}" for place, name in enumerate(names, 1)]
         if len(self.columns) > MAX_COLUMNS:
             raise source.error(f"more columns than the limit of {MAX_COLUMNS:,}", header.last_line)
         repeated, times = Counter(self.columns).most_common(1)[0]
@@ -96,46 +90,51 @@ class Delimited:
         keys = {*CONVERSATION_NAMES, column_key(column or "prompt")}
         self._conversation_columns = [name for name in self.columns if column_key(name) in keys]
         # `id, prompt` is typed with a space after each comma; elsewhere such a space is text.
-        self._padded = self._is_padded()
-
-    def _is_padded(self) -> bool:
-        lines = islice(self._source.lines(), self._header.last_line - 1, None)
-        return f"{self._header.delimiter} " in (next(lines)[1] or "")
+        self._padded = f"{header.delimiter} " in header.text
 
     def records(self) -> Iterator[tuple[int, list[str] | BadRowError]]:
-        feed = _Feed(self._source, self._header.last_line)
-        reader = csv.reader(
-            feed, delimiter=self._header.delimiter, skipinitialspace=self._padded, strict=True
-        )
+        taken: list[str] = []
+        delimiter, lines = self._header.delimiter, self._feed(taken)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self._padded, strict=True)
         while True:
-            feed.start_record()
+            line = self._header.last_line + reader.line_num + 1
+            taken.clear()
             try:
                 cells = next(reader)
             except StopIteration:
                 return
             except csv.Error:
-                yield feed.first_line, self._misquoted(feed)
+                yield line, self._misquoted(taken, line)
                 continue
             # Files that were joined with `cat` repeat their header.
             is_header = cells == self._header.cells and len(self.columns) > 1
             if any(map(str.strip, cells)) and not is_header:
-                yield feed.first_line, cells
+                yield line, cells
 
-    def _misquoted(self, feed: _Feed) -> list[str] | BadRowError:
+    def _feed(self, taken: list[str]) -> Iterator[str]:
+        """The lines below the header. Each is added to `taken`, the lines of the current record."""
+        characters = 0
+        for number, line in islice(self._source.lines(), self._header.last_line, None):
+            characters = len(line or "") + (characters if taken else 0)
+            if line is None or characters > MAX_ROW_CHARACTERS:
+                cause = f"{TOO_LONG}; a quote may be left open"
+                raise self._source.error(cause, number - len(taken))
+            taken.append(line)
+            yield line
+
+    def _misquoted(self, lines: list[str], first_line: int) -> list[str] | BadRowError:
         cause = 'a quote does not close at the end of its cell; write "" for a quote inside one'
-        if len(feed.lines) > 1:
+        if len(lines) > 1:
             # Where this row ends, and so where the next ones begin, is unknown.
-            raise self._source.error(cause, feed.first_line)
+            raise self._source.error(cause, first_line)
         if self._header.delimiter in ("\t", _NO_DELIMITER):
-            return feed.lines[0].removesuffix("\n").split(self._header.delimiter)
+            return lines[0].removesuffix("\n").split(self._header.delimiter)
         return BadRowError(cause)
 
-    def size(self, record: list[str] | BadRowError) -> int:
-        return sum(map(len, record)) if isinstance(record, list) else 0
+    def size(self, record: list[str]) -> int:
+        return sum(map(len, record))
 
-    def parse(self, record: list[str] | BadRowError) -> dict[str, Any]:
-        if isinstance(record, BadRowError):
-            raise record
+    def parse(self, record: list[str]) -> dict[str, Any]:
         width = len(self.columns)
         if len(record) < width or _filled(record[width:]):
             advice = (
@@ -146,15 +145,10 @@ class Delimited:
             raise BadRowError(f"the header has {width} cells and this row {len(record)}; {advice}")
         fields: dict[str, Any] = dict(zip(self.columns, record, strict=False))
         for name in self._conversation_columns:
-            if _LIST_OF_OBJECTS.match(fields[name]):
-                fields[name] = _conversation_or_text(fields[name])
+            cell = fields[name]  # Messages are JSON, or Python's notation where pandas wrote them.
+            if _LIST_OF_OBJECTS.match(cell) and is_conversation(messages := list_in_cell(cell)):
+                fields[name] = messages
         return fields
-
-
-def _conversation_or_text(cell: str) -> Any:
-    """Messages in a cell are JSON, or Python's notation where pandas wrote them."""
-    value = list_in_cell(cell)
-    return value if is_conversation(value) else cell
 
 
 def list_in_cell(cell: str) -> Any:
@@ -165,29 +159,3 @@ def list_in_cell(cell: str) -> Any:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return ast.literal_eval(cell.strip())
     return None
-
-
-class _Feed:
-    """Gives `csv.reader` the lines below the header, and remembers those of the current record."""
-
-    def __init__(self, source: Source, header_line: int) -> None:
-        self._source = source
-        self._remaining = islice(source.lines(), header_line, None)
-        self.first_line = header_line + 1
-        self.lines: list[str] = []
-        self._characters = 0
-
-    def start_record(self) -> None:
-        self.first_line += len(self.lines)
-        self.lines, self._characters = [], 0
-
-    def __iter__(self) -> _Feed:
-        return self
-
-    def __next__(self) -> str:
-        _, line = next(self._remaining)
-        if line is None or self._characters + len(line) > MAX_ROW_CHARACTERS:
-            raise self._source.error(f"{TOO_LONG}; a quote may be left open", self.first_line)
-        self._characters += len(line)
-        self.lines.append(line)
-        return line

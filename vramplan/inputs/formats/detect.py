@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from vramplan.inputs.columns import KNOWN_NAMES, column_key
-from vramplan.inputs.formats.base import Format
+from vramplan.inputs.formats import Format
 from vramplan.inputs.formats.delimited import Delimited, find_header
 from vramplan.inputs.formats.json_rows import JsonDocument, JsonLines
 from vramplan.inputs.formats.text import TextLines
@@ -69,7 +69,7 @@ def _is_one_row_a_line(head: list[str], suffix: str) -> bool:
     """Either kind of JSON is often saved under the other's suffix, so the content decides."""
     lines = [line.strip() for line in head]
     if not lines or lines[0] in ("{", "["):
-        return False
+        return not lines
     if lines[0].startswith("["):
         return len(lines) > 1 and lines[0].endswith("]")
     return suffix in (".jsonl", ".ndjson") or any(line.startswith("{") for line in head[1:])

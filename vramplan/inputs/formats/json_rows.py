@@ -6,10 +6,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
+import ijson
+
 from vramplan.inputs.columns import CONVERSATION_NAMES, column_key
-from vramplan.inputs.formats.text import filled_lines
+from vramplan.inputs.formats.text import Lines
 from vramplan.inputs.rows import (
     MAX_ROW_CHARACTERS,
     MAX_ROW_NESTING,
@@ -21,10 +24,13 @@ from vramplan.inputs.rows import (
 )
 from vramplan.inputs.source import Source
 
-_READ_CHARACTERS = 1 << 16
-_NOT_SPACE = re.compile(r"\S")
+_READ_CHARACTERS = 1 << 16  # ijson's own default.
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_DELIMITING_DECODER = json.JSONDecoder(parse_int=str)
+_BRACKETS = {"start_map": "{", "end_map": "}", "start_array": "[", "end_array": "]"}
+# ijson refuses the NaN and Infinity that Python writes, and reads half a surrogate pair as "?".
+# So these pass through it as arbitrary numbers and an inert escape, and are put back afterwards.
+_DISGUISES = {"NaN": "7" + "4815162342" * 3, "Infinity": "9" + "4815162342" * 3, "\\u": "\\u0000"}
+_CUT_DISGUISE = re.compile(r"(Na?|I[nfity]{0,6}|\\)?\Z")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -36,14 +42,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=float)  # ijson's fractions are Decimals.
 
 
 def parse_json(text: str) -> Any:
     """One JSON value, refused unless it can be tokenised and written back as it came."""
     try:
         value = _DECODER.decode(text)
-        if text.count("[") + text.count("{") > MAX_ROW_NESTING:
-            _check_nesting(value)
+        if text.count("[") + text.count("{") > MAX_ROW_NESTING and _is_deeper(value):
+            raise BadRowError(TOO_DEEP)
         if _SURROGATE_ESCAPE.search(text):
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
@@ -57,37 +64,17 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def _check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_ROW_NESTING + 1):
-        containers = [item for item in level if isinstance(item, (dict, list))]
-        if not containers:
-            return
-        level = [
-            child
-            for item in containers
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
-    raise BadRowError(TOO_DEEP)
+def _is_deeper(value: Any, levels: int = MAX_ROW_NESTING) -> bool:
+    if not isinstance(value, (dict, list)):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)
 
 
-class JsonLines:
+class JsonLines(Lines):
     """A value on each line, so a broken line spoils only its own row."""
 
-    columns = None
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    def records(self) -> Iterator[tuple[int, str | None]]:
-        return filled_lines(self._source)
-
-    def size(self, record: str | None) -> int:
-        return len(record or "")
-
-    def parse(self, record: str | None) -> dict[str, Any]:
-        if record is None:
-            raise BadRowError(TOO_LONG)
+    def parse(self, record: str) -> dict[str, Any]:
         return fields_of(parse_json(record.strip()))
 
 
@@ -95,14 +82,10 @@ class JsonDocument(JsonLines):
     """An array of rows, objects one after another, or an object around one array of rows."""
 
     def records(self) -> Iterator[tuple[int, str]]:
-        cursor = _Cursor(self._source)
-        while opening := cursor.peek():
-            if opening == "[":
-                yield from cursor.items()
-                continue
-            line, text = cursor.value()
-            alone = cursor.values_read == 1 and not cursor.peek()
-            wrapped = _wrapped_rows(text) if alone else []
+        values = _values(self._source)
+        head = list(islice(values, 2))
+        for line, text, is_item in chain(head, values):
+            wrapped = _wrapped_rows(text) if len(head) == 1 and not is_item else []
             yield from [(line, json.dumps(row)) for row in wrapped] or [(line, text)]
 
 
@@ -117,78 +100,59 @@ def _wrapped_rows(text: str) -> list[Any]:
     return [] if is_row or len(lists) != 1 or is_conversation(lists[0]) else lists[0]
 
 
-class _Cursor:
-    """Walks a document while holding about one row of it. `json` itself finds where values end."""
+def _values(source: Source) -> Iterator[tuple[int, str, bool]]:
+    """(line, text, whether it is in an array) of each outermost value, or of its items.
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._pieces = source.pieces(_READ_CHARACTERS)
-        self._text = ""
-        self._position = 0
-        self._line = 1
-        self.values_read = 0
+    Rows go on as text, so that `parse_json` gives them the values and errors of JSON Lines.
+    """
+    parts: list[str] = []
+    first_line, depth, is_item, held_characters = 1, 0, False, 0
+    for line, characters, events in _events(source):
+        held_characters += characters
+        for event, value in events:
+            if not parts:
+                first_line = line
+                if event == ("end_array" if is_item else "start_array"):
+                    is_item = not is_item
+                    continue
+            if event.startswith("start"):
+                depth += 1
+                parts.append(_BRACKETS[event])
+            elif event.startswith("end"):
+                depth -= 1
+                parts[-1] = parts[-1].removesuffix(",") + _BRACKETS[event] + ","
+            else:
+                text = str(value) if type(value) is int else _ENCODER.encode(value)  # for speed
+                parts.append(text + (":" if event == "map_key" else ","))
+            if not depth:
+                text, parts, held_characters = "".join(parts)[:-1], [], 0
+                for plain, disguise in _DISGUISES.items():
+                    text = text.replace(disguise, plain)
+                yield first_line, text, is_item
+        if held_characters > MAX_ROW_CHARACTERS + _READ_CHARACTERS:
+            raise source.error(f"{TOO_LONG}; save the rows as JSON Lines", first_line)
 
-    def peek(self) -> str:
-        """The next character that is not a space; empty at the end."""
-        while not (match := _NOT_SPACE.search(self._text, self._position)):
-            self._advance(len(self._text))
-            if not self._read_more():
-                return ""
-        self._advance(match.start())
-        return match.group()
 
-    def items(self) -> Iterator[tuple[int, str]]:
-        self._advance(self._position + 1)
-        while self.peek() != "]":
-            yield self.value()
-            separator = self.peek()
-            if separator == ",":
-                self._advance(self._position + 1)
-            elif separator != "]":
-                raise self._source.error("not valid JSON: a ',' or ']' is missing", self._line)
-        self._advance(self._position + 1)
-
-    def value(self) -> tuple[int, str]:
-        """(line, text) of the next value."""
-        while True:
-            try:
-                _, end = _DELIMITING_DECODER.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                self._read_more_or_refuse(error)
-                continue
-            except RecursionError:
-                raise self._source.error(TOO_DEEP, self._line) from None
-            # A number at the end of what was read may go on.
-            if len(self._text) - end > len("e+") or not self._read_more():
-                break
-        line, text = self._line, self._text[self._position : end]
-        self._advance(end)
-        self.values_read += 1
-        return line, text
-
-    def _read_more_or_refuse(self, error: json.JSONDecodeError) -> None:
-        line = self._line + self._text.count("\n", self._position, error.pos)
-        # No token spans lines, so more text cannot mend an error on a finished line.
-        finished = "\n" in self._text[error.pos :]
-        if not finished and len(self._text) - self._position > MAX_ROW_CHARACTERS:
-            raise self._source.error(f"{TOO_LONG}; save the rows as JSON Lines", self._line)
-        if finished or not self._read_more():
-            raise self._source.error(f"not valid JSON: {error.msg}", line)
-
-    def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        """Doubles the unread text, so that parsing a long value again stays linear."""
-        parts = [self._text[self._position :]]
-        missing = max(len(parts[0]), _READ_CHARACTERS)
-        for _, piece in self._pieces:
-            parts.append(piece)
-            missing -= len(piece)
-            if missing <= 0:
-                break
-        if len(parts) == 1:
-            return False
-        self._text, self._position = "".join(parts), 0
-        return True
+def _events(source: Source) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
+    """(line, length, ijson's events) for each piece of the file."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    line, rest = 1, ""
+    try:
+        for line, piece in source.pieces(_READ_CHARACTERS):
+            text = rest + piece
+            for plain, disguise in _DISGUISES.items():
+                text = text.replace(plain, disguise)
+            rest = "" if piece.endswith("\n") else _CUT_DISGUISE.findall(text[-8:])[0]
+            if whole := text.removesuffix(rest):  # To ijson, no bytes are the file's end.
+                parser.send(whole.encode())
+            yield line, len(piece), events
+            events.clear()
+        parser.send(f"{rest}\n".encode())
+        parser.close()
+    except ijson.JSONError as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise source.error(f"not valid JSON ({cause})", line) from None
+    except (ValueError, ArithmeticError, SystemError):  # The last is how its C code says so.
+        raise source.error("a number has too many digits; quote it", line) from None
+    yield line, 0, events
