@@ -23,6 +23,7 @@ class Ending:
     timeline: Timeline
     over_cap: bool
     log: LogWatch
+    result: Any = None  # of a supervised function that got that far
 
     @property
     def out_of_memory(self) -> bool:

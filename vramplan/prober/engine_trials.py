@@ -14,7 +14,7 @@ from vramplan.devices import Monitor, worker_env
 from vramplan.devices.torch_counters import device_peak_mib
 from vramplan.prober.budget import Budget
 from vramplan.prober.observation import Observation
-from vramplan.prober.supervision import supervise_call
+from vramplan.prober.supervision import supervise
 
 LONGEST_ROWS = 8
 
@@ -32,24 +32,25 @@ class EngineTrials:
         self._requests: list[Request] | None = None
 
     def __call__(self, job: Job, scratch: Path) -> Observation:
-        log = scratch / "log"
         if self._requests is None:
             # In a process too: reading a huge file or waiting for the hub must end with the budget.
             find = partial(_longest_requests, job, self._data)
             monitor = Monitor(self._hardware, enforce=False)
-            ending, self._requests = supervise_call(find, {}, monitor, self._budget, log)
+            ending = supervise(find, {}, monitor, self._budget, scratch / "log")
+            self._requests = ending.result
             if self._requests is None:
                 return ending.with_peak(0).unfinished()
-        return self._stress(job, self._requests, log)
+        return self._stress(job, self._requests, scratch)
 
-    def _stress(self, job: Job, requests: list[Request], log: Path) -> Observation:
+    def _stress(self, job: Job, requests: list[Request], scratch: Path) -> Observation:
         """Every worker holds the same, so the first stands for all."""
         count = job.settings.devices_per_replica
         names = ["cpu"] if self._hardware.is_cpu else [f"cuda:{index}" for index in range(count)]
         used = self._hardware.replace(gpu_count=count, devices=self._hardware.devices[:count])
         env = worker_env(self._hardware, range(count))
         work = partial(_hold_worst_case, job, names, requests)
-        ending, held = supervise_call(work, env, Monitor(used), self._budget, log)
+        ending = supervise(work, env, Monitor(used), self._budget, scratch / "log")
+        held: _Held | None = ending.result
         if ending.out_of_memory or (held and held.out_of_memory):
             return ending.memory_failure(job, self._hardware)
         if held is None:
