@@ -93,10 +93,8 @@ class Monitor:
     def sample(self) -> None:
         """Read every device now: worth doing just before a worker is told to exit."""
         with self._lock:
-            if self._is_cpu:
-                highest_mib = [self._sample_tree(index) for index in range(len(self.current_mib))]
-            else:
-                highest_mib = [self._sample_gpu(index) for index in range(len(self.current_mib))]
+            read = self._sample_tree if self._is_cpu else self._sample_gpu
+            highest_mib = [read(index) for index in range(len(self.current_mib))]
             self.peaks_mib = list(map(max, self.peaks_mib, highest_mib))
             self._history.add(time.monotonic() - self._started, highest_mib)
 

@@ -6,8 +6,9 @@ from vramplan.core.job import Job
 from vramplan.engine.backend import is_out_of_memory
 from vramplan.engine.base import Engine
 from vramplan.engine.generator import Generator
-from vramplan.engine.loading import load_model, load_tokenizer
+from vramplan.engine.loading import load_model
 from vramplan.engine.scorer import Scorer
+from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
 
 __all__ = ["Engine", "is_out_of_memory", "load_engine"]
 
@@ -16,5 +17,5 @@ def load_engine(job: Job, devices: Sequence[str]) -> Engine:
     """The job's engine on `["cpu"]`, on `["cuda:0"]`, or split over several GPUs."""
     model = load_model(job, devices)
     if job.kind == "generate":
-        return Generator(job, model, load_tokenizer(job))
+        return Generator(job, model, load_tokenizer(TokenizerSource.of(job)))
     return Scorer(job, model)

@@ -1,19 +1,19 @@
-"""Loading a job's model, adapter and tokenizer onto its devices."""
+"""Loading a job's model and adapter onto its devices."""
 
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from vramplan.core.errors import InputError
 from vramplan.core.job import Job
 from vramplan.engine.backend import default_dtype, is_out_of_memory, make_resident
 from vramplan.engine.model import Model
+from vramplan.inputs.pretrained import model_name
 
 _BITSANDBYTES: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -28,7 +28,7 @@ def load_model(job: Job, devices: Sequence[str]) -> Model:
     transformers.logging.disable_progress_bar()
     with _explained(f"the weights of {job.model}"):
         module, report = AutoModelForCausalLM.from_pretrained(
-            _location(job.model),
+            model_name(job.model),
             dtype=dtype,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
@@ -43,18 +43,6 @@ def load_model(job: Job, devices: Sequence[str]) -> Model:
         module = _with_adapter(module, settings.adapter)
     make_resident(module)
     return Model(module.eval())
-
-
-def load_tokenizer(job: Job) -> Any:
-    with _explained(f"the tokenizer of {job.model}"):
-        return AutoTokenizer.from_pretrained(
-            _location(job.model), trust_remote_code=job.settings.trust_remote_code
-        )
-
-
-def _location(name: str) -> str:
-    folder = Path(name).expanduser()
-    return str(folder) if folder.is_dir() else name
 
 
 @contextmanager
@@ -92,7 +80,7 @@ def _placement(job: Job, devices: Sequence[str], dtype: torch.dtype) -> dict[str
     with _explained(f"the config of {job.model}"), torch.device("meta"):
         trusted = job.settings.trust_remote_code
         config = transformers.AutoConfig.from_pretrained(
-            _location(job.model), trust_remote_code=trusted
+            model_name(job.model), trust_remote_code=trusted
         )
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted, dtype=dtype)
     return {"device_map": split_evenly(skeleton, job.shape.layers, devices)}
@@ -128,11 +116,13 @@ def _with_adapter(module: Any, adapter: str) -> Any:
     from peft import PeftConfig, PeftModel
 
     with _explained(f"the adapter {adapter}"):
-        config = PeftConfig.from_pretrained(_location(adapter))
+        config = PeftConfig.from_pretrained(model_name(adapter))
         reads_the_prompt = getattr(config, "alora_invocation_tokens", None)
         if config.is_prompt_learning or config.is_adaption_prompt or reads_the_prompt:
             raise InputError(
                 f"The adapter {adapter} adds to the prompt or depends on it, which vramplan does "
                 "not run. Use one that changes weights, such as LoRA."
             )
-        return PeftModel.from_pretrained(module, _location(adapter), config=config).get_base_model()
+        return PeftModel.from_pretrained(
+            module, model_name(adapter), config=config
+        ).get_base_model()

@@ -1,15 +1,13 @@
 """Whether stored log-probs are the ones that a trainer would have computed itself."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from vramplan.core.errors import InputError
-from vramplan.handoff.folder import model_name
 from vramplan.inputs import Provenance, read_provenance
+from vramplan.inputs.pretrained import model_name
 from vramplan.inputs.provenance import PROVENANCE_FILE
 from vramplan.inputs.tokens import tokenizer_digests
 

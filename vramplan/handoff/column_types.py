@@ -4,8 +4,6 @@ Arrow's own inference gives every object of a column the union of their keys, in
 template can see both changes, so such a column is stored as JSON, which `datasets` reads back.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any

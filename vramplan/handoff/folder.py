@@ -1,8 +1,7 @@
 """Finishing a precompute folder: its provenance, and how to train from it."""
 
-from __future__ import annotations
-
 import datetime
+import shlex
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,7 +10,8 @@ import msgspec
 from vramplan.core.files import atomic_path
 from vramplan.core.job import Job
 from vramplan.core.version import __version__
-from vramplan.inputs import Provenance, fingerprint, train_command
+from vramplan.inputs import Provenance, fingerprint, train_argv
+from vramplan.inputs.pretrained import model_name
 from vramplan.inputs.provenance import PROVENANCE_FILE
 
 
@@ -34,17 +34,11 @@ def write_provenance(folder: Path, job: Job) -> None:
         temporary.write_bytes(msgspec.json.format(msgspec.json.encode(provenance)) + b"\n")
 
 
-def model_name(model: str) -> str:
-    """A hub id as it is, a folder as it is called from anywhere."""
-    folder = Path(model).expanduser()
-    return str(folder.resolve()) if model and folder.is_dir() else model
-
-
 def training_hint(folder: Path, job: Job) -> str:
     return (
         f"To train from these values, with max_length {job.settings.max_length}, "
         "put this in place of `trl dpo`:\n"
-        f"  {train_command(folder)}\n"
+        f"  {shlex.join(train_argv(folder))} --config dpo.yaml\n"
         "or change two lines of your script:\n"
         "  from vramplan.handoff import DPOTrainer\n"
         f"  trainer = DPOTrainer(..., precomputed={str(folder)!r})"

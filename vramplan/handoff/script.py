@@ -1,7 +1,5 @@
 """TRL's own `dpo` script and launch rules, with the trainer that reads a precompute folder."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import os

@@ -1,7 +1,5 @@
 """Writing one split of a precompute folder: the input's rows with their reference log-probs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,16 +8,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vramplan.core.files import atomic_path
-from vramplan.core.work import PairLogps, RowError
+from vramplan.core.work import PairLogps, Result, RowError
 from vramplan.handoff.column_types import Shape, arrow_array, widen_column
 from vramplan.inputs import Table
 from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
 
-Outcome = PairLogps | RowError
 _BATCH_ROWS = 1024
 
 
-def write_split(path: Path, table: Table, outcomes: Callable[[], Iterable[Outcome]]) -> None:
+def write_split(path: Path, table: Table, outcomes: Callable[[], Iterable[Result]]) -> None:
     """Write every row of `table`, streamed; `outcomes()` gives their results anew, in order.
 
     A failed row has null log-probs, and its cause in an `error` column that exists only then.
@@ -42,7 +39,7 @@ def write_split(path: Path, table: Table, outcomes: Callable[[], Iterable[Outcom
 
 
 def _with_results(
-    batch: pa.RecordBatch, outcomes: list[Outcome], error_column: str | None
+    batch: pa.RecordBatch, outcomes: list[Result], error_column: str | None
 ) -> pa.RecordBatch:
     scored = [outcome if isinstance(outcome, PairLogps) else None for outcome in outcomes]
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -51,15 +48,12 @@ def _with_results(
     if error_column:
         errors = [one.message if isinstance(one, RowError) else None for one in outcomes]
         columns[error_column] = pa.array(errors, pa.string())
-    return pa.record_batch(columns, metadata=_features_only(batch.schema))
+    # `datasets` keeps class labels and the like in the metadata; pandas' would be out of date.
+    features = (batch.schema.metadata or {}).get(b"huggingface")
+    return pa.record_batch(columns, metadata={b"huggingface": features} if features else {})
 
 
-def _features_only(schema: pa.Schema) -> dict[bytes, bytes]:
-    """`datasets` keeps class labels and the like in the metadata; pandas' would be out of date."""
-    return {key: value for key, value in (schema.metadata or {}).items() if key == b"huggingface"}
-
-
-def _typed(table: Table, outcomes: Callable[[], Iterable[Outcome]]) -> Iterator[pa.RecordBatch]:
+def _typed(table: Table, outcomes: Callable[[], Iterable[Result]]) -> Iterator[pa.RecordBatch]:
     """Rows of a text format as batches of one schema, which a first pass finds.
 
     A failed row does not set a column's type, so a stray `"chosen": 5` is stored as null.

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import hashlib
-import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -18,10 +16,10 @@ import datasets
 from vramplan.core.errors import InputError
 from vramplan.core.version import __version__
 from vramplan.inputs import Provenance, open_table
-from vramplan.inputs.examples import Pair, column_with_value, pair_of
+from vramplan.inputs.examples import column_with_value, pair_of
 from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
 from vramplan.inputs.rows import BadRowError
-from vramplan.inputs.tokens import pair_ids
+from vramplan.inputs.tokens import digest_of, pair_ids
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +95,7 @@ def _tokenised(
         features=_FEATURES,
         gen_kwargs={"ranges": ranges, "path": path, "made": provenance, "tokenizer": tokenizer},
         num_proc=len(ranges) if len(ranges) > 1 else None,
-        fingerprint=_digest([table.digest(), repr(provenance), __version__]),
+        fingerprint=digest_of([table.digest(), repr(provenance), __version__])[:32],
     )
 
 
@@ -129,13 +127,11 @@ def _templates_dated(day: datetime.date) -> AbstractContextManager[Any]:
 def _key_or_none(fields: Mapping[str, Any], column: str | None) -> str | None:
     """None for a row that is no pair. A script may have renamed `column` to `prompt` for TRL."""
     try:
-        return _key(pair_of(fields, column and column_with_value(fields, [column])))
+        pair = pair_of(fields, column and column_with_value(fields, [column]))
     except BadRowError:
         return None
-
-
-def _key(pair: Pair) -> str:
-    return _digest(_without_nulls([pair.prompt, pair.chosen, pair.rejected, pair.template_options]))
+    parts = [pair.prompt, pair.chosen, pair.rejected, pair.template_options]
+    return digest_of(_without_nulls(parts))[:32]
 
 
 def _without_nulls(value: Any) -> Any:
@@ -143,7 +139,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -1,7 +1,5 @@
 """TRL's `DPOTrainer`, taking the reference's log-probs from a precompute folder."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import os

@@ -1,7 +1,5 @@
 """Finding columns by their usual names, and reading numbers as spreadsheets write them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
 

@@ -1,7 +1,5 @@
 """Rows to requests for the built-in engines."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -51,11 +49,6 @@ class Encoder:
 
     def encode_all(self, rows: list[Row]) -> list[Encoded]:
         return [self.encode(row) for row in rows]
-
-    def fingerprint(self) -> dict[str, Any]:
-        """What must be unchanged for the same rows to give the same ids."""
-        digests: dict[str, Any] = tokenizer_digests(load_tokenizer(self.source))
-        return digests | ({"max_length": self.max_length} if self.of_pairs else {})
 
     def _prompt(self, row: Row) -> PromptRequest:
         tokenizer = load_tokenizer(self.source)
@@ -151,9 +144,13 @@ def encode_rows(
 
 
 def fingerprint(job: Job) -> dict[str, Any]:
-    """`Encoder.fingerprint`, without importing transformers into this process."""
-    [(_, result)] = with_tokenizer(job, Encoder.fingerprint, [make_encoder(job)])
-    return result
+    """What must be unchanged for the same rows to give the same ids."""
+    [(_, digests)] = with_tokenizer(job, _digests, [TokenizerSource.of(job)])
+    return digests | ({"max_length": job.settings.max_length} if job.kind in PAIR_JOBS else {})
+
+
+def _digests(source: TokenizerSource) -> dict[str, Any]:
+    return tokenizer_digests(load_tokenizer(source))
 
 
 def check_columns(job: Job, table: Table) -> None:

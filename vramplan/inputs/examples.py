@@ -1,7 +1,5 @@
 """What a row says, before any tokenizer: its prompt, or its preference pair."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Generated rows with `scores` or a `ranking`, made into preference pairs."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import math
@@ -31,11 +29,9 @@ logger = logging.getLogger(__name__)
 
 MAX_COMPLETIONS_FOR_ALL_PAIRS = 256
 _FAILURES_SHOWN = 10
-
-_USED_UP = frozenset(
-    {"completions", "completion_tokens", "finish_reasons", "scores", "ranking", "error"}
-)
-_WRITTEN = frozenset({"prompt", "chosen", "rejected"})
+# Used up or written here. TRL would take `messages` or `completion` for another form of dataset.
+_DROPPED = {"completions", "completion_tokens", "finish_reasons", "scores", "ranking", "error"}
+_DROPPED |= {"prompt", "chosen", "rejected", "messages", "completion"}
 
 
 @dataclass(frozen=True)
@@ -97,12 +93,10 @@ def pairs_of(fields: Mapping[str, Any], rules: PairRules) -> list[dict[str, Any]
     messages = conversation_of(fields, rules.column, rules.system)
     prompt = as_plain_text(messages) if rules.plain else messages
     prompt_column = column_with_value(fields, prompt_names(rules.column))
-    # TRL takes any one of `messages`, `completion` and the pair's columns to tell the form.
-    dropped = _USED_UP | _WRITTEN | {"messages", "completion"}
     kept = {
         name: value
         for name, value in fields.items()
-        if name != prompt_column and column_key(name) not in dropped
+        if name != prompt_column and column_key(name) not in _DROPPED
     }
 
     def answer(place: int) -> Any:

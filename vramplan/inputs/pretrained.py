@@ -27,13 +27,16 @@ class TokenizerSource:
 
     @classmethod
     def of(cls, job: Job) -> TokenizerSource:
-        trusted = job.settings.trust_remote_code
-        folder = Path(job.model).expanduser()
-        if not folder.is_dir():
-            return cls(job.model, trusted, ())
-        files = (file for file in sorted(folder.iterdir()) if file.is_file())
+        model = model_name(job.model)
+        files = filter(Path.is_file, sorted(Path(model).glob("*")))
         modified = tuple((file.name, file.stat().st_mtime_ns) for file in files)
-        return cls(str(folder.resolve()), trusted, modified)
+        return cls(model, job.settings.trust_remote_code, modified)
+
+
+def model_name(model: str) -> str:
+    """A hub id as it is, a folder as it is called from anywhere."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if model and folder.is_dir() else model
 
 
 @functools.lru_cache(maxsize=2)

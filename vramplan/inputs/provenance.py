@@ -1,9 +1,6 @@
 """What a folder of reference log-probs was computed with."""
 
-from __future__ import annotations
-
 import datetime
-import shlex
 from pathlib import Path
 
 import msgspec
@@ -53,7 +50,3 @@ def train_argv(folder: str | Path) -> list[str]:
     """What stands in for `trl dpo` to train from the folder's values."""
     name = str(folder)
     return ["vramplan", "train-dpo", f"./{name}" if name.startswith("-") else name]
-
-
-def train_command(folder: str | Path, config: str | Path = "dpo.yaml") -> str:
-    return shlex.join([*train_argv(folder), "--config", str(config)])

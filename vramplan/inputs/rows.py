@@ -1,7 +1,5 @@
 """What every input format is read into, and the limits on one row."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The bytes of an input: a file, gzip or a pipe, and its lines within the size limit."""
 
-from __future__ import annotations
-
 import atexit
 import functools
 import gzip

@@ -102,8 +102,8 @@ def tokenizer_digests(tokenizer: Tokenizer) -> dict[str, str]:
         tokenizer.eos_token,
         text_ids(tokenizer, _FINGERPRINT_TEXT, add_special_tokens=True),
     ]
-    return {"tokenizer": _digest(behaviour), "chat_template": _digest(tokenizer.chat_template)}
+    return {"tokenizer": digest_of(behaviour), "chat_template": digest_of(tokenizer.chat_template)}
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

@@ -11,7 +11,6 @@ READ_AHEAD_ROWS = 1024
 # One death says little about the rows that a worker held. After two, each row runs on its own,
 # so that a third has a single suspect.
 DEATHS_BEFORE_ISOLATION = 2
-_FULL_POLL_SECONDS = 0.05
 
 
 class Backlog:
@@ -28,7 +27,7 @@ class Backlog:
         self._returned: deque[Request] = deque()
         self._isolated: deque[Request] = deque()
         self._deaths: Counter[int] = Counter()
-        self._closed = threading.Event()
+        self._is_closed = False
         self._reader = threading.Thread(target=self._read, args=(source,), daemon=True)
         self._reader.start()
 
@@ -69,21 +68,15 @@ class Backlog:
                 self._returned.append(request)
 
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
+        while not self._fresh.empty():  # Frees a reader that waits for room.
+            self._fresh.get()
 
     def _read(self, source: Iterator[Request | RowError]) -> None:
         try:
             for item in source:
-                if not self._put(item):
+                self._fresh.put(item)
+                if self._is_closed:
                     return
         except Exception as error:
-            self._put(error)
-
-    def _put(self, item: Request | RowError | Exception) -> bool:
-        while not self._closed.is_set():
-            try:
-                self._fresh.put(item, timeout=_FULL_POLL_SECONDS)
-            except queue.Full:
-                continue
-            return True
-        return False
+            self._fresh.put(error)

@@ -4,8 +4,7 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,7 +69,12 @@ class RayPool:
     def __init__(self, address: str, cpu_workers: int | None = None) -> None:
         self._connection = ExitStack()
         if not ray.is_initialized():
-            self._connection.enter_context(_connected(address))
+            with ExitStack() as connection:
+                # Ray tells of a lost node on stdout, which is for results.
+                connection.enter_context(redirect_stdout(sys.stderr))
+                _connect(address)
+                connection.callback(ray.shutdown)
+                self._connection = connection.pop_all()
         self._actors: dict[int, Any] = {}
         self._calls: dict[Any, int] = {}
         alive = [node for node in ray.nodes() if node["Alive"]]
@@ -177,17 +181,6 @@ def join_cluster(
     except BaseException:
         pool.close()
         raise
-
-
-@contextmanager
-def _connected(address: str) -> Iterator[None]:
-    # Ray tells of a lost node on stdout, which is for results.
-    with redirect_stdout(sys.stderr):
-        _connect(address)
-        try:
-            yield
-        finally:
-            ray.shutdown()
 
 
 def _connect(address: str) -> None:

@@ -3,17 +3,17 @@
 import json
 import logging
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
 from vramplan.core.errors import InputError
 from vramplan.core.files import atomic_path, refuse_existing
 from vramplan.core.job import Job
-from vramplan.core.work import Completions, PairLogps, Result, RowError
+from vramplan.core.work import Completions, Result, RowError
 from vramplan.inputs import Table
 from vramplan.runner.journal import Journal
 
@@ -24,6 +24,8 @@ _OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".gz"}
 _SPLIT_FILES = ("train.parquet", "eval.parquet")
 _JOURNAL_IN_FOLDER = "precompute.journal"
 _STAGING_IN_FOLDER = ".unfinished"
+# Parquet's dates and decimals as text, and its bytes as base64.
+_plain = partial(msgspec.to_builtins, enc_hook=str)
 
 
 class GenerationFile:
@@ -84,7 +86,7 @@ class PrecomputeFolder:
             first_row = 0
             for name, table in zip(_SPLIT_FILES, tables, strict=False):
                 rows = range(first_row, first_row + table.count())
-                handoff.write_split(staging / name, table, partial(_scores, journal, rows))
+                handoff.write_split(staging / name, table, partial(journal.results, rows))
                 first_row = rows.stop
             handoff.write_provenance(staging, job)
             for name in _SPLIT_FILES:
@@ -95,10 +97,7 @@ class PrecomputeFolder:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-Output = GenerationFile | PrecomputeFolder
-
-
-def output_for(job: Job, path: Path) -> Output:
+def output_for(job: Job, path: Path) -> GenerationFile | PrecomputeFolder:
     if str(path) == "-":
         raise InputError("--out cannot be standard output, since a run resumes from it. Name it.")
     return (GenerationFile if job.kind == "generate" else PrecomputeFolder)(path.expanduser())
@@ -127,19 +126,10 @@ def generated_row(fields: dict[str, Any], result: Result, system: str | None) ->
     }
 
 
-def _scores(journal: Journal, rows: range) -> Iterator[PairLogps | RowError]:
-    return cast("Iterator[PairLogps | RowError]", journal.results(rows))
-
-
 def _free_name(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name = f"input_{name}"
     return name
-
-
-def _plain(value: object) -> Any:
-    """Parquet's dates and decimals as text, and its bytes as base64."""
-    return msgspec.to_builtins(value, enc_hook=str)
 
 
 def _refuse_inputs(paths: Sequence[Path], tables: Sequence[Table]) -> None:

@@ -41,11 +41,8 @@ Event = Report | Death
 class Memory(Protocol):
     """Lists have an item for each device."""
 
-    @property
-    def current_mib(self) -> list[float]: ...
-
-    @property
-    def peaks_mib(self) -> list[float]: ...
+    current_mib: list[float]
+    peaks_mib: list[float]
 
     @property
     def timeline(self) -> Timeline: ...
@@ -54,8 +51,7 @@ class Memory(Protocol):
 class Pool(Protocol):
     """Workers numbered from 0. Each takes one call at a time and answers it with one event."""
 
-    @property
-    def device_names(self) -> list[str]: ...
+    device_names: list[str]
 
     @property
     def memory(self) -> Memory: ...

@@ -1,7 +1,5 @@
 """Parquet files, and the Arrow files that `datasets` saves. Columns keep their types."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """CSV and TSV, as programs and spreadsheets save them. Cells stay text: `007` is not a number."""
 
-from __future__ import annotations
-
 import ast
 import csv
 import re

@@ -1,7 +1,5 @@
 """Choosing the format of a file or folder: by its name, and failing that by how it begins."""
 
-from __future__ import annotations
-
 import json
 import re
 from itertools import islice

@@ -1,7 +1,5 @@
 """JSON Lines, and JSON documents read one row at a time."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter
