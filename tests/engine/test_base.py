@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.engine.helpers import drain, engine_for, mixed_pairs, mixed_prompts, prompts, tokens
 from vramplan.core.errors import DoesNotFitError, InputError
@@ -94,8 +95,20 @@ def test_stress_runs_the_largest_pass_and_leaves_results_alone(tiny_model, kind,
     assert max(sizes) == stressed
 
 
-def test_a_model_loads_through_a_device_map(tiny_model):
-    split = load_engine(Job("precompute", tiny_model), ["cpu", "cpu"])
+def test_a_split_model_is_loaded_with_half_of_its_layers_on_each_gpu(tiny_model, monkeypatch):
+    """transformers takes the map that two GPUs would get, with the CPU standing in for both."""
+    asked, load = {}, AutoModelForCausalLM.from_pretrained
+
+    def load_on_the_cpu(*arguments, device_map=None, **options):
+        asked.update(device_map or {})
+        return load(*arguments, device_map=device_map and dict.fromkeys(asked, "cpu"), **options)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load_on_the_cpu)
+    split = load_engine(Job("precompute", tiny_model, dtype="fp32"), ["cuda:0", "cuda:1"])
+    half = split.job.shape.layers // 2
+    places = [asked[f"model.layers.{layer}"] for layer in range(2 * half)]
+    assert places == ["cuda:0"] * half + ["cuda:1"] * half
+    assert (asked["model.embed_tokens"], asked["lm_head"]) == ("cuda:0", "cuda:1")
     assert drain(split, mixed_pairs()) == drain(engine_for("precompute", tiny_model), mixed_pairs())
 
 

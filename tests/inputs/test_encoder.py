@@ -1,7 +1,11 @@
+import importlib.util
+import itertools
 import json
+import operator
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from tokenizers import processors
@@ -121,14 +125,24 @@ def test_the_fingerprint_notices_an_edited_template(model_with):
     assert before["max_length"] == 99
 
 
-def test_workers_keep_the_order_and_read_only_so_far_ahead(tiny_model):
+def test_workers_keep_the_order(tiny_model):
     job = Job("generate", tiny_model)
     rows = rows_of(f"Row {index}" if index % 50 else "" for index in range(700))
-    remaining = iter(rows)
-    stream = encode_rows(job, remaining, 2)
-    first = next(stream)
-    assert remaining.__length_hint__() == 700 - 3 * 64
-    assert [first, *stream] == list(encode_rows(job, rows, 0))
+    assert list(encode_rows(job, rows, 2)) == list(encode_rows(job, rows, 0))
+
+
+def test_each_worker_stays_one_item_ahead_of_the_consumer():
+    items = itertools.count(1)
+    with closing(processes.map_in_order(operator.neg, items, 3, with_torch=False)) as results:
+        assert list(itertools.islice(results, 5)) == [(item, -item) for item in range(1, 6)]
+        assert next(items) - 1 == 5 + 3
+
+
+def test_a_worker_cannot_import_torch():
+    def find(**options):
+        return next(processes.map_in_order(importlib.util.find_spec, ["torch"], 1, **options))[1]
+
+    assert (find(with_torch=False), find(with_torch=True).name) == (None, "torch")
 
 
 def test_a_workers_refusal_and_its_death_are_reported(tiny_model, tmp_path):

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 import vramplan
 from vramplan import prober
 from vramplan.core import store
+from vramplan.prober.budget import Budget
 
 
 def outcomes(result):
@@ -24,7 +26,8 @@ def test_one_launch_confirms_the_pick_and_a_second_probe_launches_nothing(cli, s
     [trial] = result.json["trials"]
     assert trial["outcome"] == "within_margin"
     assert trial["settings"].items() >= pick.items()
-    assert 200 < trial["peak_mib"] < 260
+    assert trial["peak_mib"] > 200
+    assert space.is_trainers_peak(trial["peak_mib"])
     assert "Sampling memory of cpu on" in result.stderr
 
     plan = space.plan
@@ -43,7 +46,11 @@ def test_a_trial_leaves_no_output_behind(cli, space):
     cli("probe", space.path, "--", *space.command())
     arguments = space.launches[0]["argv"]
     assert not Path(arguments[arguments.index("--output_dir") + 1]).parent.exists()
-    assert {path.name for path in space.folder.iterdir()} == {"plan.yaml", "launches.jsonl"}
+    assert {path.name for path in space.folder.iterdir()} == {
+        "plan.yaml",
+        "launches.jsonl",
+        "peaks",
+    }
 
 
 def test_past_the_cap_it_steps_down_and_keeps_the_effective_batch(cli, space):
@@ -66,7 +73,9 @@ def test_above_the_margin_does_not_confirm_and_attempts_are_hard(cli, space):
 
 
 @pytest.mark.parametrize("behaviour", ["stubborn", "flood"])
-def test_the_budget_holds_and_ends_only_its_own_tree(cli, space, behaviour):
+def test_the_budget_holds_and_ends_only_its_own_tree(cli, space, budget_runs_once, behaviour):
+    """Left alone, one trainer would succeed after a minute, and the other never end."""
+    budget_runs_once(lambda: space.launches)
     with subprocess.Popen(["sleep", "60"]) as bystander:
         result = cli(
             "probe", space.path, "--budget", "4s", "--json", "--", *space.command(behaviour)
@@ -74,10 +83,14 @@ def test_the_budget_holds_and_ends_only_its_own_tree(cli, space, behaviour):
         assert bystander.poll() is None
         bystander.kill()
     assert (result.status, outcomes(result)) == (1, ["timeout"])
-    assert result.json["seconds"] < 4 + 3
     assert "may not hold one trial" in result.stderr
     assert not any(map(psutil.pid_exists, space.launches[0]["pids"]))
     assert store.load() == []
+
+
+def test_a_budget_counts_from_its_start_and_keeps_time_back_to_stop():
+    assert 0 < Budget(7200, started=time.monotonic() - 3600).left_seconds < 3600
+    assert Budget(3600, started=time.monotonic() - 3599.9).left_seconds < 0
 
 
 def test_an_out_of_memory_that_hangs_is_a_memory_failure(cli, space):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 
 import pytest
 
@@ -63,9 +64,18 @@ def test_a_tiny_job_skips_the_probe_inside_run(plan):
     assert plan.trials == []
 
 
-def test_a_budget_too_short_to_find_the_rows_confirms_nothing_and_the_run_goes_on(plan, caplog):
-    prober.probe_before_run(plan, rows=20, budget=0.7)
-    assert {trial.outcome for trial in plan.trials} <= {"timeout"}
+def find_rows_for_ever(job, data):
+    data.with_name("searching").touch()
+    signal.pause()
+
+
+def test_a_budget_too_short_to_find_the_rows_confirms_nothing_and_the_run_goes_on(
+    plan, caplog, monkeypatch, budget_runs_once
+):
+    monkeypatch.setattr(prober.engine_trials, "_longest_requests", find_rows_for_ever)
+    budget_runs_once(plan.data.with_name("searching").exists)
+    prober.probe_before_run(plan, rows=20, budget=2)
+    assert ([trial.outcome for trial in plan.trials], plan.confirmed) == (["timeout"], None)
     assert "Going on with the prediction" in caplog.text
 
 

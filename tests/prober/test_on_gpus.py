@@ -1,7 +1,7 @@
 """A verl job on GPUs. The driver is a stand-in, whose memory follows a file that the job writes."""
 
+import itertools
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -9,14 +9,16 @@ import pytest
 import vramplan
 from vramplan.core import store
 from vramplan.core.units import MIB
+from vramplan.devices import nvml
 
 JOB = vramplan.Job(
     "grpo", "Qwen/Qwen2.5-3B-Instruct", lora_rank=64, train_batch_size=32, rollout_n=2
 )
 SCRIPT = """
+hold() {{ echo "$1" > level; until [ -e sampled ]; do sleep 0.01; done; }}
 echo "$@" >> launches
 {first}
-echo {mib} > level; sleep 0.3
+hold {mib}
 echo "step:1 - a:1"; echo "step:2 - a:1"
 echo 0 > level
 """
@@ -27,21 +29,22 @@ def gpus(driver, tmp_path, monkeypatch):
     """The second GPU is the fuller one, and like a real driver it is slow to free memory."""
     monkeypatch.chdir(tmp_path)
     fuller = [driver.add(f"GPU-{index}") for index in range(2)][1]
-    level, done = tmp_path / "level", threading.Event()
+    level, used_mib, waits = tmp_path / "level", nvml.used_mib, itertools.count(1)
     level.write_text("0")
 
-    def follow():
-        while not done.wait(0.01):
-            mib = int(level.read_text() or fuller.used // MIB)
-            if mib < fuller.used // MIB:
-                time.sleep(0.3)
-            fuller.used = mib * MIB
+    def follow_and_read(gpu):
+        if gpu.selector == "GPU-1":
+            wanted = int(level.read_text() or 0) * MIB
+            if wanted > fuller.used:
+                fuller.used = wanted
+                (tmp_path / "sampled").touch()
+            elif wanted < fuller.used and threading.current_thread() is threading.main_thread():
+                # The probe itself must ask five times; the sampling thread's readings do not count.
+                fuller.used = fuller.used if next(waits) % 5 else wanted
+        return used_mib(gpu)
 
-    thread = threading.Thread(target=follow)
-    thread.start()
-    yield fuller
-    done.set()
-    thread.join()
+    monkeypatch.setattr(nvml, "used_mib", follow_and_read)
+    return fuller
 
 
 def probe(mib, first="", job=JOB, hardware=None, **options):
@@ -101,7 +104,7 @@ def test_an_empty_kv_pool_leads_to_a_higher_utilization(gpus):
 
 
 def test_a_server_is_stopped_once_it_is_up(gpus):
-    serve = 'echo 30000 > level; sleep 0.3; echo "$@"; echo "Application startup complete"'
+    serve = 'hold 30000; echo "$@"; echo "Application startup complete"'
     first = f"trap 'echo 0 > level' TERM; {serve}; sleep 60 & wait; exit"
-    plan = probe(0, first, vramplan.Job("serve", JOB.model), budget="30s")
+    plan = probe(0, first, vramplan.Job("serve", JOB.model))
     assert plan.confirmed.peak_mib == 30530

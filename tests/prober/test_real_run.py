@@ -19,7 +19,8 @@ def test_it_launches_the_confirmed_overrides_and_records_the_peak(space, capfd, 
     assert "--max_steps" not in space.launches[-1]["argv"]
     assert capfd.readouterr().out.count("'loss'") == 5
     assert "confirm" not in caplog.text
-    assert 0 < launched.peak_mib - 0.5 * space.cap_mib < 60
+    assert launched.peak_mib > space.cap_mib // 2
+    assert space.is_trainers_peak(launched.peak_mib)
     assert space.plan.last_run.peak_mib == launched.peak_mib
     assert (store.load()[-1].source, store.load()[-1].peak_mib) == ("run", launched.peak_mib)
 
@@ -39,7 +40,8 @@ def test_a_command_that_never_trained_teaches_nothing(space):
 
 def test_json_is_alone_on_stdout(cli, space):
     result = cli("run", space.path, "--json", "--", *space.command(base_mib=100))
-    assert 100 < result.json["peak_mib"] < 160
+    assert result.json["peak_mib"] > 100
+    assert space.is_trainers_peak(result.json["peak_mib"])
     assert "'loss'" in result.stderr
 
 

@@ -1,6 +1,7 @@
 """A small program that takes TRL's flags, holds memory for each pair, and misbehaves on request.
 
 python trainer.py BEHAVIOUR BASE_MIB MIB_PER_PAIR [TRL's flags]. It logs to ./launches.jsonl.
+It holds its memory until the test removes ./unsampled, and writes the kernel's figures to ./peaks.
 """
 
 import argparse
@@ -11,6 +12,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+
+def high_water_mib(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
+
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("behaviour")
@@ -43,4 +49,10 @@ if options.behaviour != "idle":
     Path(options.output_dir).mkdir(exist_ok=True)
     for _ in range(options.max_steps):
         print({"loss": 0.69, "num_input_tokens_seen": 10**6})
-    time.sleep(0.2)
+    Path("unsampled").write_text(str(high_water_mib(os.getpid())))
+    deadline = time.monotonic() + 60
+    while Path("unsampled").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    Path("peaks").write_text(
+        json.dumps([high_water_mib(os.getpid()), high_water_mib(os.getppid())])
+    )

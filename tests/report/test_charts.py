@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import msgspec
 import pytest
@@ -57,6 +58,11 @@ def test_a_trial_off_the_grid_gets_a_row_of_its_own(plan):
 
 
 def test_a_line_steps_through_its_levels_against_the_capacity(plan):
-    timeline = Timeline(step_seconds=2, device_mib=[[0, plan.hardware.capacity_mib]])
-    (line,) = time_chart(dataclasses.replace(plan, timeline=timeline)).lines
-    assert line.path == "M0 100V100.00H50.0V3.85H100.0"
+    levels_mib = [1000, plan.hardware.capacity_mib, 20000]
+    timeline = Timeline(step_seconds=2, device_mib=[levels_mib])
+    chart = time_chart(dataclasses.replace(plan, timeline=timeline))
+    (line,) = chart.lines
+    # Read back against the axes. SVG's y runs downwards.
+    steps = [(float(x), 100 - float(y)) for y, x in re.findall(r"V([\d.]+)H([\d.]+)", line.path)]
+    assert [x / 100 * chart.time.end for x, _ in steps] == pytest.approx([2, 4, 6], abs=0.01)
+    assert [y / 100 * chart.memory.end for _, y in steps] == pytest.approx(levels_mib, abs=5)

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -48,9 +48,10 @@ def journalled(out):
 
 
 @contextmanager
-def started(arguments, env=None):
+def started(arguments, env=None, gate=None):
+    program = [Path(__file__).with_name("gated_run.py"), gate] if gate else ["-m", "vramplan"]
     process = subprocess.Popen(
-        [sys.executable, "-m", "vramplan", *arguments],
+        [sys.executable, *program, *arguments],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -73,9 +74,13 @@ def wait_until(condition, process=None, seconds=240):
 
 def workers_of(process):
     """The processes that hold a model: children of a keeper that, unlike a tokeniser, map torch."""
-    children = psutil.Process(process.pid).children()
-    kept = [child for keeper in children for child in keeper.children()]
-    return [one for one in kept if any("libtorch" in part.path for part in one.memory_maps())]
+    workers = []
+    for keeper in psutil.Process(process.pid).children():
+        with suppress(psutil.Error):  # It ended meanwhile.
+            for child in keeper.children():
+                if any("libtorch" in part.path for part in child.memory_maps()):
+                    workers.append(child)
+    return workers
 
 
 def is_gone(process):

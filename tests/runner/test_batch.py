@@ -44,18 +44,19 @@ def test_every_row_gets_a_line_in_order_and_a_bad_one_an_error(unbroken):
 def test_a_run_that_is_broken_again_and_again_ends_as_an_unbroken_one(
     cli, questions, tiny_model, unbroken, tmp_path
 ):
-    out = tmp_path / "out.jsonl"
+    out, gate = tmp_path / "out.jsonl", tmp_path / "gate"
     arguments = generate_arguments(questions, tiny_model, out)
 
-    with started([*arguments, "--devices", "cpu:2", *SLOWLY]) as run:
-        wait_until(lambda: journalled(out), run)
+    gate.write_text("100")
+    with started([*arguments, "--devices", "cpu:2", *SLOWLY], gate=gate) as run:
+        wait_until(lambda: journalled(out) and len(workers_of(run)) == 2, run)
         second = cli(*arguments)
         assert (second.status, "Another run" in second.stderr) == (2, True)
         first_workers = workers_of(run)
-        assert len(first_workers) == 2
         first_workers[0].kill()
-        before = journalled(out)
-        wait_until(lambda: journalled(out) > before + 10, run)
+        wait_until(lambda: set(workers_of(run)) - set(first_workers), run)
+        gate.write_text("200")
+        wait_until(lambda: journalled(out) > 100, run)
         everyone = psutil.Process(run.pid).children(recursive=True)
         run.kill()
         wait_until(lambda: all(map(is_gone, everyone)), seconds=30)
@@ -64,7 +65,8 @@ def test_a_run_that_is_broken_again_and_again_ends_as_an_unbroken_one(
         journal.write(b'{"type":"compl')
 
     before = journalled(out)
-    with started([*arguments, "--devices", "cpu", *SLOWLY]) as run:
+    gate.write_text(str(ROWS - 1))
+    with started([*arguments, "--devices", "cpu", *SLOWLY], gate=gate) as run:
         wait_until(lambda: journalled(out) > before, run)
         workers = workers_of(run)
         run.send_signal(signal.SIGINT)

@@ -1,5 +1,7 @@
 """The dispatcher's rules, against workers whose every failure is scripted."""
 
+import itertools
+import threading
 import time
 
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from vramplan.core.errors import DoesNotFitError, InputError, RunError
 from vramplan.core.job import Job
 from vramplan.core.work import PairLogps, PromptRequest, RowError
-from vramplan.runner.backlog import READ_AHEAD_ROWS
+from vramplan.runner.backlog import READ_AHEAD_ROWS, Backlog
 from vramplan.runner.dispatch import Dispatcher, Tally
 from vramplan.runner.pool import Death, Report
 
@@ -56,10 +58,15 @@ def dispatch(pool, rows, source=None):
 
 @pytest.mark.parametrize("rows", [1, 3, 4, 8, 16, 64, 65])
 def test_rows_spread_over_the_workers_whatever_their_count(rows):
-    pool = ScriptedPool(4)
+    pool, is_read = ScriptedPool(4), threading.Event()
+
+    def source():
+        yield from (PromptRequest(row, [1]) for row in range(rows))
+        is_read.set()
+
     wait = pool.wait
-    pool.wait = lambda seconds: time.sleep(0.005) or wait(seconds)  # The reader gets ahead.
-    errors, tally = dispatch(pool, rows)
+    pool.wait = lambda seconds: is_read.wait() and wait(seconds)  # As while a model loads.
+    errors, tally = dispatch(pool, rows, source())
     assert (errors, tally.model_tokens) == ({}, rows)
     assert sum(map(bool, pool.done_by)) == min(rows, 4)
 
@@ -126,6 +133,22 @@ def test_the_input_is_read_only_a_bounded_way_ahead():
 
     dispatch(pool, 5 * READ_AHEAD_ROWS, source())
     assert max(leads) <= READ_AHEAD_ROWS + 2 * 16 + 1
+
+
+def test_closing_the_backlog_ends_a_reader_that_waits_for_room():
+    is_full = threading.Event()
+
+    def source():
+        for row in itertools.count():
+            if row == READ_AHEAD_ROWS:
+                is_full.set()
+            yield PromptRequest(row, [1])
+
+    backlog = Backlog(source(), print)
+    is_full.wait()
+    backlog.close()
+    backlog._reader.join(60)
+    assert not backlog._reader.is_alive()
 
 
 def test_a_failure_of_the_reader_reaches_the_caller():
