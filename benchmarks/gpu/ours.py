@@ -11,7 +11,7 @@ import torch
 from benchmarks.gpu.scale import Bench
 from vramplan.core.job import Job
 from vramplan.core.work import Request, RowError
-from vramplan.engine import Engine
+from vramplan.engine import TorchEngine
 
 
 def generation_job(bench: Bench, model: Path, **settings: Any) -> Job:
@@ -34,7 +34,7 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def finish(engine: Engine, requests: Sequence[Request]) -> list[Any]:
+def finish(engine: TorchEngine, requests: Sequence[Request]) -> list[Any]:
     """Every row's result, in order."""
     waiting, results = deque(requests), []
     while waiting or not engine.idle:

@@ -23,7 +23,7 @@ from tests.runner.running import (
 from vramplan.core.errors import InputError, RunError
 from vramplan.core.job import Job
 from vramplan.core.work import Completions
-from vramplan.runner.batch import Batch
+from vramplan.runner.batch import BatchRun
 
 SLOWLY = ("--set", "max_num_seqs=2")
 
@@ -90,11 +90,11 @@ def unfinished(tiny_model, tmp_path):
 
     def rows_left(**settings):
         job = Job("generate", model, **settings)
-        with Batch(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
+        with BatchRun(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
             return batch.resume(job)
 
     job = Job("generate", model)
-    with Batch(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
+    with BatchRun(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
         batch.resume(job)
         batch._journal.append([Completions(0, ["a"], [1], ["stop"])])
     return rows_left
@@ -132,7 +132,7 @@ def test_a_changed_file_is_noticed(unfinished, tmp_path, file, named):
 def test_an_input_that_changes_during_the_run_is_not_joined_to_its_results(tiny_model, tmp_path):
     job, data = Job("generate", tiny_model), tmp_path / "in.txt"
     data.write_text("one\n")
-    with Batch(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
+    with BatchRun(job, data, tmp_path / "out.jsonl", overwrite=False) as batch:
         batch.resume(job)
         data.write_text("two\n")
         with pytest.raises(RunError, match="changed during the run"):
@@ -143,7 +143,7 @@ def test_a_disk_that_fills_under_the_output_costs_no_computing(cli, tiny_model, 
     job, data, out = Job("generate", tiny_model, dtype="fp32"), tmp_path / "in.txt", tmp_path / "o"
     data.write_text("one\n")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with Batch(job, data, out, overwrite=False) as batch:
+    with BatchRun(job, data, out, overwrite=False) as batch:
         batch.resume(job)
         batch._journal.append([Completions(0, ["kept"], [1], ["stop"])])
         resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))

@@ -11,7 +11,7 @@ from vramplan.core.job import Job
 from vramplan.core.work import PairLogps, PromptRequest, RowError
 from vramplan.runner.backlog import READ_AHEAD_ROWS, Backlog
 from vramplan.runner.dispatch import Dispatcher, Tally
-from vramplan.runner.pool import Death, Report
+from vramplan.runner.pool import Death, Reply
 
 JOB = Job("generate", "Qwen/Qwen2.5-7B-Instruct", max_num_seqs=64, max_num_batched_tokens=512)
 
@@ -39,7 +39,7 @@ class ScriptedPool:
             rows, held[:] = held[:1], held[1:]
             self.done_by[worker] += rows
             results = [PairLogps(row, 0, 0) for row in rows]
-            event = Report(16 - len(held), results, model_tokens=len(rows))
+            event = Reply(16 - len(held), results, model_tokens=len(rows))
         self.events.append((worker, event))
 
     def wait(self, timeout_seconds):

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from vramplan.core.job import Job
 from vramplan.engine.backend import is_out_of_memory
-from vramplan.engine.base import Engine
+from vramplan.engine.base import TorchEngine
 from vramplan.engine.generator import Generator
 from vramplan.engine.loading import load_model
 from vramplan.engine.scorer import Scorer
 from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
 
-__all__ = ["Engine", "is_out_of_memory", "load_engine"]
+__all__ = ["TorchEngine", "is_out_of_memory", "load_engine"]
 
 
-def load_engine(job: Job, devices: Sequence[str]) -> Engine:
+def load_engine(job: Job, devices: Sequence[str]) -> TorchEngine:
     """The job's engine on `["cpu"]`, on `["cuda:0"]`, or split over several GPUs."""
     model = load_model(job, devices)
     if job.kind == "generate":

@@ -16,7 +16,7 @@ HIDDEN_SCORE = -1e30
 
 
 @dataclass(frozen=True)
-class Layer:
+class Attention:
     """How one layer attends, as the model itself passes it."""
 
     index: int
@@ -36,7 +36,7 @@ class Pass(Protocol):
     tokens: Ints
     positions: Ints
 
-    def attend(self, layer: Layer, queries: torch.Tensor, states: KeysValues) -> torch.Tensor:
+    def attend(self, layer: Attention, queries: torch.Tensor, states: KeysValues) -> torch.Tensor:
         """Queries and the result are [tokens, heads, dim]; states are [tokens, kv heads, dim]."""
 
 
@@ -53,7 +53,7 @@ def _attention(
     softcap: float | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
-    layer = Layer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    layer = Attention(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
     queries, keys, values = (states[0].transpose(0, 1) for states in (query, key, value))
     return packed_pass.attend(layer, queries, (keys, values))[None], None
 

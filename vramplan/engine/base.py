@@ -22,7 +22,7 @@ LOOK_AHEAD_ROWS = 8
 NOT_FINITE = "the model gave a value that is not finite; in float16, try bfloat16 or float32"
 
 
-class Engine(ABC):
+class TorchEngine(ABC):
     """Submit up to `wants()` rows, and call `step()` until `idle`. Rows finish in any order.
 
     job:    the settings in force, which are smaller than the plan's after running out of memory.

@@ -6,7 +6,7 @@ from vramplan.engine.backend import Ints
 from vramplan.engine.sampling import streams
 
 
-class Batch:
+class InFlight:
     """A sequence is an index into these arrays, and keeps it until it ends."""
 
     def __init__(self, size: int, most_tokens: int, seed: int) -> None:

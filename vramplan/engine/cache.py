@@ -7,7 +7,7 @@ import numpy as np
 from vramplan.engine.backend import Ints
 from vramplan.engine.decode import Decode
 from vramplan.engine.pools import PagedPool, SharedPool
-from vramplan.engine.prefill import Run
+from vramplan.engine.prefill import TokenRun
 from vramplan.engine.prefix_tree import Node, PrefixTree
 from vramplan.frameworks.builtin.layout import PAGE_TOKENS, CacheLayout
 
@@ -25,7 +25,7 @@ class Cache:
         self._pools = self.shared, self.prompts, self.own
         self._samples = samples
         self._page_slots = np.zeros(layout.sequences, np.int64)
-        self._runs: list[Run] = []
+        self._runs: list[TokenRun] = []
         self._uncomputed: set[Node] = set()
 
     def admit(self, leaf: Node, sequences: Ints) -> bool:
@@ -37,13 +37,13 @@ class Cache:
         if not self._allocate(missing):
             return False
         path = leaf.path_slots()
-        self._runs += [Run(node.tokens, path[: node.end]) for node in missing]
+        self._runs += [TokenRun(node.tokens, path[: node.end]) for node in missing]
         self._uncomputed.update(missing)
         for pool in (self.shared, self.prompts):
             pool.attach(sequences, path[pool.owns(path)])
         return True
 
-    def take_runs(self) -> list[Run]:
+    def take_runs(self) -> list[TokenRun]:
         """What must be computed, in this order, before the admitted sequences can decode."""
         runs, self._runs = self._runs, []
         self._uncomputed.clear()

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch.nn.functional import embedding_bag
 
-from vramplan.engine.attention import HIDDEN_SCORE, Layer
+from vramplan.engine.attention import HIDDEN_SCORE, Attention
 from vramplan.engine.backend import Ints, upload
-from vramplan.engine.pools import KeysValues, Pool, Readers
+from vramplan.engine.pools import KeysValues, KvPool, Readers
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _DeviceReaders:
     """One pool's readers on a device. A row is one head of one sequence."""
 
-    pool: Pool
+    pool: KvPool
     query_rows: torch.Tensor  # [pages * kv heads * readers]
     bias: torch.Tensor  # [pages, 1, readers, 1, page tokens]
     result_rows: torch.Tensor  # [batch * heads, most pages read]
@@ -35,18 +35,18 @@ class Decode:
         self,
         tokens: Ints,
         positions: Ints,
-        own: Pool,
+        own: KvPool,
         slots: Ints,
-        readers: Sequence[tuple[Pool, Readers]],
+        readers: Sequence[tuple[KvPool, Readers]],
     ) -> None:
         self.tokens = tokens
         self.positions = positions
         self._own = own
         self._where = own.locate(slots)
         self._readers = readers
-        self._prepared: dict[object, tuple[torch.Tensor, list[_Reading]]] = {}
+        self._prepared: dict[object, tuple[torch.Tensor, list[_DeviceReaders]]] = {}
 
-    def attend(self, layer: Layer, queries: torch.Tensor, states: KeysValues) -> torch.Tensor:
+    def attend(self, layer: Attention, queries: torch.Tensor, states: KeysValues) -> torch.Tensor:
         batch, heads, dim = queries.shape
         kv_heads = states[0].shape[1]
         kind = queries.device, layer.window
@@ -75,8 +75,13 @@ class Decode:
         return sum(others, output).view(batch, heads, -1)
 
     def _prepare(
-        self, pool: Pool, readers: Readers, window: int | None, queries: torch.Tensor, kv_heads: int
-    ) -> _Reading:
+        self,
+        pool: KvPool,
+        readers: Readers,
+        window: int | None,
+        queries: torch.Tensor,
+        kv_heads: int,
+    ) -> _DeviceReaders:
         device, heads, width = queries.device, queries.shape[1], readers.sequences.shape[1]
         group = heads // kv_heads
         key_positions = upload(readers.positions[:, None], device)
@@ -93,7 +98,7 @@ class Decode:
         head_rows = upload((kv_head * width * group + member)[:, None], device)
         query_rows = readers.sequences[:, None] * kv_heads + np.arange(kv_heads)[:, None]
         padding = upload(readers.results[:, None] < 0, device).expand(-1, heads, -1)
-        return _Reading(
+        return _DeviceReaders(
             pool,
             upload(query_rows.ravel(), device),
             bias[:, None, :, None],
@@ -103,7 +108,7 @@ class Decode:
 
 
 def _attend(
-    layer: Layer, grouped: torch.Tensor, stored: KeysValues, reading: _Reading
+    layer: Attention, grouped: torch.Tensor, stored: KeysValues, reading: _DeviceReaders
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One pool's partial results, and for each row the log denominators of the pages it reads."""
     pages, _, width, _, tokens = reading.bias.shape

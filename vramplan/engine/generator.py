@@ -10,11 +10,11 @@ from vramplan.core.job import Job
 from vramplan.core.work import Completions, PromptRequest, RowError
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints
-from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, Engine
-from vramplan.engine.batch import Batch
+from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, TorchEngine
+from vramplan.engine.batch import InFlight
 from vramplan.engine.cache import Cache
 from vramplan.engine.model import Model
-from vramplan.engine.prefill import Prefill, Run, cut
+from vramplan.engine.prefill import Prefill, TokenRun, cut
 from vramplan.engine.prefix_tree import Node
 from vramplan.engine.sampling import Sampler, streams
 from vramplan.engine.stops import Completion, Stops
@@ -33,7 +33,7 @@ _REFILL_SHARE = 1 / 16
 _Waiting = tuple[PromptRequest, list[int]]
 
 
-class Generator(Engine):
+class Generator(TorchEngine):
     def __init__(self, job: Job, model: Model, tokenizer: Any) -> None:
         settings = job.settings
         self._sampler = Sampler(settings.temperature, settings.top_p, model.chunks.sort_elements)
@@ -45,7 +45,7 @@ class Generator(Engine):
     def _start(self) -> None:
         settings = self.job.settings
         self._cache = Cache(cache_layout(settings), self._samples)
-        self._batch = Batch(settings.max_num_seqs, settings.max_response_length, settings.seed)
+        self._batch = InFlight(settings.max_num_seqs, settings.max_response_length, settings.seed)
         self._waiting: deque[_Waiting] = deque()
         self._leaves: dict[int, Node] = {}
         self._ended = {row: ended for row, ended in self._ended.items() if row in self._unfinished}
@@ -108,7 +108,7 @@ class Generator(Engine):
         else:
             self._restart(self.job.replace(longest_prompt_length=len(request.token_ids)))
 
-    def _prefill(self, runs: list[Run]) -> None:
+    def _prefill(self, runs: list[TokenRun]) -> None:
         pools = self._cache.shared, self._cache.prompts
         for some in cut(runs, self.job.settings.max_num_batched_tokens):
             prefill = Prefill(some, pools, self._model.chunks.attention_tokens)

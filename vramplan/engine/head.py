@@ -12,7 +12,7 @@ from vramplan.engine.backend import Ints, upload, wide_linear
 from vramplan.frameworks.builtin.layout import HEAD_TILE_ROWS
 
 
-class Head:
+class OutputHead:
     """Logits are fp32, and scaled or capped as the architecture's own forward does."""
 
     def __init__(self, module: Any, tile_elements: int) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from vramplan.engine.attention import IMPLEMENTATION, Pass
 from vramplan.engine.backend import chunks_for, upload
-from vramplan.engine.head import Head
+from vramplan.engine.head import OutputHead
 from vramplan.frameworks.builtin.layout import PACKED_MODEL_TYPES
 
 
@@ -23,7 +23,7 @@ class Model:
         self.vocab_size: int = len(embedding)
         self.max_positions: float = getattr(self.config, "max_position_embeddings", 0) or math.inf
         self.chunks = chunks_for(self.device)
-        self.head = Head(module, self.chunks.head_elements)
+        self.head = OutputHead(module, self.chunks.head_elements)
         self.packed_tokens, self.why_plain = _coverage(module)
         # transformers' default, SDPA, leaves soft-capping out.
         is_capped = getattr(self.config, "attn_logit_softcapping", None)

@@ -25,7 +25,7 @@ class Readers:
     results: Ints  # [batch, most pages read]: page * readers + reader, or -1
 
 
-class Pool:
+class KvPool:
     """Tensors of [pages, kv heads, page tokens, head dim] for each layer."""
 
     def __init__(self, pages: int, page_tokens: int, first_slot: int) -> None:
@@ -61,13 +61,13 @@ class Pool:
         keys, values = self.layers[layer]
         return keys[where[0], :, where[1]], values[where[0], :, where[1]]
 
-    def copy_from(self, source: "Pool", source_slots: Ints, slots: Ints) -> None:
+    def copy_from(self, source: "KvPool", source_slots: Ints, slots: Ints) -> None:
         for layer, (keys, _) in source.layers.items():
             states = source.read(layer, upload(source.locate(source_slots), keys.device))
             self.write(layer, upload(self.locate(slots), keys.device), states)
 
 
-class SharedPool(Pool):
+class SharedPool(KvPool):
     """One long page for tokens that many sequences read: a single matmul serves them all."""
 
     def __init__(self, tokens: int, sequences: int) -> None:
@@ -107,7 +107,7 @@ class SharedPool(Pool):
         return Readers(everyone[None], visible, self._positions[None, :end], everyone[:, None])
 
 
-class PagedPool(Pool):
+class PagedPool(KvPool):
     """Short pages with few readers each. Queries travel to the pages, so no page is copied.
 
     A decode step computes over the pages up to the last one in use. Slots name pages through

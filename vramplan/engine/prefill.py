@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vramplan.engine.attention import HIDDEN_SCORE, Layer
+from vramplan.engine.attention import HIDDEN_SCORE, Attention
 from vramplan.engine.backend import Ints, upload
-from vramplan.engine.pools import KeysValues, Pool
+from vramplan.engine.pools import KeysValues, KvPool
 
 
 @dataclass(frozen=True)
-class Run:
+class TokenRun:
     """Consecutive tokens to compute. `path` has the slot of every position up to their last."""
 
     tokens: Ints
@@ -24,16 +24,16 @@ class Run:
         return len(self.path) - len(self.tokens)
 
 
-def cut(runs: Sequence[Run], size_tokens: int) -> Iterator[list[Run]]:
+def cut(runs: Sequence[TokenRun], size_tokens: int) -> Iterator[list[TokenRun]]:
     """The same tokens in order, in groups of one size (but for the last)."""
-    group: list[Run] = []
+    group: list[TokenRun] = []
     room = size_tokens
     for run in runs:
         done = 0
         while done < len(run.tokens):
             tokens = run.tokens[done : done + room]
             done, room = done + len(tokens), room - len(tokens)
-            group.append(Run(tokens, run.path[: run.start + done]))
+            group.append(TokenRun(tokens, run.path[: run.start + done]))
             if room == 0:
                 yield group
                 group, room = [], size_tokens
@@ -41,10 +41,10 @@ def cut(runs: Sequence[Run], size_tokens: int) -> Iterator[list[Run]]:
         yield group
 
 
-class _Block:
+class _Queries:
     """Some queries, and only the keys that at least one of them sees."""
 
-    def __init__(self, runs: list[Run], table_slots: Ints, device: torch.device) -> None:
+    def __init__(self, runs: list[TokenRun], table_slots: Ints, device: torch.device) -> None:
         slots = np.unique(np.concatenate([run.path for run in runs]))
         on_path = np.zeros((len(runs), len(slots)), bool)
         key_positions = np.zeros(len(slots), np.int64)
@@ -74,7 +74,7 @@ class _Block:
 class _Transfer:
     """What a pass writes to one pool, and the earlier tokens that it reads from there."""
 
-    pool: Pool
+    pool: KvPool
     written_rows: torch.Tensor
     written: torch.Tensor
     read: torch.Tensor
@@ -83,16 +83,16 @@ class _Transfer:
 class Prefill:
     """Computes runs, and stores those whose slots lie in a pool. Other slots last for this pass."""
 
-    def __init__(self, runs: list[Run], pools: Sequence[Pool], block_tokens: int) -> None:
+    def __init__(self, runs: list[TokenRun], pools: Sequence[KvPool], block_tokens: int) -> None:
         self.tokens = np.concatenate([run.tokens for run in runs])
         self.positions = _positions(runs)
         self.slots = np.concatenate([run.path[run.start :] for run in runs])
         self._runs = runs
         self._pools = pools
         self._block_tokens = block_tokens
-        self._by_device: dict[torch.device, tuple[list[_Transfer], list[_Block]]] = {}
+        self._by_device: dict[torch.device, tuple[list[_Transfer], list[_Queries]]] = {}
 
-    def attend(self, layer: Layer, queries: torch.Tensor, states: KeysValues) -> torch.Tensor:
+    def attend(self, layer: Attention, queries: torch.Tensor, states: KeysValues) -> torch.Tensor:
         if queries.device not in self._by_device:
             self._by_device[queries.device] = self._prepare(queries.device)
         transfers, blocks = self._by_device[queries.device]
@@ -110,7 +110,7 @@ class Prefill:
             ]
         )
 
-    def _prepare(self, device: torch.device) -> tuple[list[_Transfer], list[_Block]]:
+    def _prepare(self, device: torch.device) -> tuple[list[_Transfer], list[_Queries]]:
         earlier = np.setdiff1d(np.concatenate([run.path for run in self._runs]), self.slots)
         transfers, table = [], [self.slots]
         for pool in self._pools:
@@ -120,15 +120,19 @@ class Prefill:
             transfers.append(_Transfer(pool, *(upload(index, device) for index in indices)))
         table_slots = np.concatenate(table)
         blocks = cut(self._runs, self._block_tokens)
-        return transfers, [_Block(runs, table_slots, device) for runs in blocks]
+        return transfers, [_Queries(runs, table_slots, device) for runs in blocks]
 
 
-def _positions(runs: list[Run]) -> Ints:
+def _positions(runs: list[TokenRun]) -> Ints:
     return np.concatenate([np.arange(run.start, len(run.path)) for run in runs])
 
 
 def _attend(
-    layer: Layer, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, block: _Block
+    layer: Attention,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    block: _Queries,
 ) -> torch.Tensor:
     keys, values = (states.index_select(0, block.rows).transpose(0, 1) for states in (keys, values))
     visible = block.visible(layer.window)

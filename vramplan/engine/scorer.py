@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from vramplan.core.work import PairLogps, PairRequest, RowError
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints
-from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, Engine
+from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, TorchEngine
 from vramplan.engine.pools import SharedPool
-from vramplan.engine.prefill import Prefill, Run
+from vramplan.engine.prefill import Prefill, TokenRun
 from vramplan.engine.prefix_tree import Node, PrefixTree
 from vramplan.frameworks.builtin.layout import (
     HEAD_TILE_ROWS,
@@ -23,7 +23,7 @@ from vramplan.frameworks.builtin.layout import (
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _PairPaths:
     """Three paths of the tree. A token is an input only if it has a successor to predict."""
 
     row: int
@@ -38,14 +38,14 @@ class _Pair:
 _PATHS_OF_A_PAIR = 3
 
 
-class Scorer(Engine):
+class Scorer(TorchEngine):
     """A pass takes whole pairs. Only a context that several pairs share outlives it."""
 
     def _start(self) -> None:
         settings = self.job.settings
         self._pool = SharedPool(precompute_cache_tokens(settings), 0)
         self._tree = PrefixTree(self._pool.release)
-        self._waiting: deque[_Pair] = deque()
+        self._waiting: deque[_PairPaths] = deque()
 
     def _rows_to_hold(self) -> int:
         settings = self.job.settings
@@ -72,7 +72,7 @@ class Scorer(Engine):
         context = self._tree.insert(chosen[: first_target - 1])
         answers = self._tree.insert(chosen[:-1]), self._tree.insert(rejected[:-1])
         targets = chosen[first_target:], rejected[first_target:]
-        self._waiting.append(_Pair(request.row, context, answers, targets))
+        self._waiting.append(_PairPaths(request.row, context, answers, targets))
 
     def _packed_step(self) -> None:
         pairs, nodes = self._take_pairs()
@@ -80,9 +80,9 @@ class Scorer(Engine):
             self._record(pair.row, *logps)
         self.model_tokens += sum(len(node.tokens) for node in nodes)
 
-    def _take_pairs(self) -> tuple[list[_Pair], list[Node]]:
+    def _take_pairs(self) -> tuple[list[_PairPaths], list[Node]]:
         """As many pairs as the token budget holds, one at least, and the nodes to compute."""
-        pairs: list[_Pair] = []
+        pairs: list[_PairPaths] = []
         nodes: dict[Node, None] = {}
         room = self.job.settings.max_num_batched_tokens
         while self._waiting:
@@ -95,9 +95,9 @@ class Scorer(Engine):
             pairs.append(self._waiting.popleft())
         return pairs, list(nodes)
 
-    def _score(self, pairs: list[_Pair], nodes: list[Node]) -> list[list[float]]:
+    def _score(self, pairs: list[_PairPaths], nodes: list[Node]) -> list[list[float]]:
         passing = self._give_slots(pairs, nodes)
-        runs = [Run(node.tokens, node.path_slots()) for node in nodes]
+        runs = [TokenRun(node.tokens, node.path_slots()) for node in nodes]
         answers = [(pair.context.end, leaf) for pair in pairs for leaf in pair.answers]
         predictors = np.concatenate([leaf.path_slots()[start:] for start, leaf in answers])
         targets = [each for pair in pairs for each in pair.targets]
@@ -111,7 +111,7 @@ class Scorer(Engine):
         sums = np.bincount(answer_of_token, logps, len(targets))
         return [[float(chosen), float(rejected)] for chosen, rejected in sums.reshape(-1, 2)]
 
-    def _give_slots(self, pairs: list[_Pair], nodes: list[Node]) -> list[Node]:
+    def _give_slots(self, pairs: list[_PairPaths], nodes: list[Node]) -> list[Node]:
         """Store shared contexts while there is room. Returns the nodes that are not stored."""
         contexts = {node for pair in pairs for node in pair.context.path()}
         passing, next_slot = [], self._pool.end_slot
@@ -125,7 +125,7 @@ class Scorer(Engine):
                 passing.append(node)
         return passing
 
-    def _logps(self, runs: list[Run], predictors: Ints, targets: Ints) -> NDArray[np.float64]:
+    def _logps(self, runs: list[TokenRun], predictors: Ints, targets: Ints) -> NDArray[np.float64]:
         """The log-prob of each target, after the token in the slot beside it."""
         model = self._model
         prefill = Prefill(runs, [self._pool], model.chunks.attention_tokens)
@@ -161,5 +161,5 @@ class Scorer(Engine):
         )
         paths = np.split(slots, range(len(sequence), len(slots), len(sequence)))
         scored = slots[:HEAD_TILE_ROWS]
-        runs = [Run(sequence[: len(path)], path) for path in paths]
+        runs = [TokenRun(sequence[: len(path)], path) for path in paths]
         self._logps(runs, scored, np.zeros_like(scored))

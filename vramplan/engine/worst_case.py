@@ -8,8 +8,8 @@ import numpy as np
 from vramplan.engine.backend import Ints
 from vramplan.engine.cache import Cache
 from vramplan.engine.decode import Decode
-from vramplan.engine.pools import Pool, Readers
-from vramplan.engine.prefill import Prefill, Run, cut
+from vramplan.engine.pools import KvPool, Readers
+from vramplan.engine.prefill import Prefill, TokenRun, cut
 from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
 
 
@@ -19,7 +19,7 @@ def longest_prefill(cache: Cache, prompt: Ints, budget_tokens: int, chunks: Chun
     stored = cache.prompts.first_slot + np.arange(len(prompt) - len(tail))
     copies = -(-budget_tokens // len(tail))
     passing = cache.own.end_slot + np.arange(copies * len(tail)).reshape(copies, -1)
-    runs = next(cut([Run(tail, np.append(stored, slots)) for slots in passing], budget_tokens))
+    runs = next(cut([TokenRun(tail, np.append(stored, slots)) for slots in passing], budget_tokens))
     return Prefill(runs, (cache.shared, cache.prompts), chunks.attention_tokens)
 
 
@@ -36,7 +36,7 @@ def full_decode(cache: Cache, prompt: Ints, samples: int) -> Decode:
     return Decode(np.resize(prompt, count), np.full(count, len(prompt)), cache.own, slots, readers)
 
 
-def _all_of(pool: Pool, sequences: int, width: int, pages_each: int) -> tuple[Pool, Readers]:
+def _all_of(pool: KvPool, sequences: int, width: int, pages_each: int) -> tuple[KvPool, Readers]:
     return pool, Readers(
         sequences=np.resize(np.arange(sequences), (pool.pages, width)),
         visible=np.ones((pool.pages, width, pool.page_tokens), bool),

@@ -24,7 +24,7 @@ _names_of_copies: dict[str, str] = {}
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class InputFile:
     path: Path
     name: str
     """What messages call it: the path as typed, or `standard input`."""
@@ -75,14 +75,14 @@ class Source:
                 yield number, piece.removeprefix("\ufeff")
 
 
-def locate(path: str | Path) -> Source:
+def locate(path: str | Path) -> InputFile:
     """A source that can be read many times; a pipe is copied to a temporary file, once."""
     name = str(path)
     if name == STDIN:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("`-` means standard input, but nothing is piped in; name a file")
         return _spool(sys.stdin.buffer, "standard input")
-    source = Source(Path(path).expanduser(), _names_of_copies.get(name, name))
+    source = InputFile(Path(path).expanduser(), _names_of_copies.get(name, name))
     try:
         source.path.stat()
         if source.path.is_fifo():
@@ -95,13 +95,13 @@ def locate(path: str | Path) -> Source:
 
 
 @functools.cache
-def _spool_pipe(source: Source) -> Source:
+def _spool_pipe(source: InputFile) -> InputFile:
     with source.path.open("rb") as pipe:
         return _spool(pipe, source.name)
 
 
 @functools.cache
-def _spool(stream: IO[bytes], name: str) -> Source:
+def _spool(stream: IO[bytes], name: str) -> InputFile:
     try:
         with tempfile.NamedTemporaryFile(prefix="vramplan-input-", delete=False) as copy:
             atexit.register(Path(copy.name).unlink, missing_ok=True)
@@ -112,4 +112,4 @@ def _spool(stream: IO[bytes], name: str) -> Source:
             "name a file, or set TMPDIR to a folder with room"
         ) from None
     _names_of_copies[copy.name] = name
-    return Source(Path(copy.name), name)
+    return InputFile(Path(copy.name), name)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from vramplan.inputs.formats.detect import detect
 from vramplan.inputs.rows import MAX_COLUMNS, BadRowError, Row, parsed_row
-from vramplan.inputs.source import Source, locate
+from vramplan.inputs.source import InputFile, locate
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -23,7 +23,7 @@ _DIGEST_BLOCK_BYTES = 1 << 20
 class Table:
     """The rows of an input, streamed anew each time that it is iterated."""
 
-    def __init__(self, source: Source, column: str | None = None) -> None:
+    def __init__(self, source: InputFile, column: str | None = None) -> None:
         self.path = source.path
         """Where it can be opened again; for a pipe, a copy that lasts as long as this process."""
         self.name = source.name

@@ -7,7 +7,7 @@ from vramplan.core.units import MIB, format_mib
 from vramplan.core.work import Request
 from vramplan.devices.resident import ResidentTree
 from vramplan.devices.variables import allocator_env
-from vramplan.runner.pool import Death, Event, Report
+from vramplan.runner.pool import Death, Event, Reply
 
 
 class ReplicaActor:
@@ -31,7 +31,7 @@ class ReplicaActor:
 
     def _measured(self, event: Event) -> tuple[Event, list[float]]:
         """With each device's highest level, in MiB."""
-        if not isinstance(event, Report):
+        if not isinstance(event, Reply):
             return event, []
         if event.gpu_peaks_mib:
             return event, event.gpu_peaks_mib

@@ -25,7 +25,7 @@ _ROWS_FOR_EACH_TOKENISER = 10_000
 _WORKERS_FOR_EACH_TOKENISER = 2
 
 
-class Batch:
+class BatchRun:
     """Making one checks the input and takes the output's lock, before anything slow happens.
 
     Rows are numbered through the input and then through the eval set.
@@ -43,7 +43,7 @@ class Batch:
         self.output.check(self.tables, overwrite)
         self._journal = Journal(self.output.journal_path)
 
-    def __enter__(self) -> "Batch":
+    def __enter__(self) -> "BatchRun":
         return self
 
     def __exit__(self, *details: object) -> None:

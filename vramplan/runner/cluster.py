@@ -31,7 +31,7 @@ DESCRIBE_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class _Node:
+class _RayNode:
     id: str
     address: str
     cpus: int
@@ -80,7 +80,7 @@ class RayPool:
         alive = [node for node in ray.nodes() if node["Alive"]]
         self._on_gpus = cpu_workers is None and any("GPU" in node["Resources"] for node in alive)
         self._nodes = [
-            _Node(
+            _RayNode(
                 id=node["NodeID"],
                 address=node["NodeManagerAddress"],
                 cpus=int(node["Resources"].get("CPU", 0)),
@@ -122,7 +122,7 @@ class RayPool:
 
     def arrange(self, devices_per_replica: int) -> int:
         self._devices_per_replica = devices_per_replica
-        self._seats: list[tuple[_Node, int]] = []  # A worker's node, and its first device's number.
+        self._seats: list[tuple[_RayNode, int]] = []  # A worker's node and first device.
         first_device = 0
         for node in self._nodes:
             starts = range(0, node.devices - devices_per_replica + 1, devices_per_replica)

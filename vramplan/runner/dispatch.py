@@ -10,7 +10,7 @@ from vramplan.core.job import Job
 from vramplan.core.work import Request, Result, RowError
 from vramplan.frameworks.builtin.layout import smaller
 from vramplan.runner.backlog import DEATHS_BEFORE_ISOLATION, Backlog
-from vramplan.runner.pool import Death, Pool, Report
+from vramplan.runner.pool import Death, Pool, Reply
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +64,8 @@ class Dispatcher:
         try:
             while self._tally.rows_left and not self._has_run_dry():
                 for index, event in self._pool.wait(WAIT_SECONDS):
-                    if isinstance(event, Report):
-                        self._on_report(self._workers[index], event)
+                    if isinstance(event, Reply):
+                        self._on_reply(self._workers[index], event)
                     else:
                         self._on_death(index, event)
                 self._feed()
@@ -93,20 +93,20 @@ class Dispatcher:
         self._record(results)
         self._tally.rows_left -= len(results)
 
-    def _on_report(self, worker: _Worker, report: Report) -> None:
-        worker.wants, worker.failed_loads = report.wants, 0
+    def _on_reply(self, worker: _Worker, reply: Reply) -> None:
+        worker.wants, worker.failed_loads = reply.wants, 0
         worker.is_busy = worker.is_loading = self._tally.is_loading = False
-        self._tally.model_tokens += report.model_tokens
-        self._tally.generated_tokens += report.generated_tokens
-        if report.has_shrunk:
+        self._tally.model_tokens += reply.model_tokens
+        self._tally.generated_tokens += reply.generated_tokens
+        if reply.has_shrunk:
             self._shrink(worker.job)
-        for note in report.notes:
+        for note in reply.notes:
             if note not in self._said:
                 self._said.add(note)
                 logger.warning("%s", note)
-        if report.results:
-            self._finish(report.results)
-            for result in report.results:
+        if reply.results:
+            self._finish(reply.results)
+            for result in reply.results:
                 del worker.held[result.row]
             for other in self._workers.values():
                 other.deaths_without_result = 0

@@ -104,7 +104,7 @@ class Journal:
         if not has_results and b'{"version"'.startswith(line[:10]):
             return False
         try:
-            header = msgspec.json.decode(line, type=_Header)
+            header = msgspec.json.decode(line, type=_JournalHeader)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise InputError(
                 f"{self.path} is not a journal. Move it away, or replace it with --overwrite."
@@ -147,7 +147,7 @@ class Journal:
         self._end += len(data)
 
 
-class _Header(msgspec.Struct):
+class _JournalHeader(msgspec.Struct):
     version: int
     run: dict[str, Any] = {}
 

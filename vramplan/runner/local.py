@@ -15,7 +15,7 @@ from vramplan.core.units import format_mib
 from vramplan.core.work import Request
 from vramplan.devices import Monitor, worker_env
 from vramplan.devices.interpreter import Interpreter
-from vramplan.runner.pool import Death, Event, Report
+from vramplan.runner.pool import Death, Event, Reply
 
 _EXIT_SECONDS = 2.0  # Past the half second that the keeper gives a dead worker's children.
 _LOG_TAIL_BYTES = 500  # Chosen to hold a traceback's last line.
@@ -120,7 +120,7 @@ class LocalPool:
             event: Event = self._processes[worker].receive()
         except EOFError:
             event = self._death(worker)
-        if isinstance(event, Report):
+        if isinstance(event, Reply):
             for index, peak_mib in zip(self._groups[worker], event.gpu_peaks_mib, strict=False):
                 self.memory.report(index, peak_mib)
         else:

@@ -10,7 +10,7 @@ from vramplan.core.work import Request, Result
 
 
 @dataclass
-class Report:
+class Reply:
     """A worker's answer to one call. Token counts are for that call alone."""
 
     wants: int
@@ -35,7 +35,7 @@ class Death:
     """A fault of the job itself, which another worker would meet too."""
 
 
-Event = Report | Death
+Event = Reply | Death
 
 
 class Memory(Protocol):

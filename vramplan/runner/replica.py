@@ -12,7 +12,7 @@ from vramplan.core.job import Job
 from vramplan.core.units import MIB
 from vramplan.core.work import Request, Result
 from vramplan.devices.torch_counters import device_peak_mib
-from vramplan.runner.pool import Death, Event, Report
+from vramplan.runner.pool import Death, Event, Reply
 
 # Long enough to hide the round trip to the dispatcher; a crash loses at most this much.
 SLICE_SECONDS = 0.2
@@ -27,7 +27,7 @@ class Replica:
     def advance(self, requests: list[Request]) -> Event:
         return _guarded(self._advance, requests)
 
-    def _load(self, job: Job, devices: list[str], cap_mib: int | None) -> Report:
+    def _load(self, job: Job, devices: list[str], cap_mib: int | None) -> Reply:
         self._gpus = [device for device in devices if device != "cpu"]
         if cap_mib is not None:
             for gpu in self._gpus:
@@ -36,7 +36,7 @@ class Replica:
         self._engine = engine.load_engine(job, devices)
         return self._advance([])
 
-    def _advance(self, requests: list[Request]) -> Report:
+    def _advance(self, requests: list[Request]) -> Reply:
         model_tokens, generated_tokens = self._engine.model_tokens, self._engine.generated_tokens
         for request in requests:
             self._engine.submit(request)
@@ -44,7 +44,7 @@ class Replica:
         deadline = time.monotonic() + SLICE_SECONDS
         while not self._engine.idle and time.monotonic() < deadline:
             results += self._engine.step()
-        return Report(
+        return Reply(
             wants=self._engine.wants(),
             results=results,
             model_tokens=self._engine.model_tokens - model_tokens,
@@ -55,7 +55,7 @@ class Replica:
         )
 
 
-def _guarded(call: Callable[..., Report], *arguments: Any) -> Event:
+def _guarded(call: Callable[..., Reply], *arguments: Any) -> Event:
     try:
         return call(*arguments)
     except VramplanError as error:

@@ -17,7 +17,7 @@ from vramplan.core.job import Job
 from vramplan.core.plan import Plan
 from vramplan.core.settings.declare import BUILTIN
 from vramplan.core.units import format_mib, parse_seconds
-from vramplan.runner.batch import Batch
+from vramplan.runner.batch import BatchRun
 from vramplan.runner.dispatch import Tally
 from vramplan.runner.local import LocalPool
 from vramplan.runner.pool import Pool
@@ -88,7 +88,7 @@ def run(
     started, probing = time.monotonic(), Probing(probe, budget)
     if out is None:
         out = plan.data.name.partition(".")[0] + _DEFAULT_ENDINGS[plan.job.kind]
-    with Batch(plan.tuned_job, plan.data, Path(out), overwrite=overwrite) as batch:
+    with BatchRun(plan.tuned_job, plan.data, Path(out), overwrite=overwrite) as batch:
         pool, hardware = _pool_for(plan, ray)
         with closing(pool):
             if hardware.card.name != plan.hardware.card.name:
@@ -126,7 +126,7 @@ def plan_and_run(
 ) -> RunResult:
     """All three steps. The workers start first, so that they import while this process plans."""
     started = time.monotonic()
-    with Batch(job, data, out, overwrite=overwrite) as batch:
+    with BatchRun(job, data, out, overwrite=overwrite) as batch:
         pool, hardware = start_pool()
         with closing(pool):
             from vramplan.planner import suggest
@@ -161,7 +161,7 @@ def _plan_again(plan: Plan, hardware: Hardware) -> None:
 
 
 def _execute(
-    plan: Plan, hardware: Hardware, batch: Batch, pool: Pool, probing: Probing, started: float
+    plan: Plan, hardware: Hardware, batch: BatchRun, pool: Pool, probing: Probing, started: float
 ) -> RunResult:
     _refuse_what_cannot_fit(plan)
     rows_left = batch.resume(_job_to_run(plan, hardware))

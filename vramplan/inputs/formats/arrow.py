@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from vramplan.inputs.formats import Format
 from vramplan.inputs.formats.json_rows import parse_json
 from vramplan.inputs.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError
-from vramplan.inputs.source import Source
+from vramplan.inputs.source import InputFile
 
 _BATCH_ROWS = 256
 _READ_BUFFER_BYTES = 1 << 20
@@ -21,7 +21,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 class ArrowFiles(Format):
     """Shards with one schema, read in order."""
 
-    def __init__(self, shards: Sequence[Source]) -> None:
+    def __init__(self, shards: Sequence[InputFile]) -> None:
         self._shards = shards
         self.schema: pa.Schema = next(_read(shards[0])).schema
         self.columns = list(self.schema.names)
@@ -59,7 +59,7 @@ class ArrowFiles(Format):
         return fields
 
 
-def _read(shard: Source) -> Iterator[pa.RecordBatch]:
+def _read(shard: InputFile) -> Iterator[pa.RecordBatch]:
     """The shard's batches, after an empty one that carries its schema."""
     with shard.open() as file:
         magic = file.read(len(_ARROW_FILE_MAGIC))

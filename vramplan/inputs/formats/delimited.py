@@ -19,7 +19,7 @@ from vramplan.inputs.rows import (
     BadRowError,
     is_conversation,
 )
-from vramplan.inputs.source import Source
+from vramplan.inputs.source import InputFile
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -39,7 +39,7 @@ class Header(NamedTuple):
     """Whether one of the cells is a name that was looked for."""
 
 
-def find_header(source: Source, names: Collection[str]) -> Header | None:
+def find_header(source: InputFile, names: Collection[str]) -> Header | None:
     """The header and its delimiter, below any title lines; None for an empty file."""
     # The limit is global to the csv module, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -73,7 +73,7 @@ def _filled(cells: Iterable[str]) -> int:
 
 
 class Delimited(Format):
-    def __init__(self, source: Source, header: Header, column: str | None) -> None:
+    def __init__(self, source: InputFile, header: Header, column: str | None) -> None:
         self._source = source
         self._header = header
         names = [cell.strip() for cell in header.cells]

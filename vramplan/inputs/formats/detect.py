@@ -10,7 +10,7 @@ from vramplan.inputs.formats import Format
 from vramplan.inputs.formats.delimited import Delimited, find_header
 from vramplan.inputs.formats.json_rows import JsonDocument, JsonLines
 from vramplan.inputs.formats.text import TextLines
-from vramplan.inputs.source import Source
+from vramplan.inputs.source import InputFile
 
 _ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -20,7 +20,7 @@ _HEAD_CHARACTERS = 1 << 16
 _HEAD_LINES = 20
 
 
-def detect(source: Source, column: str | None) -> tuple[Format, list[Source]]:
+def detect(source: InputFile, column: str | None) -> tuple[Format, list[InputFile]]:
     """The format, and the files that it will read."""
     if source.path.is_dir():
         shards = _shards_of(source)
@@ -28,7 +28,7 @@ def detect(source: Source, column: str | None) -> tuple[Format, list[Source]]:
     return _format_of(source, column), [source]
 
 
-def _format_of(source: Source, column: str | None) -> Format:
+def _format_of(source: InputFile, column: str | None) -> Format:
     suffix = Path(source.name.lower().removesuffix(".gz")).suffix
     with source.open() as file:
         magic = file.read(8)
@@ -48,7 +48,7 @@ def _format_of(source: Source, column: str | None) -> Format:
     return TextLines(source)
 
 
-def _first_lines(source: Source) -> list[str]:
+def _first_lines(source: InputFile) -> list[str]:
     """The starts of the first lines that are not blank."""
     filled = (piece for piece in source.pieces(_HEAD_CHARACTERS) if piece[1].strip())
     starts: dict[int, str] = {}
@@ -73,7 +73,7 @@ def _is_one_row_a_line(head: list[str], suffix: str) -> bool:
     return suffix in (".jsonl", ".ndjson") or any(line.startswith("{") for line in head[1:])
 
 
-def _shards_of(folder: Source) -> list[Source]:
+def _shards_of(folder: InputFile) -> list[InputFile]:
     """The files of a folder that `datasets` saved, of its `train` split, or Parquet shards."""
     path = folder.path
     if (path / "dataset_dict.json").exists():
@@ -91,10 +91,10 @@ def _shards_of(folder: Source) -> list[Source]:
         files = sorted(path.glob("train*.parquet")) or sorted(path.glob("*.parquet"))
     if not files:
         raise folder.error("this folder holds no saved dataset and no Parquet file; name a file")
-    return [Source(file, str(file)) for file in files]
+    return [InputFile(file, str(file)) for file in files]
 
 
-def _arrow(shards: list[Source]) -> Format:
+def _arrow(shards: list[InputFile]) -> Format:
     from vramplan.inputs.formats.arrow import ArrowFiles
 
     return ArrowFiles(shards)

@@ -20,7 +20,7 @@ from vramplan.inputs.rows import (
     fields_of,
     is_conversation,
 )
-from vramplan.inputs.source import Source
+from vramplan.inputs.source import InputFile
 
 _READ_CHARACTERS = 1 << 16  # ijson's own default.
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -98,7 +98,7 @@ def _wrapped_rows(text: str) -> list[Any]:
     return [] if is_row or len(lists) != 1 or is_conversation(lists[0]) else lists[0]
 
 
-def _values(source: Source) -> Iterator[tuple[int, str, bool]]:
+def _values(source: InputFile) -> Iterator[tuple[int, str, bool]]:
     """(line, text, whether it is in an array) of each outermost value, or of its items.
 
     Rows go on as text, so that `parse_json` gives them the values and errors of JSON Lines.
@@ -131,7 +131,7 @@ def _values(source: Source) -> Iterator[tuple[int, str, bool]]:
             raise source.error(f"{TOO_LONG}; save the rows as JSON Lines", first_line)
 
 
-def _events(source: Source) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
+def _events(source: InputFile) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
     """(line, length, ijson's events) for each piece of the file."""
     events = ijson.sendable_list()
     parser = ijson.basic_parse_coro(events, multiple_values=True)

@@ -5,13 +5,13 @@ from typing import Any
 
 from vramplan.inputs.formats import Format
 from vramplan.inputs.rows import TOO_LONG, BadRowError
-from vramplan.inputs.source import Source
+from vramplan.inputs.source import InputFile
 
 
 class Lines(Format):
     """A record on each line that is not blank."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         self._source = source
 
     def records(self) -> Iterator[tuple[int, str | BadRowError]]:
