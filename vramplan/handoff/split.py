@@ -1,7 +1,7 @@
 """Writing one split of a precompute folder: the input's rows with their reference log-probs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,19 +22,16 @@ def write_split(path: Path, table: Table, outcomes: Callable[[], Iterable[Result
     A failed row has null log-probs, and its cause in an `error` column that exists only then.
     """
     failed = any(isinstance(outcome, RowError) for outcome in outcomes())
-    error_column = "ref_error" if "error" in table.columns else "error"
+    error_column = ("ref_error" if "error" in table.columns else "error") if failed else None
     results = iter(outcomes())
     batches = _typed(table, outcomes) if table.arrow_schema is None else table.arrow_batches()
     scored = (
-        _with_results(
-            batch, list(islice(results, batch.num_rows)), error_column if failed else None
-        )
+        _with_results(batch, list(islice(results, batch.num_rows)), error_column)
         for batch in batches
     )
     first = next(scored)
     with atomic_path(path) as temporary, pq.ParquetWriter(temporary, first.schema) as writer:
-        writer.write_batch(first)
-        for batch in scored:
+        for batch in chain([first], scored):
             writer.write_batch(batch)
 
 

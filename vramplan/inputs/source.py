@@ -6,12 +6,12 @@ import gzip
 import io
 import shutil
 import sys
-import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import NamedTemporaryFile, gettempdir
 from typing import IO, cast
 
 from vramplan.core.errors import InputError
@@ -86,7 +86,7 @@ def locate(path: str | Path) -> InputFile:
     try:
         source.path.stat()
         if source.path.is_fifo():
-            return _spool_pipe(source)
+            return _spool(source.path, source.name)
     except FileNotFoundError:
         raise source.error("no such file or folder; check the path") from None
     except OSError as error:
@@ -95,20 +95,15 @@ def locate(path: str | Path) -> InputFile:
 
 
 @functools.cache
-def _spool_pipe(source: InputFile) -> InputFile:
-    with source.path.open("rb") as pipe:
-        return _spool(pipe, source.name)
-
-
-@functools.cache
-def _spool(stream: IO[bytes], name: str) -> InputFile:
+def _spool(pipe: Path | IO[bytes], name: str) -> InputFile:
+    opened = pipe.open("rb") if isinstance(pipe, Path) else nullcontext(pipe)
     try:
-        with tempfile.NamedTemporaryFile(prefix="vramplan-input-", delete=False) as copy:
+        with opened as stream, NamedTemporaryFile(prefix="vramplan-input-", delete=False) as copy:
             atexit.register(Path(copy.name).unlink, missing_ok=True)
             shutil.copyfileobj(stream, copy)
     except OSError as error:
         raise InputError(
-            f"piped input cannot be copied to {tempfile.gettempdir()} ({error.strerror}); "
+            f"piped input cannot be copied to {gettempdir()} ({error.strerror}); "
             "name a file, or set TMPDIR to a folder with room"
         ) from None
     _names_of_copies[copy.name] = name

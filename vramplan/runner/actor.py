@@ -22,9 +22,7 @@ class ReplicaActor:
         self._replica = Replica()
         self._resident = ResidentTree(os.getpid())
         self._cap_mib = cap_mib
-        # Ray shows an actor only its own GPUs.
-        devices = [f"cuda:{index}" for index in range(gpus)] or ["cpu"]
-        return self._measured(self._replica.load(job, devices, cap_mib))
+        return self._measured(self._replica.load(job, gpus, cap_mib))
 
     def advance(self, requests: list[Request]) -> tuple[Event, list[float]]:
         return self._measured(self._replica.advance(requests))

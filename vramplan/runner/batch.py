@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from vramplan.core.errors import InputError, RunError
@@ -97,12 +97,10 @@ class BatchRun:
         return (request for _, request in encode_rows(tally.job, self._rows_to_do(), tokenisers))
 
     def _rows_to_do(self) -> Iterator[Row]:
-        first_row = 0
-        for table in self.tables:
-            for number, row in enumerate(islice(table, table.count()), first_row):
-                if not self._journal.has(number):
-                    yield dataclasses.replace(row, index=number) if first_row else row
-            first_row += table.count()
+        rows = chain.from_iterable(islice(table, table.count()) for table in self.tables)
+        for number, row in enumerate(rows):
+            if not self._journal.has(number):
+                yield row if row.index == number else dataclasses.replace(row, index=number)
 
     def _place(self, row: int) -> str:
         for table in self.tables:

@@ -81,8 +81,8 @@ class LocalPool:
         if worker not in self._processes:
             self._start(worker)
         self.memory.watch(group[0], self._processes[worker].pid)
-        devices = ["cpu"] if self._hardware.is_cpu else [f"cuda:{i}" for i in range(len(group))]
-        self._processes[worker].send(_call_replica, "load", job, devices, self._hardware.memory_mib)
+        gpus = 0 if self._hardware.is_cpu else len(group)
+        self._processes[worker].send(_call_replica, "load", job, gpus, self._hardware.memory_mib)
 
     def advance(self, worker: int, requests: list[Request]) -> None:
         self._processes[worker].send(_call_replica, "advance", requests)

@@ -21,19 +21,19 @@ SLICE_SECONDS = 0.2
 class Replica:
     """Neither call raises: a failure comes back as a `Death`."""
 
-    def load(self, job: Job, devices: list[str], cap_mib: int | None) -> Event:
-        return _guarded(self._load, job, devices, cap_mib)
+    def load(self, job: Job, gpus: int, cap_mib: int | None) -> Event:
+        return _guarded(self._load, job, gpus, cap_mib)
 
     def advance(self, requests: list[Request]) -> Event:
         return _guarded(self._advance, requests)
 
-    def _load(self, job: Job, devices: list[str], cap_mib: int | None) -> Reply:
-        self._gpus = [device for device in devices if device != "cpu"]
+    def _load(self, job: Job, gpus: int, cap_mib: int | None) -> Reply:
+        self._gpus = [f"cuda:{index}" for index in range(gpus)]  # A worker sees only its own.
         if cap_mib is not None:
             for gpu in self._gpus:
                 _cap_allocator(gpu, cap_mib)
         self._job = job
-        self._engine = engine.load_engine(job, devices)
+        self._engine = engine.load_engine(job, self._gpus or ["cpu"])
         return self._advance([])
 
     def _advance(self, requests: list[Request]) -> Reply:
