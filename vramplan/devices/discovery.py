@@ -28,7 +28,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def known_gpus() -> list[Gpu]:
-    """As last read. Enough to name devices, and starting NVML can take seconds on an idle node."""
+    """The visible devices as last read: starting NVML can take seconds on an idle node."""
     return list(_last_seen[_variables()]) if _variables() in _last_seen else visible_gpus()
 
 
@@ -53,7 +53,7 @@ def _discover() -> list[Gpu]:
 
 
 def _cuda_may_reorder(cards: list[list[Gpu]]) -> bool:
-    """CUDA numbers the fastest card first and NVML goes by PCI slot; equal cards agree."""
+    """Whether CUDA's order (fastest first) may differ from NVML's (by PCI slot)."""
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (
         len({card[0].name for card in cards}) > 1
@@ -65,5 +65,5 @@ def _cuda_may_reorder(cards: list[list[Gpu]]) -> bool:
 
 @functools.cache
 def _torch_gpus(_under_variables: tuple[str | None, ...]) -> list[Gpu]:
-    """Asking takes seconds, and the answer changes only with those variables."""
+    """torch's devices, cached: asking takes seconds, and only those variables change them."""
     return torch_counters.listed_gpus()

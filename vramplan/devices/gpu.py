@@ -14,7 +14,7 @@ class Gpu:
     usable_mib: int | None
     """What CUDA calls the total: less the driver's reserve. None where the driver is too old."""
     occupied_mib: int
-    """Held by other processes at discovery, without the driver's reserve."""
+    """What other processes held at discovery, without the driver's reserve."""
     has_bf16: bool
     counter: Literal["nvml", "sysfs", "torch"]
     """Where its memory level is read. torch's counters are readable only inside a worker."""

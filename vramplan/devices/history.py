@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from vramplan.core.plan import MAX_TIMELINE_POINTS, Timeline
 
-FIRST_STEP_SECONDS = 0.05
+FIRST_STEP_SECONDS = 0.05  # Chosen: a little over the monitor's interval on a GPU.
 
 
 class History:
-    """Each point is the highest level of its step; when full, steps double. No peak is lost."""
+    """Levels over time, as the highest of each step. When full, steps double; no peak is lost."""
 
     def __init__(self, levels_mib: Sequence[float]) -> None:
         self._step_seconds = FIRST_STEP_SECONDS

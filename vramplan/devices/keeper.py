@@ -16,12 +16,12 @@ import sys
 import threading
 import time
 
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1  # this and the next are from <linux/prctl.h>
 PR_SET_CHILD_SUBREAPER = 36
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.02  # these three times are chosen to be short beside a trial
 PARENT_POLL_SECONDS = 0.1
 LINGER_SECONDS = 0.5  # lets a `tee` of the command write its last lines
-CANNOT_START_STATUS = 127
+CANNOT_START_STATUS = 127  # as a shell's
 GROUP_SIGNALS = (
     signal.SIGHUP,
     signal.SIGINT,

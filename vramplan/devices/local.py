@@ -16,10 +16,10 @@ from vramplan.devices.gpu import Gpu
 
 logger = logging.getLogger(__name__)
 
-MAX_CPU_WORKERS = 256
+MAX_CPU_WORKERS = 256  # Chosen, to catch a mistyped count.
 CPU_WORKERS = re.compile(r"cpu(?: ?: ?([0-9]{1,6}))?")
 GPU_INDEX = re.compile(r"(?:cuda:|gpu:)?([0-9]{1,6})")
-# Of one core. Like a card's figures they only rank settings against each other.
+# Rough figures for one core. Like a card's figures they only rank settings.
 CORE_TFLOPS = 0.05
 CORE_BANDWIDTH_GB_S = 10
 
@@ -27,7 +27,7 @@ CORE_BANDWIDTH_GB_S = 10
 def local_hardware(
     devices: str | None = None, memory_mib: int | None = None, margin_mib: int | None = None
 ) -> Hardware:
-    """`devices` is `0,1` (of the visible GPUs), `cpu` or `cpu:2`; None is every GPU, or `cpu`."""
+    """This machine. `devices` is `0,1` (visible GPUs), `cpu` or `cpu:2`; None is all, or `cpu`."""
     text = "" if devices is None else devices.strip().lower()
     if workers := CPU_WORKERS.fullmatch(text):
         return _cpu_hardware(int(workers[1] or 1), memory_mib, margin_mib)
@@ -111,7 +111,7 @@ def _smallest_card(gpus: Sequence[Gpu]) -> Card:
 
 
 def _cpu_hardware(workers: int, memory_mib: int | None, margin_mib: int | None) -> Hardware:
-    """Without a cap, the workers share the memory that is available now."""
+    """CPU workers as hardware. Without a cap, they share the memory that is available now."""
     if not 1 <= workers <= MAX_CPU_WORKERS:
         raise InputError(f"--devices cpu:{workers} must name 1 to {MAX_CPU_WORKERS} workers.")
     host_mib = host.memory_bytes() // MIB

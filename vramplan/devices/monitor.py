@@ -15,14 +15,14 @@ from vramplan.devices.history import History
 from vramplan.devices.local import gpus_of
 from vramplan.devices.resident import ResidentTree
 
-SAMPLE_SECONDS = 0.02
+SAMPLE_SECONDS = 0.02  # Chosen. A GPU's spike that is shorter can be missed.
 # Each sample stalls the worker's threads, and the kernel's high-water mark keeps what is missed.
-CPU_SAMPLE_SECONDS = 0.1
+CPU_SAMPLE_SECONDS = 0.1  # Chosen.
 FREED_TOLERANCE_MIB = 128  # less than any CUDA context
 
 
 class Monitor:
-    """Samples in the background inside a `with` block. Indices follow `hardware.devices`.
+    """The memory of `hardware.devices`, by index, sampled in the background in a `with` block.
 
     A GPU is read whole, other programs included, since they take the same memory. A CPU device is
     the process tree given to `watch`, which is killed past the capacity unless `enforce` is off.
@@ -69,7 +69,7 @@ class Monitor:
 
     @property
     def sees_devices(self) -> bool:
-        """False where only a worker's own `report` can tell the memory."""
+        """Whether sampling shows the memory; if not, only a worker's own `report` can."""
         return all(gpu.counter != "torch" for gpu in self._gpus)
 
     def watch(self, index: int, pid: int) -> None:

@@ -13,7 +13,7 @@ from vramplan.devices.gpu import Gpu
 
 logger = logging.getLogger(__name__)
 
-FIRST_BF16_CAPABILITY = (8, 0)
+FIRST_BF16_CAPABILITY = (8, 0)  # Ampere, as in torch.cuda.is_bf16_supported
 IDLE_USE_MIB = 16  # what an idle card shows beyond its reserve
 
 
@@ -66,7 +66,7 @@ def used_mib(gpu: Gpu) -> float | None:
 
 
 def _card(index: int) -> list[Gpu]:
-    """Empty for a card that is fenced off from this container or job: CUDA skips it too."""
+    """A card's devices; none if it is fenced off from this container or job, as for CUDA."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         if _is_partitioned(handle):

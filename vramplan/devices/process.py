@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 KEEPER = Path(__file__).with_name("keeper.py")
-GRACE_SECONDS = 1.0
+GRACE_SECONDS = 1.0  # These three are chosen, so that stopping overruns a probe's budget by little.
 KILL_SECONDS = 1.0
 POLL_SECONDS = 0.02
 
@@ -26,7 +26,7 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 
 def signal_all(processes: Sequence[psutil.Process], number: int) -> None:
-    """psutil checks each start time first, so a pid that was reused is left alone."""
+    """Signal each process. psutil checks its start time, so a reused pid is left alone."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             process.send_signal(number)

@@ -12,7 +12,7 @@ from vramplan.devices.process import signal_all
 
 PF_FORKNOEXEC = 0x40  # in the flags of /proc/PID/stat
 SCAN_TIME_SHARE = 0.02  # listing descendants reads all of /proc, which is slow on a large host
-LONGEST_SCAN_GAP_SECONDS = 0.5
+LONGEST_SCAN_GAP_SECONDS = 0.5  # chosen, as is the share: the longest that a new child is unseen
 RESIDENT_FIELDS = re.compile(rb"VmHWM:\s*(\d+) kB\s+VmRSS:\s*(\d+) kB")
 
 
@@ -40,7 +40,7 @@ def private_bytes(fork: psutil.Process) -> int:
 
 
 class ResidentTree:
-    """Each program of the tree counts in full; a forked copy only for the pages of its own."""
+    """A process tree's memory. Each program counts in full; a fork only for its own pages."""
 
     def __init__(self, pid: int) -> None:
         self._root = psutil.Process(pid)

@@ -16,8 +16,8 @@ from vramplan.devices.process import KILL_SECONDS
 logger = logging.getLogger(__name__)
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-LISTING_SECONDS = 120
-FIRST_BF16_MAJOR = 8
+LISTING_SECONDS = 120  # Chosen: torch may have to be imported from a cold network disk.
+FIRST_BF16_MAJOR = 8  # Ampere, as in torch.cuda.is_bf16_supported.
 
 
 def device_peak_mib(device: str) -> float:
@@ -80,7 +80,7 @@ def _describe(ordinal: int) -> Gpu:
 
 
 def _hip_selector(ordinal: int) -> str:
-    """HIP's variable picks among what ROCR_VISIBLE_DEVICES lets through, which stays as it is."""
+    """The device's entry in HIP's variable, which picks among those of ROCR_VISIBLE_DEVICES."""
     variable = os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
     return variable.split(",")[ordinal].strip() if variable else str(ordinal)
 

@@ -22,7 +22,7 @@ _CPU_TUNING = {
 
 
 def worker_env(hardware: Hardware, device_indices: Sequence[int]) -> dict[str, str]:
-    """For a worker on those of `hardware.devices`. It sees its GPUs as `cuda:0` onwards."""
+    """The variables for a worker on those devices. It sees its GPUs as `cuda:0` onwards."""
     threads = max(host.compute_threads() * len(device_indices) // hardware.gpus_per_node, 1)
     is_users_choice = "OMP_NUM_THREADS" in os.environ
     variables = {} if is_users_choice else dict.fromkeys(THREAD_VARIABLES, str(threads))
@@ -35,7 +35,7 @@ def worker_env(hardware: Hardware, device_indices: Sequence[int]) -> dict[str, s
 
 
 def allocator_env() -> dict[str, str]:
-    """A decode step's tensors grow as it goes; torch's default allocator would keep every size."""
+    """The allocator's setting: a decode step's tensors grow, and the default keeps every size."""
     is_users_choice = os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
     return {} if is_users_choice else {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
@@ -46,7 +46,7 @@ def _cpu_env() -> dict[str, str]:
 
 
 def trainer_env(hardware: Hardware) -> dict[str, str]:
-    """For the user's own command: nothing, unless the plan leaves some visible GPU out.
+    """The variables for the user's own command: none, unless the plan leaves a visible GPU out.
 
     GPUs go by number where that is certain, since verl and many scripts call int() on them.
     """

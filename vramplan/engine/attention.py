@@ -25,7 +25,7 @@ class Attention:
     softcap: float | None
 
     def scores(self, scaled_queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """[batch, queries, dim] and [batch, keys, dim] give fp32 [batch, queries, keys]."""
+        """Scores in fp32, [batch, queries, keys], of [batch, queries, dim] and like keys."""
         scores = fp32_product(scaled_queries, keys.mT)
         return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 
@@ -37,7 +37,7 @@ class Pass(Protocol):
     positions: Ints
 
     def attend(self, layer: Attention, queries: torch.Tensor, states: KeysValues) -> torch.Tensor:
-        """Queries and the result are [tokens, heads, dim]; states are [tokens, kv heads, dim]."""
+        """One layer's output: [tokens, heads, dim] like the queries. States have the kv heads."""
 
 
 def _attention(

@@ -46,7 +46,7 @@ def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def wide_linear(states: torch.Tensor, layer: torch.nn.Module) -> torch.Tensor:
-    """Few rows against a whole vocabulary, which on a CPU oneDNN does a third faster than MKL."""
+    """Apply a vocabulary-wide layer to few rows. On a CPU, oneDNN is a third faster than MKL."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     is_plain = type(layer) is torch.nn.Linear and states.dtype == torch.float32
     if has_both and is_plain and states.is_cpu:
@@ -77,7 +77,7 @@ def default_dtype(device: torch.device) -> torch.dtype:
 
 
 def make_resident(module: torch.nn.Module) -> None:
-    """CPU weights may be pages of the file, read on first use. A probe must see all of them."""
+    """Touch every page of the CPU weights, which may be mapped lazily: a probe must see all."""
     for tensor in module.parameters():
         if tensor.is_cpu:
             tensor.detach().flatten()[:: mmap.PAGESIZE // tensor.element_size()].clone()

@@ -18,12 +18,12 @@ from vramplan.frameworks.builtin.layout import smaller
 logger = logging.getLogger(__name__)
 
 # A context is kept only while a queued row has it, so even a small batch queues this many.
-LOOK_AHEAD_ROWS = 8
+LOOK_AHEAD_ROWS = 8  # Chosen, not measured.
 NOT_FINITE = "the model gave a value that is not finite; in float16, try bfloat16 or float32"
 
 
 class TorchEngine(ABC):
-    """Submit up to `wants()` rows, and call `step()` until `idle`. Rows finish in any order.
+    """A model at work on rows, in any order. Submit up to `wants()`, and `step()` until `idle`.
 
     job:    the settings in force, which are smaller than the plan's after running out of memory.
     notes:  what the user should know, such as a fallback; it only grows.
@@ -75,7 +75,7 @@ class TorchEngine(ABC):
                 self._stress(max(usable, key=self._length))
 
     def _try_step(self) -> bool:
-        """Apart from `_shrink`, so that the exception lets go of its tensors first."""
+        """Whether a step fitted. It is apart from `_shrink`, so the error frees its tensors."""
         try:
             with computing(self._allows_tf32):
                 if self._plain:

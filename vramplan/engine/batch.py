@@ -7,7 +7,7 @@ from vramplan.engine.sampling import streams
 
 
 class InFlight:
-    """A sequence is an index into these arrays, and keeps it until it ends."""
+    """The running sequences. Each is an index into these arrays, and keeps it until it ends."""
 
     def __init__(self, size: int, most_tokens: int, seed: int) -> None:
         self._seed = seed
@@ -30,7 +30,7 @@ class InFlight:
     def start(
         self, sequences: Ints, row: int, samples: list[int], prompt: list[int], limit: int
     ) -> None:
-        """The prompt's last token is each sample's first input, so prefill needs no logits."""
+        """Start a row's samples from its prompt's last token, so that prefill needs no logits."""
         self.is_running[sequences] = True
         self.rows[sequences] = row
         self.samples[sequences] = samples

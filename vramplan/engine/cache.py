@@ -72,7 +72,7 @@ class Cache:
                 self.tree.forget(node)
 
     def _is_popular(self, node: Node) -> bool:
-        """In a page, these tokens would widen the step for all pages, or waste most of theirs."""
+        """Whether to share the tokens: in a page they would widen every step, or waste room."""
         is_crowded = node.users * self._samples > self.layout.page_readers
         return node.users > 1 and (is_crowded or len(node.tokens) <= PAGE_TOKENS)
 

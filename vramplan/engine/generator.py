@@ -27,7 +27,7 @@ from vramplan.frameworks.builtin.layout import (
 )
 
 # Each prefill reads all the weights, so it waits until this share of the batch is free.
-_REFILL_SHARE = 1 / 16
+_REFILL_SHARE = 1 / 16  # Chosen: at most this much of the batch waits empty.
 
 # A row, and those of its samples that have not started.
 _Waiting = tuple[PromptRequest, list[int]]
@@ -102,7 +102,7 @@ class Generator(TorchEngine):
                 self._waiting.popleft()
 
     def _make_room(self, request: PromptRequest) -> None:
-        """Lengths are measured on a sample, so a prompt may be too long for the empty pool."""
+        """Empty the prompt pool, or enlarge it: its size comes from a sample of the rows."""
         if len(request.token_ids) <= self._cache.layout.prompt_pages * PAGE_TOKENS:
             self._cache.evict()
         else:

@@ -13,7 +13,7 @@ from vramplan.frameworks.builtin.layout import HEAD_TILE_ROWS
 
 
 class OutputHead:
-    """Logits are fp32, and scaled or capped as the architecture's own forward does."""
+    """A model's last layer. Logits are fp32, and scaled or capped as its own forward does."""
 
     def __init__(self, module: Any, tile_elements: int) -> None:
         self._layer = module.get_output_embeddings()
@@ -58,7 +58,7 @@ class OutputHead:
         return picked - torch.cat(log_sums, 1).logsumexp(1)[rows]
 
     def _tiles(self, states: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Many rows against a part of the weights is a faster matmul than a few against all."""
+        """The logits, by parts of the vocabulary: faster matmuls than few rows against all."""
         if not self._can_slice:
             yield self.logits(states)
             return

@@ -12,8 +12,8 @@ from vramplan.frameworks.builtin.layout import PACKED_MODEL_TYPES
 
 
 class Model:
-    """`packed_tokens` is the longest sequence that the packed path computes exactly; `why_plain`
-    says why a longer one is left to transformers' own attention."""
+    """A loaded model. `packed_tokens` is the longest sequence that the packed path computes
+    exactly; `why_plain` says why a longer one is left to transformers' own attention."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -30,7 +30,7 @@ class Model:
         self._own_attention = "eager" if is_capped else module.config._attn_implementation
 
     def hidden_states(self, packed: Pass) -> torch.Tensor:
-        """[tokens, hidden], after the final norm."""
+        """The pass's hidden states after the final norm, as [tokens, hidden]."""
         self.module.config._attn_implementation = IMPLEMENTATION
         output = self.module.base_model(
             input_ids=upload(packed.tokens[None], self.device),

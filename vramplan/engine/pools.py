@@ -39,7 +39,7 @@ class KvPool:
         return (slots >= self.first_slot) & (slots < self.end_slot)
 
     def locate(self, slots: Ints) -> Ints:
-        """[2, slots]: the page and the offset of each slot, as `read` and `write` take them."""
+        """The page and the offset of each slot, [2, slots], as `read` and `write` take them."""
         return np.stack(np.divmod(slots - self.first_slot, self.page_tokens))
 
     def tensors(self, layer: int, like: KeysValues) -> KeysValues:
@@ -214,7 +214,7 @@ class PagedPool(KvPool):
 
 
 def _rank_among_equals(values: Ints) -> Ints:
-    """[7, 3, 7, 7] gives [0, 0, 1, 2]."""
+    """How many equal values precede each one: [7, 3, 7, 7] gives [0, 0, 1, 2]."""
     order = np.argsort(values, kind="stable")
     ranks = np.empty_like(values)
     ranks[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])

@@ -62,7 +62,7 @@ class _Queries:
         self._query_positions = upload(_positions(runs)[:, None], device)
 
     def visible(self, window: int | None) -> torch.Tensor:
-        """[queries, keys]. Made for each layer, so that only one block's mask exists at a time."""
+        """The mask, [queries, keys]. Made for each layer, so that only one block's exists."""
         visible = self._on_path.index_select(0, self._run_of_query)
         visible &= self._key_positions <= self._query_positions
         if window:

@@ -42,7 +42,7 @@ class Node:
 
 
 class PrefixTree:
-    """A node lives while a sequence uses it; `release` gets the slots that it gives up."""
+    """The tree. A node lives while a sequence uses it; `release` gets the slots it gives up."""
 
     def __init__(self, release: Callable[[Ints], None]) -> None:
         self._root = Node(np.zeros(0, np.int64), 0, None)

@@ -10,9 +10,9 @@ from vramplan.engine.backend import Ints, upload
 
 Streams = NDArray[np.uint64]
 
-CANDIDATES = 64
+CANDIDATES = 64  # Chosen. Any count is exact; it sets how often a whole row is sorted.
 NO_TOKEN = -1
-"""Drawn from logits that are not finite."""
+"""The token that is drawn from logits that are not finite."""
 _IN_THE_TAIL = -2
 
 
@@ -22,7 +22,7 @@ def streams(seed: int, rows: Ints, samples: Ints) -> Streams:
 
 
 def uniforms(keys: Streams, steps: Ints) -> NDArray[np.float32]:
-    """[sequences, 2] in [0, 1)."""
+    """Two random numbers in [0, 1) for each sequence, as [sequences, 2]."""
     bits = _mix(keys[:, None], 2 * steps[:, None] + np.arange(2)) >> np.uint64(40)
     return bits.astype(np.float32) / np.float32(2**24)
 
@@ -93,7 +93,7 @@ def _draw_in_full(
     points: torch.Tensor,
     spare_random: torch.Tensor,
 ) -> torch.Tensor:
-    """The candidates keep their order: a sort of everything could break ties another way."""
+    """A token from whole rows. Candidates keep their order: a sort could break ties otherwise."""
     others, order = others.sort(descending=True, stable=True)
     cumulative = torch.cat([top, others], 1).cumsum_(-1)
     mass = _mass(cumulative, threshold)
@@ -105,7 +105,7 @@ def _draw_in_full(
 
 
 def _mass(cumulative: torch.Tensor, threshold: torch.Tensor) -> torch.Tensor:
-    """That of the fewest leading tokens which reach the threshold."""
+    """The mass of the fewest leading tokens which reach the threshold."""
     last = torch.searchsorted(cumulative, threshold).clamp_(max=cumulative.shape[1] - 1)
     return cumulative.gather(1, last)
 

@@ -24,7 +24,7 @@ from vramplan.frameworks.builtin.layout import (
 
 @dataclass(frozen=True)
 class _PairPaths:
-    """Three paths of the tree. A token is an input only if it has a successor to predict."""
+    """A pair as three paths of the tree. A token is an input only if it has a successor."""
 
     row: int
     context: Node  # the start of the prompt, whose hidden states predict nothing that is scored
@@ -35,11 +35,11 @@ class _PairPaths:
         return list(dict.fromkeys(self.answers[0].path() + self.answers[1].path()))
 
 
-_PATHS_OF_A_PAIR = 3
+_PATHS_OF_A_PAIR = 3  # Its context and its two answers.
 
 
 class Scorer(TorchEngine):
-    """A pass takes whole pairs. Only a context that several pairs share outlives it."""
+    """The precompute engine. A pass takes whole pairs; only a shared context outlives it."""
 
     def _start(self) -> None:
         settings = self.job.settings

@@ -55,7 +55,7 @@ class Stops:
         return ended
 
     def completion(self, tokens: Ints) -> Completion | None:
-        """None where the model gave logits that are not finite."""
+        """The tokens' text and why it ended; None where the logits were not finite."""
         if tokens[-1] == NO_TOKEN:
             return None
         has_end_token = tokens[-1] in self._end_ids
@@ -65,7 +65,7 @@ class Stops:
         return Completion(text[:stop], len(tokens), reason)
 
     def _classify(self, new_tokens: Ints) -> None:
-        """Only a token with the last character of a stop string, or a part of one, can end it."""
+        """Mark the tokens that can end a stop string: with its last character, or a part of one."""
         endings = {_REPLACEMENT, *(string[-1] for string in self._strings)}
         for token in np.unique(new_tokens):
             # Twice over, because some tokenizers drop the space that a text starts with.

@@ -14,7 +14,7 @@ __all__ = ["PROVENANCE_FILE", "DPOTrainer", "training_hint", "write_provenance",
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """TRL is an extra, and slow to import, so the trainer loads only when it is asked for."""
+        """The trainer, loaded only when it is asked for: TRL is an extra, and slow to import."""
         if name != "DPOTrainer":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from vramplan.handoff.trainer import DPOTrainer

@@ -25,7 +25,7 @@ def require_provenance(folder: Path) -> Provenance:
 
 
 def refuse_other_config(folder: Path, provenance: Provenance, config: Any) -> None:
-    """`config` is TRL's `DPOConfig`."""
+    """Refuse a `DPOConfig` under which the stored values do not hold."""
     if config.max_length != provenance.max_length:
         again = f", or precompute again with --max-length {config.max_length}"
         raise InputError(

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 Shape = Any
-"""None (only nulls so far), a scalar's class, `[item]`, `((key, shape), ...)` or IRREGULAR."""
+"""A type: None (only nulls), a scalar's class, `[item]`, `((key, shape), ...)` or IRREGULAR."""
 IRREGULAR = "irregular"
 
 _SCALARS = {
@@ -21,7 +21,7 @@ _SCALARS = {
     int: pa.int64(),
     float: pa.float64(),
 }
-_LARGEST_INT = 2**63 - 1
+_LARGEST_INT = 2**63 - 1  # Of Arrow's int64.
 
 
 def widen_column(shape: Shape, value: Any) -> Shape:

@@ -16,7 +16,7 @@ from vramplan.inputs.provenance import PROVENANCE_FILE
 
 
 def write_provenance(folder: Path, job: Job) -> None:
-    """Call it once the splits are written, with the dtype that ran rather than `auto`."""
+    """Write provenance.json, after the splits. The job has the dtype that ran, not `auto`."""
     settings = job.settings
     provenance = Provenance(
         model=model_name(job.model),

@@ -66,7 +66,7 @@ def _parse(arguments: list[str]) -> tuple[Any, ...]:
 
 
 def _without(removed: list[str], arguments: list[str]) -> list[str]:
-    """`removed` is a subsequence of `arguments`."""
+    """The arguments less `removed`, which is a subsequence of them."""
     pending = removed[::-1]
     return [one for one in arguments if not (pending and one == pending[-1] and pending.pop())]
 

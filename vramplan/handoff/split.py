@@ -13,7 +13,7 @@ from vramplan.handoff.column_types import Shape, arrow_array, widen_column
 from vramplan.inputs import Table
 from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 1024  # Chosen. It bounds the rows in memory, and is the size of a row group.
 
 
 def write_split(path: Path, table: Table, outcomes: Callable[[], Iterable[Result]]) -> None:

@@ -36,7 +36,7 @@ _FEATURES = datasets.Features(
 
 
 class StoredPairs:
-    """The rows are tokenised by the code that scored them, so ids and values cannot disagree."""
+    """A folder's splits, tokenised by the code that scored them, so ids and values agree."""
 
     def __init__(
         self, folder: Path, provenance: Provenance, tokenizer: Any, processes: int | None
@@ -84,7 +84,7 @@ class StoredPairs:
 def _tokenised(
     path: Path, provenance: Provenance, tokenizer: Any, processes: int | None
 ) -> datasets.Dataset:
-    """Cached on disk by `datasets`, so the ranks of a run share one pass."""
+    """A split as token ids. `datasets` caches it on disk, so the ranks of a run share one pass."""
     table = open_table(path)
     if not {CHOSEN_COLUMN, REJECTED_COLUMN} <= set(table.columns):
         raise InputError(f"{path} has lost its log-prob columns. Run the precompute again.")
@@ -114,7 +114,7 @@ def _examples(
 
 
 def _templates_dated(day: datetime.date) -> AbstractContextManager[Any]:
-    """Templates such as Llama 3.2's write today's date, and the values hold for that day's."""
+    """A context in which today is `day`: templates such as Llama 3.2's write the date."""
 
     class Then(datetime.datetime):
         @classmethod
@@ -125,7 +125,7 @@ def _templates_dated(day: datetime.date) -> AbstractContextManager[Any]:
 
 
 def _key_or_none(fields: Mapping[str, Any], column: str | None) -> str | None:
-    """None for a row that is no pair. A script may have renamed `column` to `prompt` for TRL."""
+    """A digest of the row's pair, if it is one. A script may have renamed `column` to `prompt`."""
     try:
         pair = pair_of(fields, column and column_with_value(fields, [column]))
     except BadRowError:
@@ -135,7 +135,7 @@ def _key_or_none(fields: Mapping[str, Any], column: str | None) -> str | None:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow fills in the keys that an object lacks, which must not make it another row."""
+    """The value less its null keys: those that Arrow fills in must not make it another row."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from vramplan.inputs.rows import BadRowError
 
 PROMPT_NAMES = ("prompt", "question", "instruction", "messages")
-"""In order of preference."""
+"""Columns that may hold the prompt, in order of preference."""
 CONVERSATION_NAMES = (*PROMPT_NAMES, "chosen", "rejected")
 """Columns that may hold a list of messages."""
 KNOWN_NAMES = frozenset({*CONVERSATION_NAMES, "model", "completions"})

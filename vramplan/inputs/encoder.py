@@ -24,8 +24,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PAIR_JOBS = ("precompute", "dpo", "rm")
-_CHUNK_ROWS = 64
-_ROWS_CHECKED_FOR_COLUMNS = 100
+_CHUNK_ROWS = 64  # Chosen, so that a call's round trip is small beside its work.
+_ROWS_CHECKED_FOR_COLUMNS = 100  # Chosen: a few rows may lack a field, but not all of these.
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +92,7 @@ class Encoder:
 
 
 def make_encoder(job: Job) -> Encoder:
-    """The tokenizer itself is loaded on first use, by the process that uses it."""
+    """The job's encoder. Its tokenizer is loaded on first use, by the process that uses it."""
     settings = job.settings
     return Encoder(
         source=TokenizerSource.of(job),

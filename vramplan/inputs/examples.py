@@ -15,7 +15,7 @@ Content = str | Messages
 
 @dataclass(frozen=True, slots=True)
 class Pair:
-    """TRL's explicit form: all three are plain text, or all three are conversations."""
+    """A preference pair in TRL's explicit form: three plain texts, or three conversations."""
 
     prompt: Any
     chosen: Any
@@ -24,7 +24,7 @@ class Pair:
 
 
 def column_with_value(fields: Mapping[str, Any], names: Iterable[str]) -> str | None:
-    """Like `find_column`, but a null is an absent field: that is how tables store one."""
+    """The first of the named columns that is not null, which is how tables store a gap."""
     return find_column([name for name, value in fields.items() if value is not None], names)
 
 
@@ -117,7 +117,7 @@ def pair_of(fields: Mapping[str, Any], column: str | None = None) -> Pair:
 def _explicit_prompt(
     fields: Mapping[str, Any], column: str | None, chosen: Content, rejected: Content
 ) -> Content | None:
-    """None where the answers carry the prompt themselves, even if a column repeats it."""
+    """The row's prompt; None where the answers carry it, even if a column repeats it."""
     # In preference data, `messages` is a copy of the chosen conversation.
     names = [name for name in prompt_names(column) if column or name != "messages"]
     found = column_with_value(fields, names)

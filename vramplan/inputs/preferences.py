@@ -27,8 +27,8 @@ from vramplan.inputs.table import Table
 
 logger = logging.getLogger(__name__)
 
-MAX_COMPLETIONS_FOR_ALL_PAIRS = 256
-_FAILURES_SHOWN = 10
+MAX_COMPLETIONS_FOR_ALL_PAIRS = 256  # Chosen: that is 32,640 pairs from one row.
+_FAILURES_SHOWN = 10  # Chosen to fit a screen.
 # Used up or written here. TRL would take `messages` or `completion` for another form of dataset.
 _DROPPED = {"completions", "completion_tokens", "finish_reasons", "scores", "ranking", "error"}
 _DROPPED |= {"prompt", "chosen", "rejected", "messages", "completion"}
@@ -130,7 +130,7 @@ def _preferences(
 
 
 def _merits(fields: Mapping[str, Any], count: int, meaning: str | None) -> dict[int, float]:
-    """Higher is better, for each completion that was judged."""
+    """The merit of each completion that was judged, by its place. Higher is better."""
     scores, ranking = _list_field(fields, "scores"), _list_field(fields, "ranking")
     if scores is not None and ranking is not None:
         raise BadRowError("it has both scores and a ranking; keep one")

@@ -20,7 +20,7 @@ _ENVIRONMENT = {
 _STDERR = 2  # Its descriptor. What libraries print must not get among the results on stdout.
 
 _idle: dict[bool, Interpreter] = {}
-"""By `with_torch`, a helper that stays for the command's next step, with its tokenizer loaded."""
+"""A helper for each `with_torch`, kept with its tokenizer loaded for the command's next step."""
 
 
 def map_in_order(

@@ -27,12 +27,12 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     """This and `tokenizer` are SHA-256 digests."""
     has_eval: bool
     computed_on: datetime.date
-    """Some chat templates write today's date into the prompt."""
+    """The day of the run, since some chat templates write today's date into the prompt."""
     packages: dict[str, str]
 
 
 def read_provenance(path: str | Path) -> Provenance | None:
-    """Of a folder from `run precompute`, or of a split in one; None for any other path."""
+    """The provenance of a precompute folder, or of a split in one; None for any other path."""
     path = Path(path).expanduser()
     folder = path.parent if path.name in ("train.parquet", "eval.parquet") else path
     file = folder / PROVENANCE_FILE

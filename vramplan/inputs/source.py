@@ -18,9 +18,9 @@ from vramplan.core.errors import InputError
 from vramplan.inputs.rows import MAX_ROW_CHARACTERS
 
 STDIN = "-"
-_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_MAGIC = b"\x1f\x8b"  # RFC 1952.
 _names_of_copies: dict[str, str] = {}
-"""So that a pipe keeps its name in messages when its copy is opened again."""
+"""Each pipe's name by its copy's path, so that messages keep it when the copy is opened again."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from vramplan.inputs.source import InputFile, locate
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_DIGEST_BLOCK_BYTES = 1 << 20
+_DIGEST_BLOCK_BYTES = 1 << 20  # Arbitrary: the digest does not depend on it.
 
 
 class Table:

@@ -12,10 +12,10 @@ from vramplan.inputs.rows import BadRowError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-_CHARACTERS_PER_TOKEN_AT_MOST = 8
-"""Of ordinary text. Only a shortcut rests on it, and that checks itself."""
+_CHARACTERS_PER_TOKEN_AT_MOST = 8  # An estimate.
+"""The most for ordinary text. Only a shortcut rests on it, and that checks itself."""
 _QUIET = {"verbose": False}
-"""Else transformers warns of each text that is longer than the model's context."""
+"""Options that keep transformers from warning of each text past the model's context."""
 _FINGERPRINT_TEXT = (
     " Two  spaces,\ttabs\n\nand CAPS; naïve café, 1234567.89, don't x_y(z)[0] += 1 "
     "Здравствуйте 你好 مرحبا 🙂 internationalisation"
@@ -30,7 +30,7 @@ def text_ids(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> li
 
 
 def content_ids(tokenizer: Tokenizer, content: Content, options: dict[str, Any]) -> list[int]:
-    """As TRL: plain text gets the tokenizer's special tokens, and a template writes its own."""
+    """The ids, as TRL's: plain text gets special tokens added, and a template writes its own."""
     if isinstance(content, str):
         return text_ids(tokenizer, content, add_special_tokens=True)
     if not tokenizer.chat_template and "chat_template" not in options:

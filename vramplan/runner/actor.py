@@ -28,7 +28,7 @@ class ReplicaActor:
         return self._measured(self._replica.advance(requests))
 
     def _measured(self, event: Event) -> tuple[Event, list[float]]:
-        """With each device's highest level, in MiB."""
+        """The event, with each device's highest level, in MiB."""
         if not isinstance(event, Reply):
             return event, []
         if event.gpu_peaks_mib:

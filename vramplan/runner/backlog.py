@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 from vramplan.core.work import Request, RowError
 
-READ_AHEAD_ROWS = 1024
+READ_AHEAD_ROWS = 1024  # Chosen. It bounds the memory of rows that are tokenised ahead.
 # One death says little about the rows that a worker held. After two, each row runs on its own,
 # so that a third has a single suspect.
 DEATHS_BEFORE_ISOLATION = 2
 
 
 class Backlog:
-    """Reads ahead in a thread, so that tokenising never holds up an answer to a worker.
+    """The rows to do, read ahead in a thread, so that tokenising never holds up a worker.
 
     `on_error` gets the rows that fail without a result from a worker, in the caller's thread.
     """

@@ -19,14 +19,14 @@ from vramplan.runner.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-SHOWN_ERRORS = 3
+SHOWN_ERRORS = 3  # Chosen. The output has them all.
 # A tokenising process takes two seconds to start, and keeps up with several GPUs.
-_ROWS_FOR_EACH_TOKENISER = 10_000
+_ROWS_FOR_EACH_TOKENISER = 10_000  # This and the next are estimates from that.
 _WORKERS_FOR_EACH_TOKENISER = 2
 
 
 class BatchRun:
-    """Making one checks the input and takes the output's lock, before anything slow happens.
+    """One run. Making it checks the input and locks the output, before anything slow happens.
 
     Rows are numbered through the input and then through the eval set.
     """
@@ -110,7 +110,7 @@ class BatchRun:
         return f"Row {row + 1:,} of {table.name}"
 
     def _refuse_changed_input(self, job: Job) -> None:
-        """The output takes its fields from a second reading, which must find the same rows."""
+        """Refuse an input that changed: the output takes its fields from a second reading."""
         for table in self.tables:
             if open_table(table.path, job.settings.column).digest() != table.digest():
                 raise RunError(

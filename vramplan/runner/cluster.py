@@ -26,8 +26,8 @@ try:
 except ImportError as error:
     raise InputError("--ray needs Ray. Install it with `pip install 'vramplan[ray]'`.") from error
 
-CONNECT_SECONDS = 5
-DESCRIBE_SECONDS = 120
+CONNECT_SECONDS = 5  # Chosen: a head node on the same network answers at once.
+DESCRIBE_SECONDS = 120  # Chosen: a node may have to start Python and torch from a cold disk.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _RayNode:
 
     @property
     def placement(self) -> Any:
-        """Strict, so that the actors of a lost node fail instead of waiting for it."""
+        """Ray's rule for this node: strict, so that its actors fail when it is lost, not wait."""
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
 
@@ -61,7 +61,7 @@ class _ReportedMemory:
 
 
 class RayPool:
-    """`cpu_workers` asks for that many CPU actors on each node; without GPUs the default is one.
+    """A `Pool` of actors. `cpu_workers` is the CPU actors a node; without GPUs, one by default.
 
     The actors belong to this process, so Ray ends them when it dies.
     """
@@ -97,7 +97,7 @@ class RayPool:
         ]
 
     def describe(self, memory_mib: int | None) -> Hardware:
-        """The least of the nodes: every actor gets the settings that are planned for it."""
+        """The hardware of the least node: every actor gets the settings that are planned for it."""
         if not self._nodes:
             raise InputError("The Ray cluster has no node with a CPU or a GPU. Add one.")
         task = ray.remote(num_cpus=0, num_gpus=int(self._on_gpus), max_calls=1)(local_hardware)
@@ -200,7 +200,7 @@ def _connect(address: str) -> None:
 
 
 def _with_whole_paths(job: Job) -> Job:
-    """Actors do not start in this process's folder."""
+    """The job with absolute paths, since actors do not start in this process's folder."""
 
     def whole(model: str) -> str:
         folder = Path(model).expanduser()

@@ -14,8 +14,8 @@ from vramplan.runner.pool import Death, Pool, Reply
 
 logger = logging.getLogger(__name__)
 
-WAIT_SECONDS = 0.05
-MAX_FAILED_LOADS = 3
+WAIT_SECONDS = 0.05  # Chosen: the longest that a new row waits for an idle worker.
+MAX_FAILED_LOADS = 3  # Chosen: a passing fault gets two more tries.
 # Enough for a few poison rows side by side. Past it, the rows are not what is wrong.
 MAX_DEATHS_WITHOUT_RESULT = DEATHS_BEFORE_ISOLATION + 4
 
@@ -45,7 +45,7 @@ class _Worker:
 
 
 class Dispatcher:
-    """`record` gets each row's result exactly once, in the order of finishing."""
+    """Hands rows to workers. `record` gets each result exactly once, in the order of finishing."""
 
     def __init__(
         self, pool: Pool, tally: Tally, record: Callable[[Sequence[Result]], None]
@@ -74,11 +74,11 @@ class Dispatcher:
             self._backlog.close()
 
     def _has_run_dry(self) -> bool:
-        """With rows still left, only where the input shrank during the run."""
+        """Whether no row is queued or held. With rows left, that means the input shrank."""
         return self._backlog.is_exhausted and not any(w.held for w in self._workers.values())
 
     def _feed(self) -> None:
-        """No worker holds more than its share of what is left, so a few rows spread too."""
+        """Give idle workers rows, up to their share of what is left, so a few rows spread too."""
         share = math.ceil(self._tally.rows_left / len(self._workers))
         for index, worker in self._workers.items():
             if worker.is_busy:
@@ -132,7 +132,7 @@ class Dispatcher:
         self._pool.load(index, worker.job)
 
     def _shrink(self, failed: Job) -> bool:
-        """Whether there are settings smaller than those that failed."""
+        """Go on with settings smaller than those that failed; False if there are none."""
         if failed not in self._tally.out_of_memory:
             self._tally.out_of_memory.append(failed)
             self._tally.job = smaller(failed) or failed

@@ -25,7 +25,7 @@ _WEIGHT_SUFFIXES = {".safetensors", ".bin"}
 
 
 def run_identity(job: Job, tables: Mapping[str, Table]) -> dict[str, Any]:
-    """Tunable settings and devices are left out, so a resumed run may change them."""
+    """What the results depend on. Not tunable settings or devices: a resumed run may differ."""
     settings = {
         name: value
         for name, value in job.to_dict().items()

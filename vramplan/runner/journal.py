@@ -19,9 +19,9 @@ from vramplan.core.work import Result, RowError
 logger = logging.getLogger(__name__)
 
 JOURNAL_VERSION = 1
-SYNC_SECONDS = 5.0
-"""A killed process loses nothing that was written; a power cut, at most this much."""
-_MAX_HEADER_BYTES = 1 << 20
+SYNC_SECONDS = 5.0  # Chosen.
+"""The time between syncs, and so the most that a power cut loses. A killed process loses none."""
+_MAX_HEADER_BYTES = 1 << 20  # Chosen, so that a file which is no journal is not read whole.
 
 _encoder = msgspec.json.Encoder()
 _decoder: msgspec.json.Decoder[Result] = msgspec.json.Decoder(Result)
@@ -89,7 +89,7 @@ class Journal:
                 yield _decoder.decode(file.readline())
 
     def discard(self) -> None:
-        """The output is written: remove the file on closing."""
+        """Have the file removed on closing, once the output is written."""
         self._is_worth_keeping = False
 
     def _reader(self) -> BinaryIO:
@@ -118,7 +118,7 @@ class Journal:
         return True
 
     def _read_offsets(self) -> None:
-        """Damaged lines are passed over and failed rows forgotten, so both are done again."""
+        """Find the finished rows. Damaged lines and failed rows are left to be done again."""
         with self._reader() as file:
             self._end = len(file.readline())
             for line in file:

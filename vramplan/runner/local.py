@@ -58,7 +58,7 @@ class _WorkerProcess(Interpreter):
 
 
 class LocalPool:
-    """Make it early: its processes start at once, and take seconds to import torch."""
+    """A `Pool` of local processes. Make it early: they take seconds to import torch."""
 
     def __init__(self, hardware: Hardware, devices_per_replica: int = 1) -> None:
         self._hardware = hardware

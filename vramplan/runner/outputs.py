@@ -64,7 +64,7 @@ class PrecomputeFolder:
         self.journal_path = path / _JOURNAL_IN_FOLDER
 
     def check(self, tables: Sequence[Table], overwrite: bool) -> None:
-        """An empty folder will do, and so will one with an unfinished run."""
+        """Refuse a path that is taken. An empty folder will do, or one with an unfinished run."""
         if not self.path.exists():
             return
         if not self.path.is_dir():
@@ -77,7 +77,7 @@ class PrecomputeFolder:
             refuse_existing(self.path, overwrite)
 
     def write(self, job: Job, tables: Sequence[Table], journal: Journal) -> None:
-        """Files are finished aside and then renamed, so old and new ones are never mixed."""
+        """Write the files aside and then rename them, so old and new ones are never mixed."""
         from vramplan import handoff
 
         staging = self.path / _STAGING_IN_FOLDER

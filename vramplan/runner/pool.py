@@ -20,14 +20,14 @@ class Reply:
     generated_tokens: int = 0
     notes: list[str] = field(default_factory=list)
     has_shrunk: bool = False
-    """The engine ran out of memory, and went on with smaller settings than it was given."""
+    """Whether the engine ran out of memory, and went on with smaller settings."""
     gpu_peaks_mib: list[float] = field(default_factory=list)
-    """By torch's own counters, for each of the worker's GPUs."""
+    """The peak of each of the worker's GPUs, by torch's own counters."""
 
 
 @dataclass
 class Death:
-    """The worker is gone, with whatever rows it held."""
+    """The news that a worker is gone, with whatever rows it held."""
 
     cause: str
     out_of_memory: bool = False
@@ -39,7 +39,7 @@ Event = Reply | Death
 
 
 class Memory(Protocol):
-    """Lists have an item for each device."""
+    """The memory of a pool's devices. Lists have an item for each device."""
 
     current_mib: list[float]
     peaks_mib: list[float]

@@ -16,13 +16,13 @@ from vramplan.runner.pool import Pool
 
 logger = logging.getLogger(__name__)
 
-REDRAW_SECONDS = 0.25
+REDRAW_SECONDS = 0.25  # These three are chosen for the eye.
 LINE_SECONDS = 30.0
 BAR_CELLS = 24
 
 
 class Progress:
-    """Rates leave out loading, and the rows that an earlier invocation finished."""
+    """A run's display. Rates leave out loading, and rows that an earlier invocation finished."""
 
     def __init__(self, tally: Tally, rows: int, pool: Pool) -> None:
         self._tally, self._rows, self._pool = tally, rows, pool

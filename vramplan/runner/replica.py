@@ -15,11 +15,11 @@ from vramplan.devices.torch_counters import device_peak_mib
 from vramplan.runner.pool import Death, Event, Reply
 
 # Long enough to hide the round trip to the dispatcher; a crash loses at most this much.
-SLICE_SECONDS = 0.2
+SLICE_SECONDS = 0.2  # Chosen.
 
 
 class Replica:
-    """Neither call raises: a failure comes back as a `Death`."""
+    """An engine behind two calls. Neither raises: a failure comes back as a `Death`."""
 
     def load(self, job: Job, gpus: int, cap_mib: int | None) -> Event:
         return _guarded(self._load, job, gpus, cap_mib)

@@ -8,7 +8,7 @@ class Format:
     """A file's rows. Finding them is apart from parsing, so that counting parses none."""
 
     columns: list[str] | None = None
-    """Where the file declares them ahead of its rows."""
+    """The columns' names, where the file declares them ahead of its rows."""
 
     def records(self) -> Iterator[tuple[int, Any]]:
         """(line, unparsed record or its BadRowError) for each row. A bad file raises InputError."""

@@ -11,10 +11,10 @@ from vramplan.inputs.formats.json_rows import parse_json
 from vramplan.inputs.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError
 from vramplan.inputs.source import InputFile
 
-_BATCH_ROWS = 256
+_BATCH_ROWS = 256  # Chosen, as is the buffer, to keep little of a file in memory.
 _READ_BUFFER_BYTES = 1 << 20
-_MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
-_PARQUET_MAGIC = b"PAR1"
+_MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # A character is at most 4 bytes of UTF-8.
+_PARQUET_MAGIC = b"PAR1"  # This and the next are from the formats' specifications.
 _ARROW_FILE_MAGIC = b"ARROW1"
 
 
@@ -83,7 +83,7 @@ def _read(shard: InputFile) -> Iterator[pa.RecordBatch]:
 
 
 def _with_json_parsed(value: Any, kind: pa.DataType) -> Any:
-    """`datasets` stores irregular values, such as messages with tool calls, as JSON text."""
+    """The value with its JSON text parsed: that is how `datasets` stores irregular values."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):

@@ -12,11 +12,11 @@ from vramplan.inputs.formats.json_rows import JsonDocument, JsonLines
 from vramplan.inputs.formats.text import TextLines
 from vramplan.inputs.source import InputFile
 
-_ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-_ZIP_MAGIC = b"PK\x03\x04"
+_ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")  # Parquet; Arrow's file; its stream.
+_ZIP_MAGIC = b"PK\x03\x04"  # A zip's first entry; an .xlsx is a zip.
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _JSON_OPENING = re.compile(r'[\s\[]*\{\s*"|\s*\[\s*"')
-_HEAD_CHARACTERS = 1 << 16
+_HEAD_CHARACTERS = 1 << 16  # This and the next are chosen to reach past a file's first row.
 _HEAD_LINES = 20
 
 
@@ -58,13 +58,13 @@ def _first_lines(source: InputFile) -> list[str]:
 
 
 def _could_head(cells: list[str], line: int) -> bool:
-    """In a file of unknown kind, a line with the word `question` may be just another prompt."""
+    """Whether the cells look like a header: a line with `question` in it may be a prompt."""
     is_sentence = any(len(cell.split()) > 3 or cell.endswith(("?", ".")) for cell in cells)
     return not is_sentence and (len(cells) > 1 or line == 1)
 
 
 def _is_one_row_a_line(head: list[str], suffix: str) -> bool:
-    """Either kind of JSON is often saved under the other's suffix, so the content decides."""
+    """Whether it is JSON Lines, by content: each kind is often saved under the other's suffix."""
     lines = [line.strip() for line in head]
     if not lines or lines[0] in ("{", "["):
         return not lines

@@ -70,7 +70,7 @@ def _is_deeper(value: Any, levels: int = MAX_ROW_NESTING) -> bool:
 
 
 class JsonLines(Lines):
-    """A value on each line, so a broken line spoils only its own row."""
+    """JSON with a value on each line, so a broken line spoils only its own row."""
 
     def parse(self, record: str) -> dict[str, Any]:
         return fields_of(parse_json(record.strip()))
