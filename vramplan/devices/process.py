@@ -18,9 +18,9 @@ KILL_SECONDS = 1.0
 POLL_SECONDS = 0.02
 
 
-def descendants(pid: int) -> list[psutil.Process]:
+def descendants(root: psutil.Process) -> list[psutil.Process]:
     try:
-        return psutil.Process(pid).children(recursive=True)
+        return root.children(recursive=True)
     except psutil.NoSuchProcess:
         return []
 
@@ -55,6 +55,7 @@ class Supervised:
             **popen_options,
         )
         self.pid = self._keeper.pid
+        self._root = psutil.Process(self.pid)
         self.stdin = self._keeper.stdin
         self.stdout = self._keeper.stdout
         self.stderr = self._keeper.stderr
@@ -88,11 +89,11 @@ class Supervised:
         The result is the exit code, or None if the kernel has not let go of a killed process.
         """
         if self.poll() is None and grace_seconds > 0:
-            signal_all(descendants(self.pid), signal.SIGTERM)
+            signal_all(descendants(self._root), signal.SIGTERM)
             self.wait(grace_seconds)
         deadline = time.monotonic() + KILL_SECONDS
         while self.poll() is None and time.monotonic() < deadline:
-            signal_all(descendants(self.pid), signal.SIGKILL)
+            signal_all(descendants(self._root), signal.SIGKILL)
             self.wait(POLL_SECONDS)
         self.send_signal(signal.SIGKILL)
         return self.wait(POLL_SECONDS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from vramplan.devices.process import signal_all
+from vramplan.devices.process import descendants, signal_all
 
 PF_FORKNOEXEC = 0x40  # in the flags of /proc/PID/stat
 SCAN_TIME_SHARE = 0.02  # listing descendants reads all of /proc, which is slow on a large host
@@ -68,18 +68,12 @@ class ResidentTree:
         return total_bytes, total_bytes + spike_bytes
 
     def kill(self) -> None:
-        signal_all(self._members()[::-1], signal.SIGKILL)
-
-    def _members(self) -> list[psutil.Process]:
-        try:
-            return [self._root, *self._root.children(recursive=True)]
-        except psutil.NoSuchProcess:
-            return []
+        signal_all([*descendants(self._root)[::-1], self._root], signal.SIGKILL)
 
     def _scan(self) -> None:
         started = time.thread_time()
         self._programs, self._forks_bytes = [], 0
-        for process in self._members():
+        for process in filter(psutil.Process.is_running, (self._root, *descendants(self._root))):
             with contextlib.suppress(psutil.Error, OSError):
                 if process is not self._root and is_bare_fork(process):
                     self._forks_bytes += private_bytes(process)

@@ -64,7 +64,8 @@ class LocalPool:
         self._hardware = hardware
         self._processes: dict[int, _WorkerProcess] = {}
         self._groups: list[range] = []
-        self._watching = ExitStack()
+        self._resources = ExitStack()
+        self._resources.callback(self._stop_all)
         self._start_groups(devices_per_replica)
         self.device_names = [
             f"cpu:{index}" if hardware.is_cpu else name
@@ -73,7 +74,7 @@ class LocalPool:
 
     def arrange(self, devices_per_replica: int) -> int:
         self._start_groups(devices_per_replica)
-        self.memory = self._watching.enter_context(Monitor(self._hardware))
+        self.memory = self._resources.enter_context(Monitor(self._hardware))
         return len(self._groups)
 
     def load(self, worker: int, job: Job) -> None:
@@ -93,10 +94,7 @@ class LocalPool:
         return [(worker, self._receive(worker)) for worker in sockets if sockets[worker] in ready]
 
     def close(self) -> None:
-        try:
-            self._watching.close()  # Its last sample needs the workers alive.
-        finally:
-            self._stop_all()
+        self._resources.close()  # The monitor first: its last sample needs the workers alive.
 
     def _start_groups(self, devices_per_replica: int) -> None:
         last_start = len(self._hardware.devices) - devices_per_replica
