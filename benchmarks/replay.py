@@ -24,7 +24,7 @@ from vramplan.predictor.calibration import SHIPPED_TABLES
 from vramplan.predictor.tables import named_measurements
 from vramplan.prober.budget import Budget
 from vramplan.prober.observation import LABELS, Observation
-from vramplan.prober.search import Search
+from vramplan.prober.search import TrialSearch
 
 TUNABLE = (
     "actor_micro_batch",
@@ -75,9 +75,9 @@ class Group:
     def setting(self, tuned: Tuning) -> Setting:
         return next(each for each in self.settings if each.tuned == tuned)
 
-    def search(self, predictor: Predictor) -> Search:
+    def search(self, predictor: Predictor) -> TrialSearch:
         tunings = [each.tuned for each in self.settings]
-        return Search(self.job, self.hardware, tunings, predictor, self.ranking)
+        return TrialSearch(self.job, self.hardware, tunings, predictor, self.ranking)
 
     def trials(self, draw: int) -> Callable[[Tuning], Observation]:
         def reveal(tuned: Tuning) -> Observation:

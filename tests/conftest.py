@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from tests.tiny import REAL_MODEL, save_tiny_model
+from tests.verl_wheel import verl_config, verl_config_folder, verl_refusals  # noqa: F401 (fixtures)
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -228,7 +228,7 @@ def test_the_critic_has_savings_of_its_own(grpo, saving):
 
 def test_without_large_logits_a_layers_backward_pass_sets_the_peak(grpo):
     plain, fused = (
-        terms(grpo(use_fused_kernels=each, actor_micro_batch=64))["update"]
+        terms(grpo(use_fused_kernels=each, actor_micro_batch=64, train_batch_size=256))["update"]
         for each in (False, True)
     )
     assert "layer_in_use" not in plain

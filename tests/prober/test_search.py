@@ -5,7 +5,7 @@ import pytest
 from vramplan import Hardware, Job, Measurement, Predictor, planner
 from vramplan.prober.budget import Budget
 from vramplan.prober.observation import Observation, finished_label
-from vramplan.prober.search import Search
+from vramplan.prober.search import TrialSearch
 
 HARDWARE = Hardware("A100-40GB", 1)
 JOB = planner.prepare(
@@ -30,7 +30,7 @@ def machine(error):
 
 
 def new_search():
-    return Search(JOB, HARDWARE, TUNINGS, Predictor.load())
+    return TrialSearch(JOB, HARDWARE, TUNINGS, Predictor.load())
 
 
 def cost(tuned):

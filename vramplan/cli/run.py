@@ -88,7 +88,7 @@ def precompute(**given: Any) -> None:
     _plan_and_run("precompute", **given)
 
 
-class _Run(click.Command):
+class _PlanOrJob(click.Command):
     """Its first argument is a plan, unless it names one of the two jobs."""
 
     def make_context(
@@ -103,7 +103,7 @@ class _Run(click.Command):
         return super().make_context(info_name, args, parent, **extra)
 
 
-@click.command("run", cls=_Run)
+@click.command("run", cls=_PlanOrJob)
 @click.argument("plan_file", metavar="PLAN.yaml", type=options.PATH)
 @click.argument("trainer", metavar="[-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
 @click.option("--out", type=options.PATH, help="The output. Default: named after the input.")

@@ -77,6 +77,8 @@ class Command(Framework, Protocol):
     """What `check` knows it by, for an error message."""
     log_signs: tuple[bytes, ...]
     """Text in a log that gives it away."""
+    backend_keys: tuple[str, ...] = ()
+    """Those that choose a back end, which a command that cannot be read keeps."""
     trial_env: Mapping[str, str] = {}
 
     def reader(self) -> ReadPart: ...

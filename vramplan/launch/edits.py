@@ -14,7 +14,7 @@ import yaml
 from vramplan.launch.hydra import override, split_override
 from vramplan.launch.launches import Launch, split_flags, written_words
 from vramplan.launch.shell.state import Argument
-from vramplan.launch.shell.syntax import Source, Span
+from vramplan.launch.shell.syntax import SourceText, Span
 
 _PASSES_ON = ('"$@"', "$@", '"${@}"', "${@}", "$*")
 
@@ -93,7 +93,7 @@ def _addition(launch: Launch, added: list[str]) -> tuple[Span, str]:
     return Span(last.source, at, at), "".join(separator + text for text in added)
 
 
-def yaml_diff(source: Source, changes: Mapping[str, Any]) -> str:
+def yaml_diff(source: SourceText, changes: Mapping[str, Any]) -> str:
     """Keys are dotted where the file nests. Comments and layout stay."""
     text = source.text
     for key, value in changes.items():
@@ -130,7 +130,7 @@ def _spliced(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
     return text
 
 
-def _diff(source: Source, edited: str) -> str:
+def _diff(source: SourceText, edited: str) -> str:
     """In the form that `patch` takes."""
     before, after = (
         [f"{line}\n" for line in lines[:-1]]

@@ -10,7 +10,7 @@ from vramplan.core.job import Job
 from vramplan.launch.command import command_of
 from vramplan.launch.hydra import split_override
 from vramplan.launch.launches import Launch, find_launches, main_launches, written_words
-from vramplan.launch.shell.syntax import Source
+from vramplan.launch.shell.syntax import SourceText
 from vramplan.launch.shell.trace import Call, Trace, trace
 from vramplan.launch.shell.unknowns import without_marks
 
@@ -20,7 +20,7 @@ _APPENDED = ("vramplan.first=1", "vramplan.last=1")
 
 def trace_command(command: Sequence[str], env: Mapping[str, str] = os.environ) -> Trace:
     """Follows a command in the environment in which it would really run."""
-    return trace(Source(shlex.join(command), "the command"), env)
+    return trace(SourceText(shlex.join(command), "the command"), env)
 
 
 def receivers(command: Sequence[str], job: Job, env: Mapping[str, str]) -> Sequence[Launch]:

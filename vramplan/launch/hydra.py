@@ -1,5 +1,7 @@
-"""Hydra's `key=value` overrides, written and read. Hydra itself is not a dependency: it pins
-an ANTLR runtime, and vramplan is installed beside trainers that pin their own."""
+"""Hydra's `key=value` overrides, written and read.
+
+Importing Hydra's own parser would take longer than all of `suggest`. A test fuzzes this against it.
+"""
 
 import re
 from typing import Any

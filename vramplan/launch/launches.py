@@ -42,6 +42,8 @@ class Launch:
     entry: str
     call: Call
     first_argument: int
+    is_lenient: bool = False
+    """Whether to read its keys even where the program, or its version, is not the modelled one."""
 
     @property
     def arguments(self) -> tuple[Argument, ...]:

@@ -34,42 +34,42 @@ class BuildOverhead(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Block:
+class _CachedBlock:
     size_bytes: int
-    before: _Block | None = None
-    after: _Block | None = None
+    before: _CachedBlock | None = None
+    after: _CachedBlock | None = None
 
 
 class _Allocator:
     """The large pool without expandable segments: best fit, split, merge with free neighbours."""
 
     def __init__(self) -> None:
-        self._free: dict[_Block, None] = {}  # a set that keeps its order, so ties repeat
+        self._free: dict[_CachedBlock, None] = {}  # a set that keeps its order, so ties repeat
         self.reserved_bytes = 0
 
     @property
     def cached_bytes(self) -> int:
         return sum(block.size_bytes for block in self._free)
 
-    def allocate(self, size_bytes: int) -> _Block | None:
+    def allocate(self, size_bytes: int) -> _CachedBlock | None:
         if size_bytes <= _SMALL_POOL_BYTES:
             return None
         fitting = (block for block in self._free if block.size_bytes >= size_bytes)
         block = min(fitting, key=lambda block: block.size_bytes, default=None)
         if block is None:
-            block = _Block(_segment_bytes(size_bytes))
+            block = _CachedBlock(_segment_bytes(size_bytes))
             self.reserved_bytes += block.size_bytes
         else:
             del self._free[block]
         if block.size_bytes - size_bytes > _SMALL_POOL_BYTES:
-            rest = _Block(block.size_bytes - size_bytes, block, block.after)
+            rest = _CachedBlock(block.size_bytes - size_bytes, block, block.after)
             if rest.after:
                 rest.after.before = rest
             block.size_bytes, block.after = size_bytes, rest
             self._free[rest] = None
         return block
 
-    def release(self, block: _Block | None) -> None:
+    def release(self, block: _CachedBlock | None) -> None:
         if block is None:
             return
         self._free[block] = None
@@ -109,7 +109,7 @@ def _wrap(allocator: _Allocator, tensor_bytes: Sequence[int], ranks: int, from_m
         originals.append(allocator.allocate(size_bytes))
         if from_meta:
             allocator.empty_cache()
-    in_flight: deque[_Block | None] = deque()
+    in_flight: deque[_CachedBlock | None] = deque()
     for size_bytes in _broadcast_buffers(tensor_bytes):
         if len(in_flight) == _BROADCASTS_IN_FLIGHT:
             allocator.release(in_flight.popleft())

@@ -20,7 +20,7 @@ from vramplan.core.framework import Framework
 from vramplan.predictor.bounds import REPEAT_ERROR
 from vramplan.predictor.calibration import KNOWN_EXACTLY, BackendFit
 from vramplan.predictor.estimate import Estimate
-from vramplan.predictor.evidence import Case, Reading
+from vramplan.predictor.evidence import Bracket, Case
 
 Array = NDArray[np.float64]
 
@@ -107,7 +107,7 @@ class Correction:
                 )
 
     def _bounds(
-        self, reading: Reading, features: Array, noises: Array
+        self, reading: Bracket, features: Array, noises: Array
     ) -> Iterator[tuple[int, int, float]]:
         """Stages to correct, as (row, sign, bound): sign x the stage's change reaches the bound.
 

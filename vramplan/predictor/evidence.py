@@ -18,8 +18,8 @@ _SATURATED_SHARE = 0.997
 _SURELY_ADMITTED = 0.9
 
 
-class Reading(NamedTuple):
-    """The highest of `candidates` (stage to terms) lies between the bounds."""
+class Bracket(NamedTuple):
+    """A reading: the highest of `candidates` (stage to terms) lies between the bounds."""
 
     candidates: Stages
     low_mib: float
@@ -68,7 +68,7 @@ class Case(NamedTuple):
         is_startup_log = measurement.kv_cache_mib is not None
         return 0, hardware.capacity_mib if is_startup_log else hardware.limit_mib
 
-    def peak_reading(self) -> Reading | None:
+    def peak_reading(self) -> Bracket | None:
         if self.may_be_refusal:
             return None
         candidates = self.footprint.terms
@@ -76,7 +76,7 @@ class Case(NamedTuple):
             candidates = self._seen_during(self.measurement.failure_stage) or candidates
         return self._reading(candidates, *self.peak_bounds_mib())
 
-    def stage_readings(self) -> Iterator[Reading]:
+    def stage_readings(self) -> Iterator[Bracket]:
         """A failed run's stage peaks are lower bounds."""
         if self.may_be_refusal:
             return
@@ -84,9 +84,9 @@ class Case(NamedTuple):
             if candidates := self._seen_during(stage):
                 yield self._reading(candidates, mib, math.inf if self.failed else mib)
 
-    def _reading(self, candidates: Stages, low_mib: float, high_mib: float) -> Reading:
+    def _reading(self, candidates: Stages, low_mib: float, high_mib: float) -> Bracket:
         is_saturated = low_mib > _SATURATED_SHARE * self.hardware.capacity_mib
-        return Reading(candidates, low_mib, math.inf if is_saturated else high_mib)
+        return Bracket(candidates, low_mib, math.inf if is_saturated else high_mib)
 
     def _seen_during(self, role: str) -> Stages:
         return self.job.tool.seen_during(role, self.job, self.hardware, self.footprint.terms)

@@ -28,7 +28,7 @@ from vramplan.predictor.calibration import (
     prior_of,
 )
 from vramplan.predictor.estimate import NORMAL_90, Estimate
-from vramplan.predictor.evidence import Case, Reading
+from vramplan.predictor.evidence import Bracket, Case
 
 Array = NDArray[np.float64]
 
@@ -201,10 +201,10 @@ def _peak_error(case: Case, estimate: Estimate) -> tuple[str, float]:
 
 
 def _rows(cases: Sequence[Case], start: _Start) -> _Rows:
-    readings: list[tuple[Reading, float, int]] = []
+    readings: list[tuple[Bracket, float, int]] = []
     for position, case in enumerate(cases):
         # A refusal keeps its place as a reading that holds whatever the coefficients.
-        peak = case.peak_reading() or Reading(case.footprint.terms, 0, np.inf)
+        peak = case.peak_reading() or Bracket(case.footprint.terms, 0, np.inf)
         readings.append((peak, _PEAK_NOISE_MIB, position))
         readings += [(reading, _STAGE_NOISE_MIB, position) for reading in case.stage_readings()]
     most_stages = max(len(reading.candidates) for reading, _, _ in readings)

@@ -26,6 +26,7 @@ from vramplan.core.settings import DECLARATIONS
 from vramplan.devices import trainer_env
 from vramplan.launch.command import command_of
 from vramplan.launch.forwarding import receivers
+from vramplan.launch.launches import Launch
 from vramplan.launch.reading import Reading
 from vramplan.launch.scripts import agreed
 from vramplan.planner.preparation import with_data
@@ -59,11 +60,13 @@ class Adoption:
 
 def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Predictor) -> Adoption:
     """Take the command's values into the plan, and judge the plan again with them."""
+    tool = command_of(plan.job)
     reading = _read(plan.job, command, hardware)
+    if reading is not None:
+        _refuse_another_job(plan.job, reading)
     _refuse_unknown_batch(plan.job, reading, hardware)
     if reading is None:
-        return Adoption(command, _withheld(plan.job, stated=(), is_read=False))
-    _refuse_another_job(plan.job, reading)
+        return Adoption(command, {*_withheld(plan.job, (), is_read=False), *tool.backend_keys})
     job = _merged(plan, reading, hardware)
     if job.to_dict() != plan.base_job.to_dict():
         _judge_again(plan, job, hardware, predictor)
@@ -76,22 +79,19 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
             ", ".join(unknown),
         )
     stated = {*reading.stated, *(reading.unresolved.keys() - plan.job.given.keys())}
-    model_keys = command_of(job).export.MODEL_KEYS if reading.model else ()
+    model_keys = tool.export.MODEL_KEYS if reading.model else ()
     return Adoption(command, {*_withheld(plan.job, stated, is_read=True), *model_keys})
 
 
 def _read(job: Job, command: Sequence[str], hardware: Hardware) -> Reading | None:
-    """None, with a warning, for a command that cannot be read."""
-    env = {**os.environ, **trainer_env(hardware)}
+    """The command's job. None, with a warning, where it cannot be read."""
+    env = {**os.environ, **(trainer_env(hardware) if hardware.devices else {})}
     try:
-        launches = receivers(command, job, env)
-        launches = [
-            replace(each, kind=each.kind or job.kind)
-            for each in launches
-            if each.entry == launches[-1].entry
-        ]
-        if launches:
-            return agreed([each.tool.reader().read_launch(each, env) for each in launches])
+        if launches := receivers(command, job, env):
+            alike = (each for each in launches if each.entry == launches[-1].entry)
+            return agreed(
+                [_read_launch(replace(each, kind=each.kind or job.kind), env) for each in alike]
+            )
         cause = "It starts no program that vramplan can follow."
     except (InputError, CannotJudgeError) as error:
         cause = str(error)
@@ -101,6 +101,18 @@ def _read(job: Job, command: Sequence[str], hardware: Hardware) -> Reading | Non
         cause,
     )
     return None
+
+
+def _read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
+    """Of a fork or another version, the keys are read as if it were the modelled one."""
+    try:
+        return launch.tool.reader().read_launch(launch, env)
+    except CannotJudgeError as error:
+        reading = launch.tool.reader().read_launch(replace(launch, is_lenient=True), env)
+        logger.warning(
+            "%s Its keys are read as %s's, so the prediction may be off.", error, reading.framework
+        )
+        return reading
 
 
 def _decides(job: Job, name: str) -> bool:
@@ -245,6 +257,8 @@ def _refuse_conflicts(pinned: Job, own: Job, filled: Job, reading: Reading) -> N
         theirs = own if name in reading.stated and name in (*own.given, "lora_rank") else filled
         is_fixed = _decides(pinned, name) or name in reading.kept
         ours, stated = value(pinned, name), value(theirs, name)
+        if name not in pinned.given:  # It follows from an alias, which says only whether it is on.
+            is_fixed = is_fixed and (bool(ours) != bool(stated) or isinstance(ours, str))
         if is_fixed and stated not in (ours, None):
             conflicts.append(f"{name} is {ours} in the plan and {stated} in the command")
     if conflicts:

@@ -15,7 +15,7 @@ from vramplan.core.settings import Tuning
 from vramplan.predictor import Predictor
 from vramplan.prober.context import context_digest
 from vramplan.prober.observation import LABELS, Observation
-from vramplan.prober.search import Search
+from vramplan.prober.search import TrialSearch
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Records:
         if tuned == self.search.best:
             self._plan.timeline = observation.timeline
 
-    def _resumed_search(self, predictor: Predictor) -> Search:
+    def _resumed_search(self, predictor: Predictor) -> TrialSearch:
         """Where earlier trials ruled everything out, it starts over: a neighbour may have left."""
         job, hardware = self._plan.base_job, self._hardware
         judged = [trial for trial in self.earlier if trial.outcome in LABELS]
@@ -71,13 +71,13 @@ class Records:
             problems = planner.problems(self._plan.tuned_job, hardware)
             raise InputError(f"The plan cannot run. {' '.join(problems)}")
         if judged:
-            search = Search(job, hardware, tunings, predictor)
+            search = TrialSearch(job, hardware, tunings, predictor)
             for trial in judged:
                 search.recall(trial.tuned, LABELS[trial.outcome])
             if search.best is not None or search.peek() is not None:
                 logger.info("Resuming after %d earlier trial(s).", len(judged))
                 return search
-        search = Search(job, hardware, tunings, predictor)
+        search = TrialSearch(job, hardware, tunings, predictor)
         if listed and hardware.card.name == self._plan.hardware.card.name:
             search.queue(listed[0])
         elif search.peek() is None:  # A probe always tries, even against the prediction.

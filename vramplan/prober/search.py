@@ -30,7 +30,7 @@ _STATES: dict[Outcome, TrialState] = {
 }
 
 
-class Search:
+class TrialSearch:
     """Over `tunings` of the job, for the lowest `cost`. Their order breaks ties."""
 
     def __init__(

@@ -19,7 +19,7 @@ from vramplan.launch.command import command_of, commands
 from vramplan.launch.launches import Launch
 from vramplan.launch.reading import Reading
 from vramplan.launch.scripts import read_script
-from vramplan.launch.shell.syntax import Source
+from vramplan.launch.shell.syntax import SourceText
 
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
 _STARTS_AS_YAML = re.compile(r"(?:[ \t]*(?:#(?!!).*|---)?\n)*[\w-]+:\s")
@@ -71,7 +71,7 @@ class CheckedFile:
         return self._yaml_diff({own.get(key, key): value for key, value in changes.items()})
 
     def _yaml_diff(self, changes: Mapping[str, Any]) -> str:
-        return edits.yaml_diff(Source(read_text(self.path), str(self.path), self.path), changes)
+        return edits.yaml_diff(SourceText(read_text(self.path), str(self.path), self.path), changes)
 
 
 def read_file(path: Path, env: Mapping[str, str]) -> CheckedFile:

@@ -3,52 +3,18 @@
 import operator
 
 import pytest
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 import vramplan
 from tests import launching
+from tests.frameworks.nemo_rl.examples import QWEN, applied, base_text
 from vramplan import Hardware, Job
 from vramplan.core.errors import CannotJudgeError, InputError
 from vramplan.frameworks.nemo_rl import read as nemo_rl
 from vramplan.frameworks.nemo_rl.config import NemoConfig
 from vramplan.frameworks.nemo_rl.memory import footprint
 
-QWEN = "Qwen/Qwen2.5-1.5B-Instruct"
 H100S = Hardware("H100-80GB", 8)
-POLICY = f"""
-policy:
-  model_name: {QWEN}
-  precision: bfloat16
-  train_global_batch_size: 512
-  train_micro_batch_size: 4
-  logprob_batch_size: ${{.train_micro_batch_size}}
-  max_total_sequence_length: 512
-  make_sequence_length_divisible_by: ${{policy.dtensor_cfg.tensor_parallel_size}}
-  dtensor_cfg:
-    enabled: true
-    cpu_offload: false
-    activation_checkpointing: false
-    tensor_parallel_size: 1
-  sequence_packing:
-    enabled: false
-    train_mb_tokens: ${{mul:${{policy.max_total_sequence_length}}, ${{..train_micro_batch_size}}}}
-  generation:
-    backend: vllm
-    max_new_tokens: ${{policy.max_total_sequence_length}}
-    vllm_cfg: {{gpu_memory_utilization: 0.6, tensor_parallel_size: 1}}
-data: {{num_workers: 1}}
-checkpointing: {{enabled: true, checkpoint_dir: results}}
-logger: {{log_dir: logs}}
-cluster: {{gpus_per_node: 1, num_nodes: 1}}
-"""
-SCHEDULE = "max_num_steps: 150, val_period: 25, val_at_start: true"
-
-
-def base_text(kind):
-    own = ", num_prompts_per_step: 32, num_generations_per_prompt: 16" if kind == "grpo" else ""
-    return f"{kind}: {{{SCHEDULE}{own}}}\n{POLICY}"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -74,21 +40,12 @@ def read(tmp_path):
     return read_recipe
 
 
-def applied(kind, arguments):
-    """As NeMo RL applies overrides: Hydra's grammar, on a closed config."""
-    config = OmegaConf.create(base_text(kind))
-    OmegaConf.set_struct(config, True)
-    parsed = OverridesParser.create().parse_overrides(arguments)
-    ConfigLoaderImpl._apply_overrides_to_config(parsed, config)
-    return config
-
-
 @pytest.mark.parametrize("kind", ["dpo", "rm", "sft", "grpo"])
 @pytest.mark.parametrize("lora_rank", [0, 16])
 def test_overrides_apply_and_read_back_as_the_same_memory(kind, lora_rank, tmp_path):
     hardware = H100S.replace(cpus=64)
     job = vramplan.suggest(Job(kind, QWEN, "nemo-rl", lora_rank=lora_rank), hardware).tuned_job
-    config = applied(kind, launching.overrides(job, hardware))
+    config = applied(base_text(kind), launching.overrides(job, hardware))
     OmegaConf.save(config, tmp_path / "tuned.yaml")
 
     reading = nemo_rl.read(tmp_path / "tuned.yaml", {})
@@ -102,7 +59,7 @@ def test_overrides_apply_and_read_back_as_the_same_memory(kind, lora_rank, tmp_p
 
 def test_a_trial_is_short_padded_and_writes_only_to_scratch(tmp_path):
     scratch, job = tmp_path / "a=b c", Job("dpo", QWEN, "nemo-rl")
-    config = applied("dpo", launching.trial_overrides(job, H100S, scratch))
+    config = applied(base_text("dpo"), launching.trial_overrides(job, H100S, scratch))
 
     assert (config.dpo.max_num_steps, config.dpo.val_at_start) == (2, False)
     assert config.policy.make_sequence_length_divisible_by == 1024

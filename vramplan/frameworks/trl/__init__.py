@@ -48,10 +48,10 @@ class Trl(Command):
         return batch.pin_batch(job, hardware)
 
     def unsaid(self, job: Job) -> Tuning:
-        """No field caps a prompt, and whether it evaluates is for the user's config to say."""
+        """No field caps a prompt; the user's config says if it evaluates, and what the data is."""
         values = job.to_dict()
-        names = ("max_prompt_length", "per_device_eval_batch_size")
-        return {name: values[name] for name in names if name in values}
+        names = ("max_prompt_length", "per_device_eval_batch_size", "ref_logps_given")
+        return {name: values[name] for name in names if values.get(name)}
 
 
 FRAMEWORK = Trl()

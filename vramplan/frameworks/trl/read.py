@@ -62,7 +62,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     if launch.kind is None:
         raise CannotJudgeError(f"{launch.span} starts {launch.entry}, which is not modelled.")
     values, doubts = _flags(launch)
-    reading = read(launch.config_file(values, doubts), values, launch.kind)
+    reading = read(launch.config_file(values, doubts), values, launch.kind, launch.is_lenient)
     names = _DECISIVE | dict(spelling.spellings(launch.kind, "trl"))
     unknown = {names[key]: f"{key}: {why}" for key, why in doubts.items() if key in names}
     # `trl` starts a process for each visible GPU.
@@ -73,7 +73,12 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     )
 
 
-def read(path: Path | None, overrides: Mapping[str, Any] = {}, kind: str | None = None) -> Reading:
+def read(
+    path: Path | None,
+    overrides: Mapping[str, Any] = {},
+    kind: str | None = None,
+    is_lenient: bool = False,
+) -> Reading:
     """`overrides` are what a launch script passes after the YAML, and win over it."""
     fields = Fields({**_load(path), **overrides}, path.parent if path else Path())
     notes = []
@@ -83,7 +88,8 @@ def read(path: Path | None, overrides: Mapping[str, Any] = {}, kind: str | None 
             "Nothing in this config says which trainer it is for, so it is judged as DPO, which "
             "needs the most memory. Put sft or reward in the file's name if it is for those."
         )
-    trl_fields.refuse_unmodelled(fields, kind)
+    if not is_lenient:
+        trl_fields.refuse_unmodelled(fields, kind)
     layout = read_layout(fields)
     found = _settings(fields, kind)
     own, settings = found.settings, found.settings | layout.settings

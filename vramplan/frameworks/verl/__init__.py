@@ -7,8 +7,8 @@ from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import Tuning, Value
 from vramplan.core.versions import Releases
-from vramplan.frameworks.verl import export, fitted, memory, rules, settings, space
-from vramplan.frameworks.verl.settings import ENTRY, VERSION
+from vramplan.frameworks.verl import export, fitted, keys, memory, rules, settings, space
+from vramplan.frameworks.verl.settings import ACTOR, ENTRY, VERSION
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference
 from vramplan.memory.lengths import cap_tokens
@@ -32,6 +32,7 @@ class Verl(Command):
     start_up_seconds = 340  # RLVRAMBench's runs of one step
     entry_points = ENTRY
     log_signs = (b"verl/", b"actor_rollout_ref", b"(TaskRunner", b"(WorkerDict", b"vLLMHttpServer")
+    backend_keys = (keys.ENGINE, f"{ACTOR}.strategy", "critic.strategy")
     # verl hides vLLM's memory lines unless the level is already exported.
     trial_env = {"VLLM_LOGGING_LEVEL": "INFO"}
 

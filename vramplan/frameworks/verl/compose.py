@@ -37,7 +37,9 @@ class Composed:
 
 def compose(launch: Launch) -> Composed:
     """Raises CannotJudgeError for a job that the memory model does not describe."""
-    if not re.search(r"(^|verl[./]trainer[./])main_ppo(\.py)?$", launch.entry):
+    if not launch.is_lenient and not re.search(
+        r"(^|verl[./]trainer[./])main_ppo(\.py)?$", launch.entry
+    ):
         raise CannotJudgeError(
             f"{launch.span} starts {launch.entry}, which has its own defaults and training loop. "
             f"Of verl {VERSION}, only {ENTRY} is modelled."
@@ -47,6 +49,8 @@ def compose(launch: Launch) -> Composed:
         _apply(composed, argument)
     for key in composed.values:
         _interpolate(composed, key)
+    if launch.is_lenient:
+        composed.foreign_keys.clear()
     _refuse_what_is_not_modelled(composed)
     return composed
 
@@ -62,7 +66,7 @@ def _without_hydra_flags(launch: Launch) -> list[Argument]:
             raise CannotJudgeError(f"{flag}={value} trains with Megatron; only FSDP is modelled.")
         is_own_name = flag in _CONFIG_NAME_FLAGS and value.removesuffix(".yaml") != "ppo_trainer"
         is_own_folder = flag in _FOLDER_FLAGS and not re.search(r"(^|trainer/)config/?$", value)
-        if is_own_name or is_own_folder:
+        if (is_own_name or is_own_folder) and not launch.is_lenient:
             raise CannotJudgeError(
                 f"{flag}={value} replaces verl's ppo_trainer config with one that is not read. "
                 "Describe the job to `vramplan suggest` with --set instead."

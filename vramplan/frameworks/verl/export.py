@@ -54,7 +54,7 @@ def config(job: Job, hardware: Hardware) -> dict[str, Any]:
         keys.GPUS_PER_NODE: hardware.gpus_per_node,
         keys.NODES: hardware.nodes,
     }
-    values |= written(job, _derived(job, values[keys.MODEL_PATH]))
+    values |= written(job, _derived(job, hardware, values[keys.MODEL_PATH]))
     values |= _followers(job, values)
     if job.kind == "ppo":
         values |= _critic(job, hardware)
@@ -81,9 +81,10 @@ def launch_text(job: Job, hardware: Hardware) -> str:
     return shell_text(["python", "-m", ENTRY], arguments(needed))
 
 
-def _derived(job: Job, actor_path: str) -> dict[str, Any]:
+def _derived(job: Job, hardware: Hardware, actor_path: str) -> dict[str, Any]:
     """Derived defaults written out, and None for the settings that do nothing in this job."""
     settings = job.settings
+    lengths = verl_tokens.step_lengths(settings, hardware.gpu_count)
     logprob_batch = settings.rollout_logprob_micro_batch or settings.actor_micro_batch
     values: dict[str, Any] = {
         "adv_estimator": "gae" if job.kind == "ppo" else "grpo",
@@ -93,7 +94,7 @@ def _derived(job: Job, actor_path: str) -> dict[str, Any]:
         "ref_logprob_micro_batch": logprob_batch,
         "log_prob_max_token_len_per_gpu": settings.ppo_max_token_len_per_gpu,
         "critic_model": actor_path,
-        "critic_micro_batch": settings.actor_micro_batch,
+        "critic_micro_batch": int(lengths.mini_batch_sequences),
         **{f"critic_{name}": value for name, value in of_critic(settings).items()},
         **job.to_dict(),
         "dtype": _DTYPES[job.shape.dtype if settings.dtype == "auto" else settings.dtype],

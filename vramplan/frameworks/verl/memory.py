@@ -39,7 +39,7 @@ _FROM_FIRST_UPDATE = frozenset(
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
-    run = _Run(job, hardware)
+    run = _Stages(job, hardware)
     stages = {
         "startup": run.startup(),
         "rollout": run.in_later_steps(run.rollout()),
@@ -71,7 +71,7 @@ def before_first_update(terms: Terms) -> Terms:
     return {name: mib for name, mib in terms.items() if name not in _FROM_FIRST_UPDATE}
 
 
-class _Run:
+class _Stages:
     """A run's stages, and the groups of terms that they share. A later term replaces an earlier."""
 
     def __init__(self, job: Job, hardware: Hardware) -> None:

@@ -41,11 +41,11 @@ class StepLengths(NamedTuple):
 
     @property
     def critic_tokens(self) -> float:
-        """Left alone, verl's critic ignores micro-batches and fills a token budget of its own."""
+        """verl's critic ignores micro-batches and fills a token budget, which a plan lowers."""
         settings, available = self.settings, self.mini_batch_sequences
         size = settings.critic_micro_batch or available
         tokens = self._tokens(size, settings.ppo_max_token_len_per_gpu, available)
-        return tokens if settings.critic_micro_batch else min(tokens, _CRITIC_BUDGET_TOKENS)
+        return min(tokens, max(_CRITIC_BUDGET_TOKENS, self._tokens(1, math.inf, 1)))
 
     @property
     def log_prob_tokens(self) -> float:
@@ -62,7 +62,7 @@ class StepLengths(NamedTuple):
         budget = settings.log_prob_max_token_len_per_gpu or settings.ppo_max_token_len_per_gpu
         return self._tokens(size or settings.actor_micro_batch, budget, self.sequences)
 
-    def _tokens(self, size: float, budget_tokens: int, available: float) -> float:
+    def _tokens(self, size: float, budget_tokens: float, available: float) -> float:
         """verl sorts a rank's sequences by length, so one micro-batch gets the longest."""
         settings = self.settings
         size = available if settings.use_dynamic_bsz else min(size, available)

@@ -53,7 +53,7 @@ class _Place:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _LogChunk:
     data: bytes
     before: bytes
     after: bytes
@@ -99,16 +99,16 @@ def _echoes(error: _Place, earlier: _Place) -> bool:
     return error.steps == earlier.steps and bool(failures.CONSEQUENCE.search(error.text))
 
 
-def _numbered_blocks(path: Path) -> Iterator[_Block]:
+def _numbered_blocks(path: Path) -> Iterator[_LogChunk]:
     before, line, steps = b"", 1, 0
     for data, following in pairwise(chain(blocks(path), [b""])):
-        yield _Block(data, before, following[:CONTEXT_BYTES], line, steps)
+        yield _LogChunk(data, before, following[:CONTEXT_BYTES], line, steps)
         before = (before + data[-CONTEXT_BYTES:])[-CONTEXT_BYTES:]
         line += data.count(b"\n")
         steps = last_step(data) or steps
 
 
-def _first(block: _Block, wordings: tuple[Wording, ...]) -> _Place | None:
+def _first(block: _LogChunk, wordings: tuple[Wording, ...]) -> _Place | None:
     hits = []
     for phrase in {wording.phrase for wording in wordings}:
         for start, end in lines_with(block.data, phrase):
@@ -121,7 +121,7 @@ def _first(block: _Block, wordings: tuple[Wording, ...]) -> _Place | None:
     return block.place(kind, start, end)
 
 
-def _last_error(block: _Block) -> _Place | None:
+def _last_error(block: _LogChunk) -> _Place | None:
     """The last exception or kill that is more than the echo of another process's failure."""
     phrases = (b"Error", b"Exception", b"Killed", b"SIGKILL", b"code 137", b"exitcode", b"signal 9")
     lines = sorted({line for phrase in phrases for line in _last_lines_with(block.data, phrase)})

@@ -25,9 +25,6 @@ class SourceText:
         return bisect_left(self._line_ends, offset) + 1
 
 
-Source = SourceText
-
-
 @dataclass(frozen=True)
 class Span:
     """A stretch of a script, kept so that messages name its line and edits replace it."""

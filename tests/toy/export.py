@@ -1,0 +1,17 @@
+from vramplan.launch.hydra import override
+from vramplan.launch.keys import written
+from vramplan.launch.text import shell_text
+
+MODEL_KEYS = ("model",)
+
+
+def config(job, hardware):
+    return {"model": job.model, **written(job)}
+
+
+def arguments(values):
+    return [override(key, value) for key, value in values.items()]
+
+
+def launch_text(job, hardware):
+    return shell_text(["toy", "sft"], arguments(config(job, hardware)))

@@ -1,0 +1,43 @@
+"""`python verl_validation.py CONFIG_FOLDER MODEL < launches.json`: verl's own checks at launch.
+
+It has a process to itself, since verl patches torch and transformers as it is imported.
+"""
+
+import copy
+import json
+import sys
+import types
+from pathlib import Path
+
+from hydra import compose, initialize_config_dir
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+folder, model = sys.argv[1:]
+sys.path.insert(0, str(Path(folder).parents[2]))
+# The one check that imports vLLM is of the LoRA rank, which `rules.py` has too.
+without_vllm = types.ModuleType("utils")
+without_vllm.get_vllm_max_lora_rank = int
+sys.modules["verl.workers.rollout.vllm_rollout.utils"] = without_vllm
+
+from verl.trainer.ppo.utils import need_critic, need_reference_policy  # noqa: E402
+from verl.utils.config import omega_conf_to_dataclass, validate_config  # noqa: E402
+
+with initialize_config_dir(config_dir=folder, version_base=None):
+    defaults = compose("ppo_trainer")
+
+
+def refusal(overrides):
+    config = copy.deepcopy(defaults)
+    try:
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        ConfigLoaderImpl._apply_overrides_to_config(parsed, config)
+        config.critic.model.path = model  # The critic's config loads its tokenizer.
+        validate_config(config, need_reference_policy(config), need_critic(config))
+        omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
+    except Exception as error:
+        return repr(error)
+    return None
+
+
+print(json.dumps([refusal(overrides) for overrides in json.load(sys.stdin)]))
