@@ -6,7 +6,7 @@ Names load on first use, so importing the package costs nothing and never import
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vramplan.core.version import __version__ as __version__
+from vramplan.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from vramplan.core.errors import (

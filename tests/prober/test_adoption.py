@@ -126,7 +126,7 @@ def test_a_conflict_stops_it(job, script, said):
         bound(job, script)
 
 
-@pytest.mark.parametrize("program", [TRL, "python train.py"])
+@pytest.mark.parametrize("program", [TRL, "python train.py", "my-trainer"])
 def test_trl_keeps_the_commands_effective_batch(program):
     own = "--per_device_train_batch_size 2 --gradient_accumulation_steps 24 --use_peft --lora_r 64"
     plan, appended = bound(Job("dpo", QWEN, use_peft=True), f"{program} {own} --max_length 512")

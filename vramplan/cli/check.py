@@ -18,9 +18,8 @@ from vramplan.cli.options import (
     size_mib,
     with_margin,
 )
-from vramplan.core.errors import InputError
+from vramplan.core import Hardware, InputError
 from vramplan.core.files import refuse_existing
-from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job, framework_name
 from vramplan.planner.preparation import with_data
 from vramplan.planner.ways_out import with_gpu_count

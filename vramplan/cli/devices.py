@@ -8,7 +8,7 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import json_option
-from vramplan.core.units import MIB, format_mib
+from vramplan.core import MIB, format_mib
 
 _COUNTERS = {"nvml": "NVML", "sysfs": "sysfs", "torch": "torch's counters"}
 

@@ -9,11 +9,9 @@ import msgspec
 
 from vramplan.cli import render
 from vramplan.cli.options import PATH, json_option, overwrite_option, read_assignments, set_option
-from vramplan.core import store
+from vramplan.core import Measurement, format_mib, store
 from vramplan.core.errors import InputError, did_you_mean
 from vramplan.core.files import refuse_existing
-from vramplan.core.measurement import Measurement
-from vramplan.core.units import format_mib
 
 _HEADER = ("id", "date", "source", "job", "model", "hardware", "outcome", "measured")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from vramplan.core.errors import InputError, VramplanError
-from vramplan.core.version import __version__
+from vramplan.core import InputError, VramplanError
+from vramplan.version import __version__
 
 # Each is a module of this package with a click command named `command`.
 COMMANDS = (

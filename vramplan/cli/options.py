@@ -8,11 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from vramplan.core.errors import InputError
+from vramplan.core import DECLARATIONS, Hardware, InputError, Job
 from vramplan.core.framework import MODULES
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS
 from vramplan.core.settings.declare import BUILTIN
 from vramplan.core.units import parse_size_mib
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from vramplan.cli.options import json_option
-from vramplan.core.plan import Plan
+from vramplan.core import Plan
 from vramplan.core.units import format_mib, parse_seconds
 
 if TYPE_CHECKING:

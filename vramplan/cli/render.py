@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.prediction import Prediction
+from vramplan.core import Hardware, Prediction
 from vramplan.core.units import format_chance, format_mib
 
 BAR_CELLS = 36

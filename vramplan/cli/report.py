@@ -6,9 +6,8 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import PATH, json_option, overwrite_option
-from vramplan.core.errors import InputError
+from vramplan.core import InputError, Plan
 from vramplan.core.files import atomic_path, refuse_existing
-from vramplan.core.plan import Plan
 
 
 @click.command("report")

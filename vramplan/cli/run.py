@@ -10,13 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from vramplan.cli import options
-from vramplan.core.errors import InputError
+from vramplan.core import Hardware, InputError, Job, Plan, format_mib
 from vramplan.core.files import read_text
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
 from vramplan.core.settings.declare import BUILTIN
-from vramplan.core.units import format_mib
 
 if TYPE_CHECKING:
     from vramplan.runner.pool import Pool

@@ -4,9 +4,7 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import framework_option, json_option
-from vramplan.core import spelling
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS
+from vramplan.core import DECLARATIONS, Job, spelling
 
 
 @click.command("settings")

@@ -14,10 +14,8 @@ from vramplan.cli.options import (
     overwrite_option,
     planning_options,
 )
-from vramplan.core.errors import InputError
+from vramplan.core import InputError, Job, Plan
 from vramplan.core.files import read_text, refuse_existing
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
 
 
 @click.command("suggest")

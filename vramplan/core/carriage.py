@@ -44,7 +44,7 @@ def as_launched(job: Job) -> tuple[Job, list[str]]:
         f"The command does not carry {listing}: {job.framework} has no key for that, so the "
         "prediction is without it."
     )
-    return job.replace(**dict.fromkeys(lost)), [note]
+    return job.without(lost), [note]
 
 
 def precision_problem(job: Job, hardware: Hardware) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,14 @@ class Job:
         kept = {name: value for name, value in self.given.items() if name not in changed}
         job.given = kept | self._read_settings(changes)
         return job
+
+    def without(self, names: Iterable[str]) -> Job:
+        """A copy with these settings taken back, where it has them."""
+        return self.replace(**dict.fromkeys(filter(self.applies, names)))
+
+    def unless_given(self, settings: Mapping[str, Any]) -> Job:
+        """A copy with those of these settings that it does not give already."""
+        return self.replace(**settings).replace(**self.given)
 
     def applies(self, name: str) -> bool:
         """Whether this kind of job, in this framework, has that setting."""

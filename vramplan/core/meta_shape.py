@@ -1,7 +1,5 @@
 """A model's shape, read off transformers' own modules on torch's meta device (no weights)."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 

@@ -118,7 +118,7 @@ class Plan:
 
     def job_with(self, tuned: Tuning) -> Job:
         """Pinned settings win, so a user can overrule the planner by editing the file."""
-        return self.job.replace(**(self.derived | tuned)).replace(**self.job.given)
+        return self.job.unless_given(self.derived | tuned)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Paths are stored whole, so the plan works from any folder."""

@@ -12,7 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from vramplan.core.errors import VramplanError
+from vramplan.core import VramplanError
 from vramplan.devices.process import Supervised
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+from vramplan.core import MIB, Hardware, InputError, format_mib
 from vramplan.core.cards import Card, matching_cards, sized_card
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.units import MIB, format_mib
 from vramplan.devices import host
 from vramplan.devices.discovery import known_gpus, visible_gpus
 from vramplan.devices.gpu import Gpu

@@ -6,9 +6,8 @@ import time
 
 import psutil
 
-from vramplan.core.hardware import Hardware
+from vramplan.core import MIB, Hardware
 from vramplan.core.plan import Timeline
-from vramplan.core.units import MIB
 from vramplan.devices import nvml, torch_counters
 from vramplan.devices.gpu import Gpu
 from vramplan.devices.history import History

@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from vramplan.core.units import MIB
+from vramplan.core import MIB
 from vramplan.devices.gpu import Gpu
 
 logger = logging.getLogger(__name__)

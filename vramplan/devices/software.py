@@ -4,8 +4,8 @@ import contextlib
 import platform
 from importlib import metadata
 
+from vramplan.core import Hardware
 from vramplan.core.framework import frameworks
-from vramplan.core.hardware import Hardware
 from vramplan.core.versions import package_of
 from vramplan.devices import nvml
 from vramplan.devices.local import gpus_of

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.units import MIB
+from vramplan.core import MIB
 from vramplan.devices.gpu import Gpu
 from vramplan.devices.interpreter import Interpreter
 from vramplan.devices.process import KILL_SECONDS

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.units import MIB
+from vramplan.core import MIB, Hardware
 from vramplan.devices import host
 from vramplan.devices.discovery import known_gpus
 from vramplan.devices.gpu import Gpu

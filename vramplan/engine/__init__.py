@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vramplan.core.job import Job
+from vramplan.core import Job
 from vramplan.engine.backend import is_out_of_memory
 from vramplan.engine.base import TorchEngine
 from vramplan.engine.generator import Generator

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from vramplan.core.errors import DoesNotFitError
-from vramplan.core.job import Job
+from vramplan.core import DoesNotFitError, Job
 from vramplan.core.work import Request, Result, RowError
 from vramplan.engine.backend import computing, is_out_of_memory
 from vramplan.engine.model import Model

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vramplan.core.job import Job
+from vramplan.core import Job
 from vramplan.core.work import Completions, PromptRequest, RowError
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints

@@ -9,8 +9,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-from vramplan.core.errors import InputError
-from vramplan.core.job import Job
+from vramplan.core import InputError, Job
 from vramplan.engine.backend import default_dtype, is_out_of_memory, make_resident
 from vramplan.engine.model import Model
 from vramplan.inputs.pretrained import model_name

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import Tuning
+from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.settings.declare import RL
 from vramplan.memory.inference import splits_heads
 from vramplan.memory.roofline import engine_weights_mib

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.inputs import Provenance, read_provenance
 from vramplan.inputs.pretrained import model_name
 from vramplan.inputs.provenance import PROVENANCE_FILE

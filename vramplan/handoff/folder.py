@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+from vramplan.core import Job
 from vramplan.core.files import atomic_path
-from vramplan.core.job import Job
-from vramplan.core.version import __version__
 from vramplan.inputs import Provenance, fingerprint, train_argv
 from vramplan.inputs.pretrained import model_name
 from vramplan.inputs.provenance import PROVENANCE_FILE
+from vramplan.version import __version__
 
 
 def write_provenance(folder: Path, job: Job) -> None:

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import yaml
 
-from vramplan.core.errors import InputError, RunError
+from vramplan.core import InputError, RunError
 from vramplan.handoff import checks
 
 logger = logging.getLogger(__name__)

@@ -13,13 +13,13 @@ from unittest.mock import patch
 
 import datasets
 
-from vramplan.core.errors import InputError
-from vramplan.core.version import __version__
+from vramplan.core import InputError
 from vramplan.inputs import Provenance, open_table
 from vramplan.inputs.examples import column_with_value, pair_of
 from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
 from vramplan.inputs.rows import BadRowError
 from vramplan.inputs.tokens import digest_of, pair_ids
+from vramplan.version import __version__
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.handoff import checks
 
 try:

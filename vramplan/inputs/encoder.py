@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-from vramplan.core.errors import InputError
-from vramplan.core.job import Job
+from vramplan.core import InputError, Job
 from vramplan.core.work import PairRequest, PromptRequest, RowError
 from vramplan.inputs.columns import find_column, list_columns
 from vramplan.inputs.examples import conversation_of, pair_of, prompt_names, template_options_of

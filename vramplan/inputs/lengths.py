@@ -10,8 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from vramplan.core.errors import InputError
-from vramplan.core.job import Job
+from vramplan.core import InputError, Job
 from vramplan.core.work import PairRequest, PromptRequest, RowError
 from vramplan.inputs import examples, tokens
 from vramplan.inputs.encoder import (

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.core.files import atomic_path
 from vramplan.inputs.columns import column_key, plain_number
 from vramplan.inputs.examples import (

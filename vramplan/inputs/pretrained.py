@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vramplan.core.errors import InputError
-from vramplan.core.job import Job
+from vramplan.core import InputError, Job
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from vramplan.core.errors import RunError
+from vramplan.core import RunError
 from vramplan.devices.interpreter import Interpreter
 
 Item = TypeVar("Item")

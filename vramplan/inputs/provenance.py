@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.core.files import check_version, read_text
 
 PROVENANCE_FILE = "provenance.json"

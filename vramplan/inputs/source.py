@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, gettempdir
 from typing import IO, cast
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.inputs.rows import MAX_ROW_CHARACTERS
 
 STDIN = "-"

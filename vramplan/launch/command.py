@@ -6,12 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from vramplan.core.errors import InputError
+from vramplan.core import Hardware, InputError, Job, Measurement, Tuning
 from vramplan.core.framework import Framework, frameworks
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.measurement import Measurement
-from vramplan.core.settings import Tuning
 
 if TYPE_CHECKING:
     from vramplan.launch.launches import Entry, Launch

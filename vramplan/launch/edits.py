@@ -1,7 +1,5 @@
 """Changed values, written into a user's script or YAML as a diff. No file is touched."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import shlex

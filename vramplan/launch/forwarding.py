@@ -3,10 +3,8 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
-from vramplan.core.errors import InputError
-from vramplan.core.job import Job
+from vramplan.core import InputError, Job
 from vramplan.launch.command import command_of
 from vramplan.launch.hydra import split_override
 from vramplan.launch.launches import Launch, find_launches, main_launches, written_words
@@ -32,11 +30,16 @@ def receivers(command: Sequence[str], job: Job, env: Mapping[str, str]) -> Seque
     if trainers := main_launches(find_launches(calls)):
         return trainers
     marked = trace_command([*command, *_APPENDED], env).calls
-    for call, with_marks in reversed(list(zip(calls, marked, strict=False))):
+    forwarded = [call for call, other in zip(calls, marked, strict=False) if _forwards(other)]
+    for call in forwarded[-1:]:
         texts = [argument.text for argument in call.arguments]
-        for at, (before, text) in enumerate(pairwise(["", *texts])):
-            if (text.endswith(".py") or before == "-m") and _forwards(with_marks):
-                return [Launch(command_of(job), job.kind, text, call, at + 1)]
+        programs = (
+            at
+            for at, text in enumerate(texts)
+            if text.endswith(".py") or texts[at - 1] in ("-m", "-c")
+        )
+        at = next(programs, 0)
+        return [Launch(command_of(job), job.kind, texts[at], call, at + 1)]
     return []
 
 

@@ -4,11 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vramplan.core import spelling
+from vramplan.core import DECLARATIONS, InputError, Job, spelling
 from vramplan.core.carriage import carries
-from vramplan.core.errors import InputError
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS
 
 
 def written(job: Job, derived: Mapping[str, Any] | None = None) -> dict[str, Any]:

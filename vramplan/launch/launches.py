@@ -1,7 +1,5 @@
 """Recognises, among the commands of a script, those that start a trainer or a server."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.launch.command import Command, ReadPart, commands
 from vramplan.launch.shell.state import Argument
 from vramplan.launch.shell.syntax import Span, Word

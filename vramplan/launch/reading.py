@@ -1,13 +1,10 @@
 """What reading a user's file yields."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.core.versions import release, version_of
 
 

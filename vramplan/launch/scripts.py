@@ -1,14 +1,12 @@
 """Reads a launch script, for whichever framework it starts."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vramplan.core import CannotJudgeError, InputError, VramplanError
 from vramplan.core.cards import matching_cards
-from vramplan.core.errors import CannotJudgeError, InputError, VramplanError
 from vramplan.launch.command import commands
 from vramplan.launch.launches import Launch, find_launches, main_launches
 from vramplan.launch.reading import Reading

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from vramplan.core.units import MIB
+from vramplan.core import MIB
 
 _SMALL_POOL_BYTES = MIB
 _SHARED_SEGMENT_BELOW_BYTES = 10 * MIB

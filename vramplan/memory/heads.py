@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vramplan.core.shape import ModelShape
+from vramplan.core import ModelShape
 from vramplan.memory.passes import Trainer
 from vramplan.memory.weights import FP32
 

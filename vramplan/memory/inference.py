@@ -5,17 +5,12 @@ each logit, the buffers and the graph sizes come from the start-up logs of vLLM 
 H100 that the llm-d planner project published (Apache-2.0).
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from vramplan.core import MIB, Hardware, Job, ModelShape, format_mib
 from vramplan.core.footprint import Admission
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.shape import ModelShape
-from vramplan.core.units import MIB, format_mib
 from vramplan.core.versions import Releases, release, version_of
 from vramplan.memory import weights
 from vramplan.memory.heads import logits_bytes

@@ -1,6 +1,6 @@
 """The lengths of sequences that rules, search spaces and the roofline share."""
 
-from vramplan.core.job import Job
+from vramplan.core import Job
 from vramplan.core.settings.declare import RL
 
 

@@ -7,8 +7,7 @@ head's buffers are gone before the first layer is recomputed.
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from vramplan.core.footprint import Terms
-from vramplan.core.shape import ModelShape
+from vramplan.core import ModelShape, Terms
 from vramplan.memory.layers import Layer
 from vramplan.memory.sharding import TrainingState, Weights
 from vramplan.memory.weights import in_layers, in_projections

@@ -6,9 +6,7 @@ Constants marked "measured" are read off the step times in `data/rlvrambench/run
 
 import math
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.units import GIB, MIB
+from vramplan.core import GIB, MIB, Hardware, Job
 from vramplan.memory.weights import BF16, element_bytes
 
 _ACHIEVED_SHARE_OF_PEAK_FLOPS = 0.4

@@ -1,6 +1,6 @@
 """What a GPU holds beside tensors."""
 
-from vramplan.core.hardware import Hardware
+from vramplan.core import Hardware
 
 CONTEXT_MIB = 500
 """One process's CUDA context and loaded kernels. A usual size; only verl's fit has measured it."""

@@ -6,10 +6,8 @@ layout and default bucket sizes.
 
 from dataclasses import dataclass, field
 
-from vramplan.core.footprint import Terms
-from vramplan.core.settings import Settings
+from vramplan.core import ModelShape, Settings, Terms
 from vramplan.core.settings.trainer import OPTIMIZERS
-from vramplan.core.shape import ModelShape
 from vramplan.memory.layers import Adapter
 from vramplan.memory.weights import FP32, element_bytes, in_projections
 

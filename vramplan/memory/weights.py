@@ -1,6 +1,6 @@
 """The size of stored weights, plain or quantised."""
 
-from vramplan.core.shape import ModelShape
+from vramplan.core import ModelShape
 
 BF16 = 2
 FP32 = 4

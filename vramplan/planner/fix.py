@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations, product
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS, Tuning
+from vramplan.core import DECLARATIONS, Hardware, Job, Tuning
 from vramplan.frameworks.trainer.batch import accumulation_steps
 from vramplan.planner.preparation import prepare
 from vramplan.planner.rules import problems

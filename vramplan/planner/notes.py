@@ -2,9 +2,8 @@
 
 import shlex
 
+from vramplan.core import DECLARATIONS, Job, Tuning
 from vramplan.core.carriage import described
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS, Tuning
 from vramplan.launch.command import Command
 
 # They follow from other settings, or say nothing until another one is given.

@@ -3,10 +3,7 @@
 import os
 from pathlib import Path
 
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import Tuning
+from vramplan.core import Hardware, InputError, Job, Tuning
 from vramplan.core.settings.declare import RL, TRAINING
 
 _MOST_DATALOADER_WORKERS = 8
@@ -21,16 +18,12 @@ def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = 
     if job.kind in TRAINING:
         job = job.tool.with_fixed_batch(job, hardware)
         known["dataloader_num_workers"] = _dataloader_workers(hardware)
-    return _unless_given(job, known)
+    return job.unless_given(known)
 
 
 def with_data(job: Job, data: str | os.PathLike[str] | None) -> Job:
     """The job with the token lengths of its input."""
-    return job if data is None else _unless_given(job, _from_data(job, Path(data)))
-
-
-def _unless_given(job: Job, known: Tuning) -> Job:
-    return job.replace(**{name: value for name, value in known.items() if name not in job.given})
+    return job if data is None else job.unless_given(_from_data(job, Path(data)))
 
 
 def _from_data(job: Job, data: Path) -> Tuning:

@@ -1,8 +1,7 @@
 """Whether a framework would start a job at all."""
 
+from vramplan.core import Hardware, Job
 from vramplan.core.carriage import precision_problem
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 
 
 def problems(job: Job, hardware: Hardware) -> list[str]:

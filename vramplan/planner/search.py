@@ -5,13 +5,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
 
+from vramplan.core import Hardware, InputError, Job, Prediction, Tuning
 from vramplan.core.carriage import as_launched
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.core.plan import Candidate
-from vramplan.core.prediction import Prediction
-from vramplan.core.settings import Tuning
 from vramplan.planner.rules import problems
 from vramplan.predictor import Predictor
 

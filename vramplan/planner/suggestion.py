@@ -5,10 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from vramplan.core import Hardware, Job, Plan
 from vramplan.core.carriage import as_launched, precision_problem
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
 from vramplan.core.settings.declare import TRAINING
 from vramplan.planner.notes import assumption_notes, check_notes
 from vramplan.planner.preparation import prepare, with_data
@@ -63,7 +61,7 @@ def _plan(
     prepared = prepare(measured, hardware)
     restated = job.given.keys() - prepared.given.keys()  # Now in terms that tuning cannot move.
     plan = Plan(
-        job=job.replace(**dict.fromkeys(restated)),
+        job=job.without(restated),
         hardware=hardware,
         candidates=Search(prepared, hardware, predictor).candidates(),
         derived={name: value for name, value in prepared.given.items() if name not in job.given},

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 
+from vramplan.core import DECLARATIONS, Hardware, Job, Plan, Tuning
 from vramplan.core.cards import catalog
 from vramplan.core.carriage import carries
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
-from vramplan.core.settings import DECLARATIONS, Tuning
 from vramplan.core.settings.declare import BUILTIN, TRAINING
 from vramplan.core.units import format_mib, round_up
 from vramplan.planner.preparation import prepare
@@ -43,8 +40,7 @@ def with_gpu_count(hardware: Hardware, count: int) -> Hardware:
 
 def without_accumulation(job: Job) -> Job:
     """Accumulation follows from the effective batch, so it moves with any other change."""
-    has_it = job.applies("gradient_accumulation_steps")
-    return job.replace(gradient_accumulation_steps=None) if has_it else job
+    return job.without(["gradient_accumulation_steps"])
 
 
 def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
@@ -75,7 +71,7 @@ def _unpinnings(plan: Plan, job: Job, predictor: Predictor) -> Iterator[str]:
     pinned = [name for name in plan.job.given if DECLARATIONS[name].tunable]
     groups = [[name] for name in pinned] + ([pinned] if len(pinned) > 1 else [])
     for names in groups:
-        if _fits(job.replace(**dict.fromkeys(names)), plan.hardware, predictor):
+        if _fits(job.without(names), plan.hardware, predictor):
             yield f"Leave {', '.join(names)} to the planner."
             return
 

@@ -12,11 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vramplan.core.errors import InputError, VramplanError
+from vramplan.core import Hardware, InputError, Job, Prediction, VramplanError
 from vramplan.core.files import atomic_path
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.prediction import Prediction
 from vramplan.inputs import Table
 from vramplan.predictor.rows import RowReader
 from vramplan.predictor.tables import located

@@ -4,15 +4,11 @@ A setting that asks at least as much as a measured one in every stage peaks at l
 one that asks no more peaks no higher. The measured setting itself is both.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vramplan.core.footprint import Footprint
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Footprint, Hardware, Job
 from vramplan.predictor.estimate import Estimate
 from vramplan.predictor.evidence import Case
 

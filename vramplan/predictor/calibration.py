@@ -1,7 +1,5 @@
 """The fitted model of memory: its stored form, and how it is applied to a footprint."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Mapping
@@ -10,13 +8,10 @@ from typing import Any
 
 import msgspec
 
-from vramplan.core import migrations
-from vramplan.core.errors import InputError
+from vramplan.core import Hardware, InputError, Job, migrations
 from vramplan.core.files import atomic_path, check_version, read_text
 from vramplan.core.footprint import Footprint, Prior
 from vramplan.core.framework import Framework
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.core.paths import DATA_DIR
 from vramplan.core.prediction import Basis
 from vramplan.predictor import coverage

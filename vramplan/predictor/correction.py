@@ -6,8 +6,6 @@ added, and its runs follow. So an error is blamed on the terms that are large an
 carries over to other settings as far as they hold those terms.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
@@ -15,7 +13,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from vramplan.core.footprint import Footprint
+from vramplan.core import Footprint
 from vramplan.core.framework import Framework
 from vramplan.predictor.bounds import REPEAT_ERROR
 from vramplan.predictor.calibration import KNOWN_EXACTLY, BackendFit

@@ -1,14 +1,11 @@
 """A job's stages with their uncertainty, and the verdict that follows from them."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 
+from vramplan.core import Hardware, format_mib
 from vramplan.core.footprint import Admission, Footprint
-from vramplan.core.hardware import Hardware
 from vramplan.core.prediction import Basis, Label, Prediction
-from vramplan.core.units import format_mib
 
 NORMAL_90 = 1.645
 """Standard deviations in half of a 90% interval."""

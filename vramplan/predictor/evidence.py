@@ -6,10 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from vramplan.core import Hardware, Job, Measurement
 from vramplan.core.footprint import Footprint, Stages
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.measurement import Measurement
 from vramplan.predictor.estimate import p_admitted
 from vramplan.predictor.footprints import footprint
 

@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import LinearRegression, QuantileRegressor, Ridge
 
-from vramplan.core.errors import InputError
-from vramplan.core.measurement import Measurement
+from vramplan.core import InputError, Measurement
 from vramplan.predictor import coverage
 from vramplan.predictor.calibration import (
     SEED_NOISE_MIB,

@@ -2,10 +2,8 @@
 
 import dataclasses
 
+from vramplan.core import Footprint, Hardware, Job
 from vramplan.core.carriage import as_launched
-from vramplan.core.footprint import Footprint
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.core.versions import version_notes
 
 

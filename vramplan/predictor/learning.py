@@ -1,17 +1,11 @@
 """Which of the user's measurements bear on a job, and what they change in its estimate."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from vramplan.core.errors import VramplanError
-from vramplan.core.footprint import Footprint
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.measurement import Measurement
+from vramplan.core import Footprint, Hardware, Job, Measurement, VramplanError
 from vramplan.core.versions import package_of
 from vramplan.predictor.bounds import Bounds
 from vramplan.predictor.calibration import BackendFit

@@ -10,12 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vramplan.core import store
+from vramplan.core import Hardware, Job, Measurement, Prediction, store
 from vramplan.core.carriage import precision_problem
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.measurement import Measurement
-from vramplan.core.prediction import Prediction
 from vramplan.predictor.calibration import SHIPPED_FIT, Fit, calibrated, read_fit, write_fit
 from vramplan.predictor.estimate import analytic, judge
 from vramplan.predictor.footprints import footprint

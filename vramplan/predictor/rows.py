@@ -1,7 +1,5 @@
 """A table's row as a job on some hardware."""
 
-from __future__ import annotations
-
 import difflib
 import logging
 from collections.abc import Iterable, Mapping
@@ -10,12 +8,8 @@ from typing import Any
 
 import msgspec
 
-from vramplan.core import spelling
+from vramplan.core import DECLARATIONS, Hardware, InputError, Job, spelling
 from vramplan.core.cards import find_card
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS
 from vramplan.core.settings.declare import number, whole
 from vramplan.inputs import column_key, plain_number
 

@@ -1,7 +1,5 @@
 """Measurements from tables: RLVRAMBench's `configs.csv` and `runs.csv`, or vLLM start-ups."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,10 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from vramplan.core.errors import InputError, VramplanError
-from vramplan.core.hardware import Hardware
-from vramplan.core.measurement import Measurement
-from vramplan.core.prediction import Label
+from vramplan.core import Hardware, InputError, Label, Measurement, VramplanError
 from vramplan.core.versions import package_of
 from vramplan.inputs import Row, Table, column_key, open_table
 from vramplan.predictor.estimate import label_of

@@ -3,8 +3,7 @@
 import logging
 
 from vramplan import planner
-from vramplan.core.errors import DoesNotFitError, RunError
-from vramplan.core.plan import Plan
+from vramplan.core import DoesNotFitError, Plan, RunError
 from vramplan.core.units import parse_seconds
 from vramplan.prober.budget import Budget
 from vramplan.prober.confirm import SavePath, run_trials

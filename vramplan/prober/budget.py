@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 
 WIND_DOWN_SECONDS = 0.5
 """Kept back to stop a trial and save the plan."""

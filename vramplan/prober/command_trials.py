@@ -4,9 +4,7 @@ import logging
 import socket
 from pathlib import Path
 
-from vramplan.core.errors import CannotJudgeError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import CannotJudgeError, Hardware, Job
 from vramplan.devices import trainer_env
 from vramplan.launch import logs
 from vramplan.launch.command import command_of

@@ -3,9 +3,7 @@
 import shutil
 from collections.abc import Sequence
 
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.plan import Plan
+from vramplan.core import Hardware, InputError, Plan
 from vramplan.devices import Monitor
 from vramplan.launch.command import command_of
 from vramplan.launch.forwarding import refusal, trace_command

@@ -7,11 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vramplan.core.errors import RunError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job, RunError, Tuning
 from vramplan.core.plan import Plan, Trial
-from vramplan.core.settings import Tuning
 from vramplan.core.units import parse_seconds
 from vramplan.predictor import Predictor
 from vramplan.prober.adoption import adopt

@@ -9,8 +9,7 @@ from pathlib import Path
 import msgspec
 
 from vramplan import devices
-from vramplan.core.hardware import Hardware
-from vramplan.core.plan import Plan
+from vramplan.core import Hardware, Plan
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from vramplan.core.job import Job
+from vramplan.core import DTYPE_BYTES, Job
 from vramplan.core.plan import Trial
-from vramplan.core.settings import DTYPE_BYTES
 from vramplan.prober.budget import Budget
 
 logger = logging.getLogger(__name__)

@@ -3,12 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.measurement import Measurement
+from vramplan.core import Hardware, Job, Label, Measurement, format_mib
 from vramplan.core.plan import Timeline
-from vramplan.core.prediction import Label
-from vramplan.core.units import format_mib
 from vramplan.devices.software import package_versions
 from vramplan.prober.log_watch import LogWatch
 from vramplan.prober.observation import Observation, finished_label

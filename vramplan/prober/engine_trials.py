@@ -5,10 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from vramplan import inputs
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
+from vramplan.core import Hardware, InputError, Job, Plan
 from vramplan.core.work import Request
 from vramplan.devices import Monitor, worker_env
 from vramplan.devices.torch_counters import device_peak_mib

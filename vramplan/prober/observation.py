@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.measurement import Measurement
+from vramplan.core import Hardware, Label, Measurement, format_mib
 from vramplan.core.plan import Outcome, Timeline
-from vramplan.core.prediction import Label
-from vramplan.core.units import format_mib
 
 LABELS: dict[Outcome, Label] = {
     "within_margin": "within_margin",

@@ -12,12 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, TextIO
 
-from vramplan.core import store
-from vramplan.core.errors import DoesNotFitError, InputError
-from vramplan.core.hardware import Hardware
+from vramplan.core import DoesNotFitError, Hardware, InputError, Label, store
 from vramplan.core.measurement import Measurement, now
 from vramplan.core.plan import Plan, RunRecord
-from vramplan.core.prediction import Label
 from vramplan.devices import trainer_env
 from vramplan.devices.keeper import GROUP_SIGNALS
 from vramplan.devices.process import Supervised

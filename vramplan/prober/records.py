@@ -6,12 +6,9 @@ from collections.abc import Sequence
 import msgspec
 
 from vramplan import devices, planner
-from vramplan.core import store
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
+from vramplan.core import Hardware, InputError, Tuning, store
 from vramplan.core.measurement import now
 from vramplan.core.plan import Candidate, Confirmation, Plan, Trial
-from vramplan.core.settings import Tuning
 from vramplan.predictor import Predictor
 from vramplan.prober.context import context_digest
 from vramplan.prober.observation import LABELS, Observation

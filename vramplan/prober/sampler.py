@@ -11,7 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from vramplan.core.prediction import Prediction
+from vramplan.core import Prediction
 
 PARAMETER = "candidate"
 MIN_CHANCE = 0.05

@@ -11,11 +11,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState
 
 from vramplan import planner
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job, Label, Prediction, Tuning
 from vramplan.core.plan import Outcome
-from vramplan.core.prediction import Label, Prediction
-from vramplan.core.settings import Tuning
 from vramplan.predictor import Predictor
 from vramplan.prober.budget import Budget
 from vramplan.prober.observation import LABELS, Observation

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vramplan import planner
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
-from vramplan.core.prediction import Prediction
+from vramplan.core import Job, Plan, Prediction
 from vramplan.predictor import Predictor
 
 MOST_VALUES = 9
@@ -87,8 +85,7 @@ def _searched(plan: Plan, *names: str | None) -> list[dict[str, Any]]:
 
 def _unpinned(job: Job, *names: str) -> Job:
     """Accumulation follows the micro-batch, so that the effective batch stays."""
-    followers = filter(job.applies, ["gradient_accumulation_steps"])
-    return job.replace(**dict.fromkeys([*names, *followers]))
+    return job.without([*names, "gradient_accumulation_steps"])
 
 
 def _thin(marked: list[Any], offered: Iterable[Any]) -> list[Any]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vramplan.core.plan import Plan
+from vramplan.core import Plan
 from vramplan.report.axis import Axis, memory_axis, time_axis
 
 

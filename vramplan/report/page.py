@@ -5,17 +5,15 @@ import shlex
 
 import jinja2
 
-from vramplan.core.errors import VramplanError
-from vramplan.core.plan import Plan
-from vramplan.core.prediction import Prediction
+from vramplan.core import Plan, Prediction, VramplanError
 from vramplan.core.units import format_chance, format_mib
-from vramplan.core.version import __version__
 from vramplan.inputs import train_argv
 from vramplan.launch.command import command_of
 from vramplan.predictor import Predictor
 from vramplan.report.fit_map import FitMap, fit_map
 from vramplan.report.over_time import time_chart
 from vramplan.report.stages import stage_chart
+from vramplan.version import __version__
 
 logger = logging.getLogger(__name__)
 

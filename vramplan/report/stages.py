@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.prediction import Prediction
+from vramplan.core import Hardware, Prediction
 from vramplan.report.axis import Axis, memory_axis
 
 COLOURS = 11  # classes c0 to c10 of the style sheet; smaller terms share the last

@@ -2,8 +2,7 @@
 
 import os
 
-from vramplan.core.job import Job
-from vramplan.core.units import MIB, format_mib
+from vramplan.core import MIB, Job, format_mib
 from vramplan.core.work import Request
 from vramplan.devices.resident import ResidentTree
 from vramplan.devices.variables import allocator_env

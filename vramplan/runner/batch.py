@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from vramplan.core.errors import InputError, RunError
-from vramplan.core.job import Job
+from vramplan.core import InputError, Job, RunError
 from vramplan.core.work import Completions, Request, RowError
 from vramplan.inputs import Row, check_columns, encode_rows, open_table
 from vramplan.runner.dispatch import Dispatcher, Tally

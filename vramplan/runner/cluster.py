@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from vramplan.core.errors import InputError, RunError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, InputError, Job, RunError
 from vramplan.core.plan import Timeline
 from vramplan.core.work import Request
 from vramplan.devices import local_hardware

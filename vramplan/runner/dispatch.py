@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from vramplan.core.errors import DoesNotFitError, RunError, VramplanError
-from vramplan.core.job import Job
+from vramplan.core import DoesNotFitError, Job, RunError, VramplanError
 from vramplan.core.work import Request, Result, RowError
 from vramplan.frameworks.builtin.layout import smaller
 from vramplan.runner.backlog import DEATHS_BEFORE_ISOLATION, Backlog

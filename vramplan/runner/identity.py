@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS
+from vramplan.core import DECLARATIONS, Job
 from vramplan.inputs import Table, fingerprint
 
 # They describe the input to the planner, or name a file whose content is compared instead.

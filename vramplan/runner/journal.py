@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from vramplan.core.errors import InputError, RunError
+from vramplan.core import InputError, RunError
 from vramplan.core.files import check_version
 from vramplan.core.work import Result, RowError
 

@@ -9,9 +9,7 @@ from contextlib import ExitStack
 from multiprocessing import connection
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.units import format_mib
+from vramplan.core import Hardware, Job, format_mib
 from vramplan.core.work import Request
 from vramplan.devices import Monitor, worker_env
 from vramplan.devices.interpreter import Interpreter

@@ -10,9 +10,8 @@ from typing import Any
 
 import msgspec
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError, Job
 from vramplan.core.files import atomic_path, refuse_existing
-from vramplan.core.job import Job
 from vramplan.core.work import Completions, Result, RowError
 from vramplan.inputs import Table
 from vramplan.runner.journal import Journal

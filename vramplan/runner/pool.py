@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from vramplan.core.errors import VramplanError
-from vramplan.core.job import Job
+from vramplan.core import Job, VramplanError
 from vramplan.core.plan import Timeline
 from vramplan.core.work import Request, Result
 

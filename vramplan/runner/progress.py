@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from vramplan.core.units import format_mib
+from vramplan.core import format_mib
 from vramplan.runner.dispatch import Tally
 from vramplan.runner.pool import Pool
 

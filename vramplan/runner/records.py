@@ -1,10 +1,8 @@
 """What a finished run leaves behind besides its output: measurements, and a record in the plan."""
 
-from vramplan.core import store
-from vramplan.core.hardware import Hardware
+from vramplan.core import Hardware, Label, store
 from vramplan.core.measurement import Measurement, now
 from vramplan.core.plan import Plan, RunRecord
-from vramplan.core.prediction import Label
 from vramplan.devices.software import package_versions
 from vramplan.runner.dispatch import Tally
 from vramplan.runner.pool import Memory

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from vramplan import engine
-from vramplan.core.errors import VramplanError
-from vramplan.core.job import Job
-from vramplan.core.units import MIB
+from vramplan.core import MIB, Job, VramplanError
 from vramplan.core.work import Request, Result
 from vramplan.devices.torch_counters import device_peak_mib
 from vramplan.runner.pool import Death, Event, Reply

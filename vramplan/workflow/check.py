@@ -7,12 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vramplan import planner
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
-from vramplan.core.prediction import Prediction
-from vramplan.core.settings import DECLARATIONS, Tuning
+from vramplan.core import DECLARATIONS, Hardware, InputError, Job, Plan, Prediction, Tuning
 from vramplan.core.units import format_mib
 from vramplan.core.versions import VersionUsed, package_of, versions
 from vramplan.planner.ways_out import GPU_COUNTS, with_gpu_count
@@ -48,7 +43,7 @@ class Check:
         defaults = late_defaults(self.written, self.hardware) if late_defaults else {}
         # A micro-batch that the file lacks is a problem of its own; judge the rest without it.
         defaults |= dict.fromkeys(self._missing, 1)
-        job = self.written.replace(**defaults).replace(**self.written.given)
+        job = self.written.unless_given(defaults)
         return planner.prepare(job, self.hardware)
 
     @cached_property
@@ -142,7 +137,7 @@ class Check:
     def plan(self, pinned: Tuning, data: Path | None) -> Plan:
         """The same job with what the planner can tune left open, apart from `pinned`."""
         if self.file.plan:
-            job = self.written.replace(**dict.fromkeys(self.file.plan.best.tuned))
+            job = self.written.without(self.file.plan.best.tuned)
             job = job.replace(**self.file.plan.job.given)
             data = data or self.file.plan.data
         else:
@@ -154,12 +149,10 @@ class Check:
     def _with_tunables_open(self) -> Job:
         """A tunable that the planner would not search keeps the file's value."""
         job = self.job
-        job = job.replace(**dict.fromkeys(job.tool.needless(job).keys() - self.written.given))
+        job = job.without(job.tool.needless(job).keys() - self.written.given)
         tunable = [n for n in job.given if DECLARATIONS[n].tunable and n not in _STRUCTURAL]
-        tunings = planner.tunings(
-            job.replace(**dict.fromkeys(tunable)), self.hardware, self.predictor
-        )
+        tunings = planner.tunings(job.without(tunable), self.hardware, self.predictor)
         if not tunings:
             raise InputError(f"No tuning of this job is valid. {' '.join(self.problems)}")
         searched = {name for tuning in tunings for name in tuning}
-        return job.replace(**dict.fromkeys(searched.intersection(tunable)))
+        return job.without(searched.intersection(tunable))

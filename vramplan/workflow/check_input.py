@@ -1,19 +1,14 @@
 """What `check` is given: a plan, a launch script, or a YAML of TRL or NeMo RL."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.errors import InputError
+from vramplan.core import DECLARATIONS, Hardware, InputError, Job
 from vramplan.core.files import load_yaml, read_text
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.core.plan import Plan, looks_like_plan
-from vramplan.core.settings import DECLARATIONS
 from vramplan.launch import edits
 from vramplan.launch.command import command_of, commands
 from vramplan.launch.launches import Launch

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.job import Job
+from vramplan.core import Job
 from vramplan.core.units import parse_size_mib
 from vramplan.devices import local_hardware
 from vramplan.inputs import rows_of

@@ -4,9 +4,7 @@ import codecs
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vramplan.core import store
-from vramplan.core.errors import InputError, VramplanError
-from vramplan.core.measurement import Measurement
+from vramplan.core import InputError, Measurement, VramplanError, store
 from vramplan.inputs import column_key, open_table
 from vramplan.launch.command import commands
 from vramplan.predictor import Predictor

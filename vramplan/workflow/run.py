@@ -11,10 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from vramplan.core.errors import DoesNotFitError, InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.plan import Plan
+from vramplan.core import DoesNotFitError, Hardware, InputError, Job, Plan
 from vramplan.core.settings.declare import BUILTIN
 from vramplan.core.units import format_mib, parse_seconds
 from vramplan.runner.batch import BatchRun

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vramplan.core.job import Job
-from vramplan.core.settings import Settings
+from vramplan.core import Job, Settings
 
 # Architectures whose attention is causal softmax attention with, at most, a sliding window and
 # soft-capping, all passed through transformers' attention interface. Each has a parity test.

@@ -8,11 +8,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job
 from vramplan.core.footprint import Admission, Footprint, Terms
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DTYPE_BYTES
-from vramplan.core.units import MIB
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.passes import Passes
 from vramplan.memory import runtime, weights

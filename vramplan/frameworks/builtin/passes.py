@@ -1,7 +1,6 @@
 """What one pass of a built-in engine holds at its peak, in bytes, beside weights and KV cache."""
 
-from vramplan.core.footprint import Terms
-from vramplan.core.job import Job
+from vramplan.core import Job, Terms
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
 from vramplan.memory.heads import logits_bytes

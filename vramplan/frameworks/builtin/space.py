@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import Tuning
+from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks.axes import unpinned
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.memory import dtype_bytes, weight_bytes

@@ -1,7 +1,6 @@
 """NeMo RL: its DTensor back end, with a colocated vLLM for GRPO."""
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.core.versions import Releases
 from vramplan.frameworks.nemo_rl import export, memory, rules, settings
 from vramplan.frameworks.trainer import batch, space

@@ -20,7 +20,7 @@ from typing import Any
 import omegaconf
 from omegaconf import DictConfig, OmegaConf, errors
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.core.files import MAX_YAML_DEPTH, load_yaml, read_text
 
 MAX_FILES = 16

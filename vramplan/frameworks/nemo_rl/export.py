@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.frameworks.nemo_rl.settings import (
     KL_PENALTY,
     LORA,

@@ -5,10 +5,7 @@ logits, the reference's weights wait in host RAM and are swapped into the policy
 GRPO moves the whole trainer off the GPU while vLLM, a process of its own, generates.
 """
 
-from vramplan.core.footprint import Footprint, Terms
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.units import MIB
+from vramplan.core import MIB, Footprint, Hardware, Job, Terms
 from vramplan.frameworks.trainer import process, recipe, rollout
 from vramplan.frameworks.trainer.model import build_trainer
 from vramplan.memory import inference as vllm

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import spelling
-from vramplan.core.errors import CannotJudgeError, InputError
+from vramplan.core import CannotJudgeError, InputError, spelling
 from vramplan.core.settings import DECLARATIONS, declare
 from vramplan.frameworks.nemo_rl.config import NemoConfig, UnresolvedError
 from vramplan.frameworks.nemo_rl.export import prefixed

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer import batch
 from vramplan.launch.logs.stream import matching_lines
 

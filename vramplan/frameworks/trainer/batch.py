@@ -4,8 +4,7 @@ An example is a pair for DPO and RM, a sequence for SFT and a completion for GRP
 for the effective batch: it is micro-batch x accumulation x GPUs, 8 x 1 x GPUs by default.
 """
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.core.units import round_up
 from vramplan.frameworks.axes import batch_multiple
 

@@ -1,9 +1,6 @@
 """A job's model as a trainer built on transformers holds it."""
 
-from vramplan.core.errors import CannotJudgeError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DTYPE_BYTES
+from vramplan.core import DTYPE_BYTES, CannotJudgeError, Hardware, Job
 from vramplan.frameworks.trainer import recipe
 from vramplan.frameworks.trainer.batch import accumulation_steps
 from vramplan.memory.layers import Adapter, Layer

@@ -1,9 +1,6 @@
 """From a trainer's tensors to what its device shows: the runtime's own memory, and the host's."""
 
-from vramplan.core.footprint import Terms
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.units import MIB
+from vramplan.core import MIB, Hardware, Job, Terms
 from vramplan.memory import runtime
 
 # Resident sizes with torch 2.13 for the CPU: the trainer, and the `trl` command that waits for it.

@@ -1,7 +1,6 @@
 """What TRL and NeMo RL make of a job's settings."""
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 
 _HOPPER_PADDING_TOKENS = 128
 """TRL pads to multiples of this on the GPUs where SDPA runs on cuDNN."""

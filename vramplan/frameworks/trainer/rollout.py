@@ -1,7 +1,6 @@
 """A vLLM engine that shares the trainer's GPUs, as TRL and NeMo RL run it."""
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer import recipe
 from vramplan.memory import inference as vllm
 

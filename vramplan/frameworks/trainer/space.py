@@ -2,9 +2,7 @@
 
 import math
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import Tuning
+from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
 from vramplan.frameworks.trainer.recipe import colocates_vllm, needs_reference

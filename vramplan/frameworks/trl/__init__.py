@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.core.settings import Tuning, Value
 from vramplan.core.versions import Releases
 from vramplan.frameworks.trainer import batch, space

@@ -4,9 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, InputError, Job
 from vramplan.core.versions import release, version_of
 from vramplan.frameworks.trainer import batch, recipe
 from vramplan.frameworks.trl.memory import adapts_experts

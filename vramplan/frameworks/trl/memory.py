@@ -2,11 +2,7 @@
 
 from dataclasses import replace
 
-from vramplan.core.footprint import Footprint, Terms
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DTYPE_BYTES
-from vramplan.core.units import MIB
+from vramplan.core import DTYPE_BYTES, MIB, Footprint, Hardware, Job, Terms
 from vramplan.core.versions import release, version_of
 from vramplan.frameworks.trainer import process, recipe, rollout
 from vramplan.frameworks.trainer.batch import generated_completions

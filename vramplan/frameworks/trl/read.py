@@ -8,11 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import spelling
-from vramplan.core.errors import CannotJudgeError, InputError
+from vramplan.core import CannotJudgeError, Hardware, InputError, Job, spelling
 from vramplan.core.files import load_yaml
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.core.settings.trainer import ATTENTION_KERNELS, OPTIMIZERS
 from vramplan.frameworks.trl import fields as trl_fields
 from vramplan.frameworks.trl.export import arguments

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vramplan.core.errors import CannotJudgeError
+from vramplan.core import CannotJudgeError
 from vramplan.core.files import load_yaml
 from vramplan.frameworks.trl.fields import Fields
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
+from vramplan.core import Hardware, Job
 from vramplan.core.footprint import Stages
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.core.settings import Tuning, Value
 from vramplan.core.versions import Releases
 from vramplan.frameworks.verl import export, fitted, keys, memory, rules, settings, space

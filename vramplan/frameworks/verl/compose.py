@@ -1,7 +1,5 @@
 """The config that a verl command line composes, as far as it bears on memory."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import Any

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.frameworks.verl import keys
 from vramplan.frameworks.verl import tokens as verl_tokens
 from vramplan.frameworks.verl.settings import (

@@ -5,9 +5,8 @@ size, at a half where only part of it stays, and at 0 for an effect that only me
 No prior comes from a fit. The terms themselves were chosen with the measured runs in view.
 """
 
+from vramplan.core import Hardware, Job
 from vramplan.core.footprint import Prior, Stages
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
 from vramplan.frameworks.verl import tokens as verl_tokens
 from vramplan.frameworks.verl.memory import before_first_update
 

@@ -6,11 +6,8 @@ Sizes here are nominal. The fit gives each named term a coefficient (see `fitted
 import math
 from dataclasses import replace
 
-from vramplan.core.footprint import Footprint, Terms
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import GIB, MIB, Footprint, Hardware, Job, Terms
 from vramplan.core.models import load_shape
-from vramplan.core.units import GIB, MIB
 from vramplan.frameworks.verl import model, tokens
 from vramplan.frameworks.verl.model import ShardedModel
 from vramplan.frameworks.verl.settings import of_critic

@@ -6,11 +6,7 @@ Checked against `workers/engine/fsdp/transformer_impl.py` of verl 0.9.0 and 0.9.
 from functools import lru_cache
 from typing import NamedTuple
 
-from vramplan.core.footprint import Terms
-from vramplan.core.job import Job
-from vramplan.core.settings import DTYPE_BYTES, Settings
-from vramplan.core.shape import ModelShape
-from vramplan.core.units import MIB
+from vramplan.core import DTYPE_BYTES, MIB, Job, ModelShape, Settings, Terms
 from vramplan.core.versions import version_of
 from vramplan.memory.allocator import BuildOverhead, build_overhead
 from vramplan.memory.heads import logits_bytes

@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import spelling
-from vramplan.core.errors import CannotJudgeError
+from vramplan.core import CannotJudgeError, spelling
 from vramplan.core.versions import release
 from vramplan.frameworks.verl import keys
 from vramplan.frameworks.verl.compose import Composed, compose

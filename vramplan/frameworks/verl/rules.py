@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.frameworks.verl.tokens import sequences_per_step, sequences_per_update
 from vramplan.memory import inference
 from vramplan.memory.inference import MAX_LORA_RANK

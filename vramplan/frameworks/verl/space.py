@@ -2,9 +2,7 @@
 
 import math
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DTYPE_BYTES, Tuning
+from vramplan.core import DTYPE_BYTES, Hardware, Job, Tuning
 from vramplan.core.units import round_up
 from vramplan.frameworks import axes
 from vramplan.frameworks.verl.tokens import sequences_per_step, sequences_per_update

@@ -1,12 +1,9 @@
 """How many real tokens the fullest micro-batch of a verl run holds."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
-from vramplan.core.job import Job
-from vramplan.core.settings import Settings
+from vramplan.core import Job, Settings
 
 # The means over the RLVRAMBench configurations, 226 and 318, rounded up.
 TYPICAL_PROMPT_TOKENS = 300

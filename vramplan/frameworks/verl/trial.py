@@ -4,10 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from vramplan.core import DECLARATIONS, Hardware, Job
 from vramplan.core.files import load_yaml
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DECLARATIONS
 from vramplan.frameworks.verl import export
 from vramplan.frameworks.verl import tokens as verl_tokens
 from vramplan.frameworks.verl.settings import (

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.measurement import Measurement
+from vramplan.core import Measurement
 from vramplan.frameworks.vllm import export, memory, rules, settings, space
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference

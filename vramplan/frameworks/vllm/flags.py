@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 
 SHORT_FLAGS = {
     "tp": "tensor_parallel_size",

@@ -1,9 +1,6 @@
 """Memory of `vllm serve`: an engine with the GPU to itself."""
 
-from vramplan.core.footprint import Footprint
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import DTYPE_BYTES
+from vramplan.core import DTYPE_BYTES, Footprint, Hardware, Job
 from vramplan.memory.inference import engine
 from vramplan.memory.runtime import CONTEXT_MIB, driver_reserve_mib
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.errors import CannotJudgeError, InputError
+from vramplan.core import CannotJudgeError, InputError
 from vramplan.core.files import load_yaml
 from vramplan.frameworks.vllm.export import arguments
 from vramplan.frameworks.vllm.flags import SHORT_FLAGS, UNMODELLED, server_defaults

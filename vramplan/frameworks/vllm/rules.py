@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.memory import inference
 
 

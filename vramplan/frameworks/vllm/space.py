@@ -1,8 +1,6 @@
 """A vLLM server: memory utilization and tensor parallelism. Spare GPUs hold replicas."""
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.settings import Tuning
+from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
 from vramplan.memory import roofline
 

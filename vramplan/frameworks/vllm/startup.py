@@ -1,17 +1,12 @@
 """vLLM's start-up lines as measurements of its KV pool."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from vramplan.core import Hardware, InputError, Job, Measurement
 from vramplan.core.cards import Card, catalog, find_card
-from vramplan.core.errors import InputError
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
-from vramplan.core.measurement import Measurement
 from vramplan.frameworks.vllm import settings as table
 from vramplan.frameworks.vllm.flags import UNMODELLED, server_defaults
 from vramplan.launch.logs import matching_lines
@@ -101,7 +96,7 @@ def _measurement(
             "--set gpu_memory_utilization=VALUE."
         )
     hardware = Hardware(_card(found, path, card), job.settings.rollout_tp_size)
-    job = job.replace(**server_defaults(job, hardware)).replace(**job.given)
+    job = job.unless_given(server_defaults(job, hardware))
     kv_cache_mib = max(0.0, float(found["kv_gib"]) * 1024)
     return Measurement.of(
         job,

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vramplan.core.hardware import Hardware
-from vramplan.core.job import Job
+from vramplan.core import Hardware, Job
 from vramplan.launch.command import command_of
 from vramplan.launch.logs.stream import matching_lines
 

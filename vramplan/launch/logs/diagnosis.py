@@ -1,7 +1,5 @@
 """Finds the failure in a log."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -10,7 +10,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import BinaryIO
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 
 BLOCK_BYTES = 2**22
 LINE_BYTES = 2**14

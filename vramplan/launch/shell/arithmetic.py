@@ -1,7 +1,5 @@
 """Bash's integer arithmetic: 64 bits, division towards zero, C's precedence."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Callable

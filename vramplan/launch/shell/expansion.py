@@ -1,7 +1,5 @@
 """Turns words into arguments as bash does, except that file names are never globbed."""
 
-from __future__ import annotations
-
 import glob
 import re
 from collections.abc import Callable, Iterator, Sequence

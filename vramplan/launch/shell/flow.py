@@ -1,7 +1,5 @@
 """Control flow. A condition that cannot be decided sends the reader down both branches."""
 
-from __future__ import annotations
-
 import glob
 import re
 from abc import ABC, abstractmethod
@@ -9,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.launch.shell import conditions, syntax
 from vramplan.launch.shell.conditions import Operand, Truth
 from vramplan.launch.shell.expansion import Expander

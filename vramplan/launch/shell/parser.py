@@ -1,10 +1,8 @@
 """Parses a script into commands."""
 
-from __future__ import annotations
-
 import re
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.launch.shell.syntax import (
     AnyCommand,
     Arithmetic,

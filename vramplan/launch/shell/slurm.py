@@ -1,7 +1,5 @@
 """The allocation that a script's `#SBATCH` lines ask for."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

@@ -1,11 +1,9 @@
 """A shell's variables, and how two possible sets of them become one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.launch.shell.syntax import Span
 from vramplan.launch.shell.unknowns import is_known, named
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.core.files import read_text
 from vramplan.launch.shell import syntax
 from vramplan.launch.shell.arithmetic import evaluate

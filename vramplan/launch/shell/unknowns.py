@@ -5,8 +5,6 @@ matters only if it reaches a setting that matters. Marks are fenced by NUL, whic
 can hold, and are hexadecimal inside, so that they have no blanks, `=` or pattern characters.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

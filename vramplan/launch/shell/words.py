@@ -1,14 +1,12 @@
 """Reads the words of a script: quotes, escapes and `$` forms."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vramplan.core.errors import InputError
+from vramplan.core import InputError
 from vramplan.launch.shell.syntax import (
     Arithmetic,
     Block,
