@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING
 from vramplan.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from vramplan.core.errors import (
+    from vramplan.core import (
         CannotJudgeError,
         DoesNotFitError,
+        Hardware,
         InputError,
+        Job,
+        Measurement,
+        ModelShape,
+        Plan,
+        Prediction,
         RunError,
         VramplanError,
     )
-    from vramplan.core.hardware import Hardware
-    from vramplan.core.job import Job
-    from vramplan.core.measurement import Measurement
-    from vramplan.core.plan import Plan
-    from vramplan.core.prediction import Prediction
-    from vramplan.core.shape import ModelShape
     from vramplan.devices import local_hardware
     from vramplan.planner import suggest
     from vramplan.predictor import Predictor
@@ -49,19 +49,9 @@ __all__ = [
     "suggest",
 ]
 
+# The others are in `core`.
 _MODULES = {
-    "CannotJudgeError": "core.errors",
-    "DoesNotFitError": "core.errors",
-    "Hardware": "core.hardware",
-    "InputError": "core.errors",
-    "Job": "core.job",
-    "Measurement": "core.measurement",
-    "ModelShape": "core.shape",
-    "Plan": "core.plan",
-    "Prediction": "core.prediction",
     "Predictor": "predictor",
-    "RunError": "core.errors",
-    "VramplanError": "core.errors",
     "generate": "workflow.generate",
     "local_hardware": "devices",
     "probe": "prober",
@@ -72,9 +62,9 @@ _MODULES = {
 if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        if name not in __all__:
             raise AttributeError(f"module 'vramplan' has no attribute {name!r}")
-        return getattr(import_module(f"vramplan.{_MODULES[name]}"), name)
+        return getattr(import_module(f"vramplan.{_MODULES.get(name, 'core')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -41,20 +41,12 @@ class Hardware:
         devices: tuple[str, ...] = (),
         occupied_mib: int = 0,
     ) -> None:
-        self._spec = HardwareSpec(
-            card=card if isinstance(card, Card) else find_card(card),
-            gpu_count=gpu_count,
-            nodes=nodes,
-            memory_mib=memory_mib,
-            margin_mib=margin_mib,
-            cpus=cpus,
-            host_memory_mib=host_memory_mib,
-            devices=tuple(devices),
-            occupied_mib=occupied_mib,
-        )
+        card = card if isinstance(card, Card) else find_card(card)
+        limits = (nodes, memory_mib, margin_mib, cpus, host_memory_mib)
+        self._spec = HardwareSpec(card, gpu_count, *limits, tuple(devices), occupied_mib)
         if not 1 <= gpu_count <= MAX_GPUS or gpu_count != int(gpu_count):
             raise InputError(f"The GPU count must be from 1 to {MAX_GPUS:,}, not {gpu_count}.")
-        self.card = self._spec.card
+        self.card = card
         self.gpu_count = int(gpu_count)
         self.nodes = _fewest_nodes(self.gpu_count, bool(devices)) if nodes is None else nodes
         self.memory_mib = memory_mib
@@ -124,9 +116,7 @@ class Hardware:
             )
 
 
-class HardwareSpec(
-    msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
-):
+class HardwareSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The arguments of a `Hardware`, as files store them."""
 
     card: Card

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -192,16 +192,9 @@ class _PlanFile(_Record, kw_only=True):
     timeline: Timeline | None = None
 
 
-_STORED_AS_THEY_ARE = (
-    "derived",
-    "confirmed",
-    "notes",
-    "ways_out",
-    "candidates",
-    "trials",
-    "last_run",
-    "timeline",
-)
+_STORED_AS_THEY_ARE = [
+    each.name for each in fields(Plan) if each.name not in ("job", "hardware", "data")
+]
 
 
 class _Dumper(yaml.SafeDumper):

@@ -25,10 +25,6 @@ LOCK_SECONDS = 20
 ID_LENGTH = 12
 
 
-class _Versioned(msgspec.Struct):
-    version: object = None
-
-
 def path() -> Path:
     return user_data_dir() / "measurements.jsonl"
 
@@ -152,5 +148,5 @@ def _parse(lines: Iterable[str], file: Path) -> Iterator[Measurement | InputErro
 
 
 def _decode(line: str, where: str) -> Measurement:
-    check_version(msgspec.json.decode(line, type=_Versioned).version, MEASUREMENT_VERSION, where)
+    check_version(msgspec.json.decode(line, type=dict).get("version"), MEASUREMENT_VERSION, where)
     return msgspec.json.decode(line, type=Measurement)

@@ -1,13 +1,13 @@
 """Measurements from tables: RLVRAMBench's `configs.csv` and `runs.csv`, or vLLM start-ups."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
-from vramplan.core import Hardware, InputError, Label, Measurement, VramplanError
+import pandas as pd
+
+from vramplan.core import InputError, Label, Measurement, VramplanError
 from vramplan.core.versions import package_of
 from vramplan.inputs import Row, Table, column_key, open_table
 from vramplan.predictor.estimate import label_of
@@ -22,21 +22,15 @@ _STAGES = {
     "sync": "weight_sync",
     "critic": "critic",
 }
-_BEST_TO_WORST: tuple[Label, ...] = ("within_margin", "above_margin", "memory_failure")
+_BEST_TO_WORST = pd.CategoricalDtype(get_args(Label), ordered=True)
 _OUTCOMES: dict[str, Label | None] = {
-    **{label: label for label in _BEST_TO_WORST},
+    **{label: label for label in get_args(Label)},
     "started": "within_margin",
     "refused": "memory_failure",
     "other": None,
 }
-
-
-class _Observed(NamedTuple):
-    outcome: Label | None
-    peak_mib: float | None
-    stages: dict[str, float]
-    failure_stage: str | None
-    kv_cache_mib: float | None
+_MEASURED_STAGES = list(_STAGES.values())
+_OBSERVED = ["outcome", "peak_mib", "kv_cache_mib", "failure_stage", *_MEASURED_STAGES]
 
 
 def measurements_from_tables(
@@ -65,27 +59,28 @@ def named_measurements(
     if configs.is_dir():
         runs = runs or next(configs.glob("runs.csv"), None)
         configs = configs / "configs.csv"
-    seeds = _seeds_by_config(runs, role) if runs else {}
+    seeds = _seeds(runs, role) if runs else pd.DataFrame(columns=["config", *_OBSERVED])
     table = open_table(configs)
     with located(table):
         reader = RowReader(table.columns, card, settings)
         results = {"label", "outcome", "max_peak_mib", "peak_mib"}
-        if not seeds and not role and results.isdisjoint(map(column_key, table.columns)):
+        if seeds.empty and not role and results.isdisjoint(map(column_key, table.columns)):
             raise InputError(f"it holds no results. Add one of: {', '.join(sorted(results))}.")
+    records = []
     for row in table:
         with located(table, row):
-            fields = _by_key(row)
-            name = str(fields.get("config", "")).strip()
             job, hardware = reader.read(row.fields)
-            summary = _NOTHING if role else _observed(fields)
-            observed = _combined(summary, seeds.get(name, []), hardware)
-            if observed.outcome:
-                stack = {package_of(n): job.given[n] for n in job.tool.releases if n in job.given}
-                values = observed._asdict()
-                yield (
-                    name,
-                    Measurement.of(job, hardware, **values, stack=stack, source=configs.name),
-                )
+            observed = _observed(row) if role is None else {"config": _config_name(row)}
+            records.append({"job": job, "hardware": hardware, **observed})
+    rows = _with_seeds(
+        pd.DataFrame(records, columns=["job", "hardware", "config", *_OBSERVED]), seeds
+    )
+    for found in rows.dropna(subset="outcome").to_dict("records"):
+        known = {name: value for name, value in found.items() if pd.notna(value)}
+        job, name = known.pop("job"), known.pop("config")
+        stages = {stage: round(known.pop(stage), 1) for stage in _MEASURED_STAGES if stage in known}
+        stack = {package_of(n): job.given[n] for n in job.tool.releases if n in job.given}
+        yield name, Measurement.of(job, **known, stages=stages, stack=stack, source=configs.name)
 
 
 @contextmanager
@@ -99,27 +94,29 @@ def located(table: Table, row: Row | None = None) -> Iterator[None]:
         raise type(error)(f"{table.where(row) if row else table.name}: {error}") from error
 
 
-_NOTHING = _Observed(None, None, {}, None, None)
-
-
-def _seeds_by_config(runs: Path, role: str | None) -> dict[str, list[_Observed]]:
-    table = open_table(runs)
-    seeds = defaultdict(list)
+def _seeds(runs: Path, role: str | None) -> pd.DataFrame:
+    table, records = open_table(runs), []
     for row in table:
         with located(table, row):
-            fields = _by_key(row)
-            if cell(fields, "config") is None:
+            if not _config_name(row):
                 raise InputError("a run needs a `config`: the name of its row in configs.csv.")
-            if role in (None, fields.get("role")):
-                seeds[str(fields["config"]).strip()].append(_observed(fields))
-    return seeds
+            if role in (None, _by_key(row).get("role")):
+                records.append(_observed(row))
+    return pd.DataFrame(records, columns=["config", *_OBSERVED])
 
 
 def _by_key(row: Row) -> dict[str, Any]:
     return {column_key(column): value for column, value in row.fields.items()}
 
 
-def _observed(fields: Mapping[str, Any]) -> _Observed:
+def _config_name(row: Row) -> str:
+    return str(cell(_by_key(row), "config") or "").strip()
+
+
+def _observed(row: Row) -> dict[str, Any]:
+    """A row's `config`, and its results by the names in `_OBSERVED`."""
+    fields = _by_key(row)
+
     def figure(column: str) -> float | None:
         value = cell(fields, column)
         return None if value is None else read_number(value, column)
@@ -128,36 +125,32 @@ def _observed(fields: Mapping[str, Any]) -> _Observed:
     if word and word not in _OUTCOMES:
         raise InputError(f"unknown outcome {word!r}. Use one of: {', '.join(_OUTCOMES)}.")
     if word == "other":
-        return _NOTHING
-    stages = {stage: mib for name, stage in _STAGES.items() if (mib := figure(f"{name}_mib"))}
-    failure_stage = cell(fields, "failure_stage")
-    kv_cache_gib = figure("kv_cache_gib")
-    return _Observed(
-        outcome=_OUTCOMES.get(word),
-        peak_mib=figure("max_peak_mib") or figure("peak_mib"),
-        stages=stages,
-        failure_stage=failure_stage and _STAGES.get(failure_stage, str(failure_stage)),
-        kv_cache_mib=kv_cache_gib and kv_cache_gib * 1024,
-    )
+        return {"config": _config_name(row)}
+    failure_stage, kv_cache_gib = cell(fields, "failure_stage"), figure("kv_cache_gib")
+    return {
+        "config": _config_name(row),
+        "outcome": _OUTCOMES.get(word),
+        "peak_mib": figure("max_peak_mib") or figure("peak_mib") or None,
+        "kv_cache_mib": kv_cache_gib and kv_cache_gib * 1024,
+        "failure_stage": failure_stage and _STAGES.get(failure_stage, str(failure_stage)),
+        **{stage: figure(f"{name}_mib") or None for name, stage in _STAGES.items()},
+    }
 
 
-def _combined(summary: _Observed, seeds: Sequence[_Observed], hardware: Hardware) -> _Observed:
-    """The row's own label and peak where it has them, else those of its seeds."""
-    peak_mib = summary.peak_mib or max((seed.peak_mib or 0 for seed in seeds), default=0) or None
-    outcomes = [seed.outcome for seed in seeds if seed.outcome]
-    outcome = summary.outcome or max(outcomes, key=_BEST_TO_WORST.index, default=None)
-    if outcome is None and peak_mib:
-        outcome = label_of(min(peak_mib, hardware.capacity_mib), hardware)
-    failed = outcome == "memory_failure"
-    alike = [each for each in (summary, *seeds) if (each.outcome == "memory_failure") == failed]
-    readings = defaultdict(list)
-    for each in alike:
-        for stage, mib in each.stages.items():
-            readings[stage].append(mib)
-    return _Observed(
-        outcome=outcome,
-        peak_mib=peak_mib,
-        stages={stage: round(fmean(values), 1) for stage, values in readings.items()},
-        failure_stage=next((each.failure_stage for each in alike if each.failure_stage), None),
-        kv_cache_mib=summary.kv_cache_mib,
-    )
+def _with_seeds(rows: pd.DataFrame, seeds: pd.DataFrame) -> pd.DataFrame:
+    """Each row with its own outcome and peak where it has them, else with its seeds' worst.
+
+    Its stages are the mean over itself and the seeds that failed, or finished, as it did.
+    """
+    types = {"outcome": _BEST_TO_WORST, **dict.fromkeys(["peak_mib", *_MEASURED_STAGES], float)}
+    own = rows.astype(types)
+    joined = own[["config"]].join(seeds.astype(types).set_index("config"), on="config", how="inner")
+    rows = own.fillna(joined[["outcome", "peak_mib"]].groupby(level=0).max())
+    for at, row in rows[rows.outcome.isna() & rows.peak_mib.notna()].iterrows():
+        rows.loc[at, "outcome"] = label_of(
+            min(row.peak_mib, row.hardware.capacity_mib), row.hardware
+        )
+    both = pd.concat([own, joined])
+    row_failed = (rows.outcome == "memory_failure").loc[both.index].to_numpy()
+    alike = both[(both.outcome == "memory_failure").to_numpy() == row_failed].groupby(level=0)
+    return rows.assign(**alike[_MEASURED_STAGES].mean(), failure_stage=alike.failure_stage.first())

@@ -3,15 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from vramplan.core.settings.declare import (
-    BUILTIN,
-    TRAINING,
-    number,
-    setting,
-    text,
-    texts,
-    whole,
-)
+from vramplan.core.settings.declare import BUILTIN, TRAINING, number, setting, text, texts, whole
 
 _builtin = partial(setting, jobs=BUILTIN)
 _generate = partial(setting, jobs={"generate"})

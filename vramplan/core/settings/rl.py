@@ -7,6 +7,8 @@ from vramplan.core.settings.declare import RL, choice, flag, number, setting, te
 
 _keyed = partial(setting, jobs=RL, shared=False)
 _critic = partial(setting, jobs={"ppo"})
+_tuned = partial(_keyed, tunable=True)
+_critic_tuned = partial(_critic, tunable=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,32 +20,19 @@ class RlSettings:
     ppo_mini_batch_size: int | None = _keyed(
         None, whole(), "Prompts for each optimizer step. Default: `train_batch_size`."
     )
-    rollout_logprob_micro_batch: int | None = setting(
-        None,
-        whole(),
-        "Sequences in one log-prob pass on one GPU. Default: `actor_micro_batch`.",
-        jobs=RL,
-        shared=False,
-        tunable=True,
+    rollout_logprob_micro_batch: int | None = _tuned(
+        None, whole(), "Sequences in one log-prob pass on one GPU. Default: `actor_micro_batch`."
     )
-    ref_logprob_micro_batch: int | None = _keyed(
+    ref_logprob_micro_batch: int | None = _tuned(
         None,
         whole(),
         "Sequences in one reference pass on one GPU (unused with LoRA). Default: "
         "`rollout_logprob_micro_batch`.",
-        tunable=True,
     )
-    use_dynamic_bsz: bool = _keyed(
-        False, flag, "Fill micro-batches up to a token budget.", tunable=True
-    )
-    ppo_max_token_len_per_gpu: int = _keyed(
-        16384, whole(), "Token budget of one training pass.", tunable=True
-    )
-    log_prob_max_token_len_per_gpu: int | None = _keyed(
-        None,
-        whole(),
-        "Token budget of one log-prob pass. Default: `ppo_max_token_len_per_gpu`.",
-        tunable=True,
+    use_dynamic_bsz: bool = _tuned(False, flag, "Fill micro-batches up to a token budget.")
+    ppo_max_token_len_per_gpu: int = _tuned(16384, whole(), "Token budget of one training pass.")
+    log_prob_max_token_len_per_gpu: int | None = _tuned(
+        None, whole(), "Token budget of one log-prob pass. Default: `ppo_max_token_len_per_gpu`."
     )
     free_cache_engine: bool = setting(
         True, flag, "Put vLLM to sleep while the trainer works.", jobs=RL, tunable=True
@@ -68,24 +57,23 @@ class RlSettings:
     update_weights_bucket_mib: int = _keyed(2048, whole(), "The buffer that a weight sync uses.")
 
     critic_model: str | None = _critic(None, text, "The critic. Default: the actor's model.")
-    critic_micro_batch: int | None = _critic(
+    critic_micro_batch: int | None = _critic_tuned(
         None,
         whole(),
         "Sequences in one critic pass on one GPU. Default: as many as fill 32,768 tokens.",
-        tunable=True,
     )
-    critic_parameter_offload: bool | None = _critic(
-        None, flag, "Offload the critic's weights. Default: as the actor.", tunable=True
+    critic_parameter_offload: bool | None = _critic_tuned(
+        None, flag, "Offload the critic's weights. Default: as the actor."
     )
-    critic_optimizer_offload: bool | None = _critic(
-        None, flag, "Offload the critic's optimizer. Default: as the actor.", tunable=True
+    critic_optimizer_offload: bool | None = _critic_tuned(
+        None, flag, "Offload the critic's optimizer. Default: as the actor."
     )
-    critic_activation_offload: bool | None = _critic(
-        None, flag, "Offload the critic's activations. Default: as the actor.", tunable=True
+    critic_activation_offload: bool | None = _critic_tuned(
+        None, flag, "Offload the critic's activations. Default: as the actor."
     )
-    critic_gradient_checkpointing: bool | None = _critic(
-        None, flag, "Recompute the critic's activations. Default: as the actor.", tunable=True
+    critic_gradient_checkpointing: bool | None = _critic_tuned(
+        None, flag, "Recompute the critic's activations. Default: as the actor."
     )
-    critic_strategy: str | None = _critic(
-        None, choice("fsdp", "fsdp2"), "The critic's sharding. Default: as the actor.", tunable=True
+    critic_strategy: str | None = _critic_tuned(
+        None, choice("fsdp", "fsdp2"), "The critic's sharding. Default: as the actor."
     )

@@ -12,59 +12,38 @@ from vramplan.frameworks.verl.memory import before_first_update
 
 _OFF, _ON = 1, 2
 
-_EXACT = Prior(1, 0)
-_COUNTED = Prior(1, 0.02)
-_CLOSE = Prior(1, 0.2)
-_ROUGH = Prior(1, 0.5)
-_PARTLY = Prior(0.5, 0.5)
-_UNKNOWN = Prior(0, 1)
-
-PRIORS = {
-    "driver_reserve": _EXACT,
-    "other_processes": _EXACT,
-    "vllm_weights": _EXACT,
-    "vllm_buffers": _EXACT,
-    "kv_cache": _EXACT,
-    "weights": _COUNTED,
-    "gradients": _COUNTED,
-    "optimizer_state": _COUNTED,
-    "critic_weights": _COUNTED,
-    "critic_optimizer_state": _COUNTED,
-    "summoned_model": _COUNTED,
-    "checkpoints": _CLOSE,
-    "layer_in_use": _CLOSE,
-    "saved_activations": _CLOSE,
-    "logits": _CLOSE,
-    "scoring_logits": _CLOSE,
-    "exported_weights": _CLOSE,
-    "stranded_cache": _CLOSE,
-    "unreused_cache": _CLOSE,
-    "unsharded_gradients": _CLOSE,
-    "optimizer_temporaries": _CLOSE,
-    "vllm_dropped_head": _CLOSE,
-    "weights_bucket": _CLOSE,
-    "build_buffers": _CLOSE,
-    "contexts": _ROUGH,
-    "cuda_graphs": _ROUGH,
-    "gathered_weights": _ROUGH,
-    "gathered_gradients": _ROUGH,
-    "reference_embeddings": _ROUGH,
-    "layer_activations": _ROUGH,
-    "scoring_activations": _ROUGH,
-    "saved_logits": _ROUGH,
-    "prefill": _ROUGH,
-    "sampler": _ROUGH,
-    "adapter_bucket": _PARTLY,
-    "vllm_idle_activations": _PARTLY,
-    "sampler_cache": _UNKNOWN,
-    "sampler_growth": _UNKNOWN,
-    "retained_logits": _UNKNOWN,
-    "retained_activations": _UNKNOWN,
-    "retained_small_blocks": _UNKNOWN,
-    "retained_weights": _UNKNOWN,
-    "retained_reload": _UNKNOWN,
-    "retained_critic_cache": _UNKNOWN,
+_TERMS_BY_PRIOR = {
+    # Known exactly.
+    Prior(1, 0): """
+        driver_reserve other_processes vllm_weights vllm_buffers kv_cache
+    """,
+    # Counted from the parameters.
+    Prior(1, 0.02): """
+        weights gradients optimizer_state critic_weights critic_optimizer_state
+        summoned_model
+    """,
+    # Counted from the source.
+    Prior(1, 0.2): """
+        checkpoints layer_in_use saved_activations logits scoring_logits exported_weights
+        stranded_cache unreused_cache unsharded_gradients optimizer_temporaries
+        vllm_dropped_head weights_bucket build_buffers
+    """,
+    # Estimated.
+    Prior(1, 0.5): """
+        contexts cuda_graphs gathered_weights gathered_gradients reference_embeddings
+        layer_activations scoring_activations saved_logits prefill sampler
+    """,
+    # Only part of it stays.
+    Prior(0.5, 0.5): """
+        adapter_bucket vllm_idle_activations
+    """,
+    # Only measurements show it.
+    Prior(0, 1): """
+        sampler_cache sampler_growth retained_logits retained_activations
+        retained_small_blocks retained_weights retained_reload retained_critic_cache
+    """,
 }
+PRIORS = {term: prior for prior, terms in _TERMS_BY_PRIOR.items() for term in terms.split()}
 
 
 def traits(job: Job, hardware: Hardware) -> dict[str, float]:
