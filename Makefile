@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SMALL_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint bench
+.PHONY: demo test quick lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/vramplan suggest grpo --model Qwen/Qwen2.5-7B-Instruct --gpu A100-40GB --gpus 4 --set lora_rank=64
@@ -15,6 +15,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+quick: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow and not network"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -17,6 +17,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"real_model", "verl_config_folder"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.network)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_home(tmp_path_factory):
     """Nothing touches the real user's folders, not even a fixture with a wide scope."""
