@@ -73,11 +73,7 @@ class EngineShare:
 
 
 def engine(
-    job: Job,
-    hardware: Hardware,
-    *,
-    element_bytes: int = BF16,
-    lora_rank: int = 0,
+    job: Job, hardware: Hardware, *, element_bytes: int = BF16, lora_rank: int = 0
 ) -> EngineShare:
     """The engine that the job's settings describe. `lora_rank` is of an adapter that it serves."""
     settings, shape = job.settings, job.shape

@@ -7,9 +7,8 @@ from typing import Any
 from vramplan.core import DECLARATIONS, Hardware, Job, Tuning
 from vramplan.frameworks.trainer.batch import accumulation_steps
 from vramplan.planner.preparation import prepare
-from vramplan.planner.rules import problems
-from vramplan.planner.search import Search, cost, ladders
-from vramplan.planner.ways_out import fewest_gpus, without_accumulation
+from vramplan.planner.search import Search, cost, ladders, problems
+from vramplan.planner.ways_out import fewest_gpus
 from vramplan.predictor import Predictor
 
 # A fix that needs more changes than this is found from the planner's own pick instead.
@@ -58,13 +57,11 @@ def _is_usable(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
 
 def _freed(job: Job, hardware: Hardware) -> Job:
     """The job without the tunables that its space searches. Its way of batching stays."""
-    kept = (
-        {"use_dynamic_bsz": job.settings.use_dynamic_bsz} if job.applies("use_dynamic_bsz") else {}
-    )
-    tunables = [name for name in job.given if DECLARATIONS[name].tunable]
-    bare = job.replace(**dict.fromkeys(tunables) | kept)
+    if job.applies("use_dynamic_bsz"):
+        job = job.replace(use_dynamic_bsz=job.settings.use_dynamic_bsz)
+    bare = job.without(n for n in job.given if DECLARATIONS[n].tunable and n != "use_dynamic_bsz")
     searched = _values(bare, hardware).keys() | {"precompute_ref_batch_size"}
-    return job.replace(**dict.fromkeys(searched & job.given.keys()) | kept)
+    return job.without(searched - {"use_dynamic_bsz"})
 
 
 def _values(job: Job, hardware: Hardware) -> dict[str, set[Any]]:
@@ -89,7 +86,7 @@ def _changes_of_size(job: Job, freed: Job, hardware: Hardware, count: int) -> It
 
 def _changed(job: Job, hardware: Hardware, changes: Tuning) -> Job:
     """With the accumulation that keeps the effective batch."""
-    changed = without_accumulation(job.replace(**changes))
+    changed = job.replace(**changes).without(["gradient_accumulation_steps"])
     if not job.applies("gradient_accumulation_steps"):
         return changed
     return changed.replace(gradient_accumulation_steps=accumulation_steps(changed, hardware))

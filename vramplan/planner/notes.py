@@ -6,50 +6,28 @@ from vramplan.core import DECLARATIONS, Job, Tuning
 from vramplan.core.carriage import described
 from vramplan.launch.command import Command
 
-# They follow from other settings, or say nothing until another one is given.
-_NOT_ASSUMED = (
-    "total_training_steps",
-    "trust_remote_code",
-    "ref_logps_given",
-    "use_peft",
-    "load_in_4bit",
-    "load_in_8bit",
-)
-_NEEDS = {
-    "lora_target_modules": "lora_rank",
-    "lora_dropout": "lora_rank",
-    "layered_summon": "lora_rank",
-    "vllm_mode": "use_vllm",
-}
+# The job's length, its code, and aliases of other settings.
+_NO_ASSUMPTIONS = {"total_training_steps", "trust_remote_code", "ref_logps_given", "use_peft"}
+_NO_ASSUMPTIONS |= {"load_in_4bit", "load_in_8bit"}
+_IDLE_WITHOUT = {"lora_rank": ("lora_target_modules", "lora_dropout"), "use_vllm": ("vllm_mode",)}
 
 
-def assumed(job: Job, prepared: Job) -> Tuning:
-    """The values that decide the result and that the user left to their defaults."""
-    if job.tool.runs_here:
-        return {}
-    values, said = prepared.to_dict(), {*job.given, *job.tool.implied(job.given), *_NOT_ASSUMED}
+def assumption_notes(job: Job, prepared: Job) -> list[str]:
+    """Names the values that decide the result and that the user left to their defaults."""
+    values = prepared.to_dict()
+    said = {*job.given, *job.tool.implied(job.given), *_NO_ASSUMPTIONS}
+    said |= {name for name, key in job.keys.items() if key.fills_in}
+    said = said.union(*(idle for name, idle in _IDLE_WITHOUT.items() if not values.get(name)))
     if job.given.keys() >= {"actor_micro_batch", "gradient_accumulation_steps"}:
         said.add("train_batch_size")
     if job.applies("ppo_mini_batch_size"):
         values.setdefault("ppo_mini_batch_size", values["train_batch_size"])
-    return {
-        name: value
-        for name, value in values.items()
-        if name not in said and not DECLARATIONS[name].tunable
-        if name in job.keys or name == "max_prompt_length"
-        if values.get(_NEEDS.get(name, ""), True)
-        and not (name in job.keys and job.keys[name].fills_in)
-    }
-
-
-def assumption_notes(job: Job, prepared: Job) -> list[str]:
-    listing = ", ".join(_assignments(assumed(job, prepared)))
-    if not listing:
-        return []
-    return [
-        f"Assumed {listing}. Give your own with --set; "
-        "`probe` and `run` take them from your command."
-    ]
+    deciding = {name for name in (*job.keys, "max_prompt_length") if not DECLARATIONS[name].tunable}
+    listing = ", ".join(
+        _assignments({name: values[name] for name in values if name in deciding - said})
+    )
+    advice = "Give your own with --set; `probe` and `run` take them from your command."
+    return [f"Assumed {listing}. {advice}"] if listing and not job.tool.runs_here else []
 
 
 def check_arguments(job: Job) -> list[str]:
@@ -64,13 +42,8 @@ def check_arguments(job: Job) -> list[str]:
 
 
 def check_notes(job: Job) -> list[str]:
-    arguments = check_arguments(job)
-    if not arguments:
-        return []
-    return [
-        "The command does not carry these facts of the job. To `vramplan check` it, add: "
-        + shlex.join(arguments)
-    ]
+    note = "The command does not carry these facts of the job. To `vramplan check` it, add: "
+    return [note + shlex.join(arguments)] if (arguments := check_arguments(job)) else []
 
 
 def _assignments(settings: Tuning) -> list[str]:

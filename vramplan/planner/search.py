@@ -6,9 +6,8 @@ from functools import cached_property
 from operator import attrgetter
 
 from vramplan.core import Hardware, InputError, Job, Prediction, Tuning
-from vramplan.core.carriage import as_launched
+from vramplan.core.carriage import as_launched, precision_problem
 from vramplan.core.plan import Candidate
-from vramplan.planner.rules import problems
 from vramplan.predictor import Predictor
 
 MAX_CANDIDATES = 4
@@ -221,3 +220,9 @@ def _fastest(
 def _distance_from_fitting(option: _Option) -> tuple[float, float, float]:
     prediction = option.prediction
     return -round(prediction.p_fit, 2), prediction.shortfall_mib, option.cost
+
+
+def problems(job: Job, hardware: Hardware) -> list[str]:
+    """Every rule that these settings break, whatever the memory."""
+    of_card = precision_problem(job, hardware)
+    return [*job.tool.rules.problems(job, hardware), *filter(None, [of_card])]

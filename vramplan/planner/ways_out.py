@@ -38,14 +38,13 @@ def with_gpu_count(hardware: Hardware, count: int) -> Hardware:
     return hardware.replace(gpu_count=count, nodes=nodes, devices=devices)
 
 
-def without_accumulation(job: Job) -> Job:
-    """Accumulation follows from the effective batch, so it moves with any other change."""
-    return job.without(["gradient_accumulation_steps"])
-
-
 def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
-    """Each is checked by a search of its own. Those that leave the result alone come first."""
-    job, hardware = without_accumulation(plan.base_job), plan.hardware
+    """Changes that would fit, each checked by a search of its own.
+
+    Those that leave the result alone come first.
+    """
+    # Accumulation follows from the effective batch, so it moves with any other change.
+    job, hardware = plan.base_job.without(["gradient_accumulation_steps"]), plan.hardware
     ways = list(_unpinnings(plan, job, predictor))
     implies_batch = plan.job.given.keys() & {"train_batch_size", "gradient_accumulation_steps"}
     is_batch_assumed = job.kind in TRAINING and not implies_batch

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ from vramplan.core.footprint import Footprint, Prior
 from vramplan.core.framework import Framework
 from vramplan.core.paths import DATA_DIR
 from vramplan.core.prediction import Basis
-from vramplan.predictor import coverage
 from vramplan.predictor.estimate import Estimate
 
 FIT_VERSION = 2
@@ -31,6 +30,11 @@ _WIDENING_PER_DOUBLING = 0.25
 # A term may also be missing out there: this share of a stage, less what is known exactly.
 _MISSING_PER_DOUBLING = 0.015
 _MOST_MISSING = 0.05
+Ranges = dict[str, tuple[float, float]]
+
+# Token counts are smooth and only roughly known, so a little past the data is still inside it.
+_TOKEN_SLACK = 1.3
+_SLACK = {"response length": _TOKEN_SLACK, "micro-batch tokens": _TOKEN_SLACK}
 
 
 class BackendFit(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,7 +51,7 @@ class BackendFit(msgspec.Struct, frozen=True, kw_only=True):
     is_calibrated: bool = False
     """Whether there were models enough to leave one out."""
     cards: tuple[str, ...] = ()
-    ranges: coverage.Ranges = {}
+    ranges: Ranges = {}
     measured: frozenset[int] = frozenset()
     """The `fingerprint` of each setting fitted on. It decides `basis` and no figure."""
 
@@ -101,7 +105,7 @@ def fingerprint(footprint: Footprint, hardware: Hardware) -> int:
 
 
 def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footprint) -> Estimate:
-    distances = coverage.beyond(job.tool.traits(job, hardware), fit.ranges)
+    distances = beyond(job.tool.traits(job, hardware), fit.ranges)
     if hardware.card.name not in fit.cards:
         distances["this card"] = 1
     distance = math.hypot(*distances.values())
@@ -147,3 +151,24 @@ def _basis(
     if distances:
         return "extrapolated", [f"Beyond the measured runs: {', '.join(distances)}."]
     return "measured" if fingerprint(footprint, hardware) in fit.measured else "interpolated", []
+
+
+def ranges_of(seen: Iterable[Mapping[str, float]]) -> Ranges:
+    ranges: Ranges = {}
+    for figures in seen:
+        for name, value in figures.items():
+            low, high = ranges.get(name, (value, value))
+            ranges[name] = (min(low, value), max(high, value))
+    return {name: (math.floor(low), math.ceil(high)) for name, (low, high) in ranges.items()}
+
+
+def beyond(figures: Mapping[str, float], ranges: Ranges) -> dict[str, float]:
+    """The traits outside their range, each with its distance in doublings."""
+    distances = {}
+    for name, value in figures.items():
+        low, high = ranges.get(name, (value, value))
+        if not low <= value <= high:
+            ratio = max(low / value, value / high) / _SLACK.get(name, 1)
+            if ratio > 1:
+                distances[name] = math.log2(ratio)
+    return distances

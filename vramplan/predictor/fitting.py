@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from sklearn.linear_model import LinearRegression, QuantileRegressor, Ridge
 
 from vramplan.core import InputError, Measurement
-from vramplan.predictor import coverage
 from vramplan.predictor.calibration import (
     SEED_NOISE_MIB,
     BackendFit,
@@ -25,6 +24,7 @@ from vramplan.predictor.calibration import (
     calibrated,
     fingerprint,
     prior_of,
+    ranges_of,
 )
 from vramplan.predictor.estimate import NORMAL_90, Estimate
 from vramplan.predictor.evidence import Bracket, Case
@@ -128,7 +128,7 @@ def _fit_terms(cases: Sequence[Case], rows: _Rows, start: _Start) -> BackendFit:
         deviations=_by_name(start.names, deviations),
         noise_mib=round(SEED_NOISE_MIB * start.size_share, 1),
         cards=tuple(sorted({case.hardware.card.name for case in cases})),
-        ranges=coverage.ranges_of(case.job.tool.traits(case.job, case.hardware) for case in cases),
+        ranges=ranges_of(case.job.tool.traits(case.job, case.hardware) for case in cases),
     )
     return msgspec.structs.replace(fitted, residuals_mib=_residuals(_estimates(fitted, cases)))
 

@@ -195,6 +195,8 @@ def _commands_job(pinned: Job, reading: Reading, hardware: Hardware) -> Job:
 
 def _value(job: Job, name: str) -> object:
     value = getattr(job.settings, name)
+    if name == "critic_model":
+        return value or job.model
     return sorted(value or ["all-linear"]) if name == "lora_target_modules" else value
 
 

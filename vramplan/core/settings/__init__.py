@@ -5,8 +5,7 @@ from typing import Any, cast
 
 from vramplan.core.settings.builtin import BuiltinSettings
 from vramplan.core.settings.common import DTYPE_BYTES, LONG_RUN_STEPS, CommonSettings
-from vramplan.core.settings.declare import Declaration, Value
-from vramplan.core.settings.key import Key
+from vramplan.core.settings.declare import Declaration, Key, Value
 from vramplan.core.settings.rl import RlSettings
 from vramplan.core.settings.serving import ServingSettings
 from vramplan.core.settings.trainer import TrainerSettings

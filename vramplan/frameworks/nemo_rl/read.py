@@ -32,7 +32,6 @@ _BUDGETS = {
     "logprob_mb_tokens": "rollout_logprob_micro_batch",
 }
 _BATCHERS = ("policy.sequence_packing", "policy.dynamic_batching")
-_TUNED = ("actor_micro_batch", "gradient_checkpointing", "parameter_offload")
 _PRECISIONS = {
     "bfloat16": {"bf16": True},
     "float16": {"bf16": False, "fp16": True},
@@ -98,20 +97,17 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
 
 
 def read(
-    path: Path | None,
-    env: Mapping[str, str],
-    overrides: Mapping[str, Any] = {},
-    kind: str | None = None,
+    path: Path, env: Mapping[str, str], overrides: Mapping[str, Any] = {}, kind: str | None = None
 ) -> Reading:
     """`overrides` are what a launch script passes after the YAML, and win over it."""
     config = NemoConfig(path, env, overrides)
     try:
         return _Reader(config, kind or _kind(config, path)).reading()
     except UnresolvedError as error:
-        raise InputError(f"{path or 'The config'}: a value is not known: {error}.") from error
+        raise InputError(f"{path}: a value is not known: {error}.") from error
 
 
-def _kind(config: NemoConfig, path: Path | None) -> str:
+def _kind(config: NemoConfig, path: Path) -> str:
     for kind in _KINDS:
         if config.raw(kind) is not None:
             return kind
@@ -181,18 +177,14 @@ class _Reader:
         found = keys.read(self.kind, "nemo-rl", values.get, {})
         if found.unresolved:
             raise InputError(next(iter(found.unresolved.values())))
-        defaults = spelling.defaults(self.kind, "nemo-rl")
-        found.settings = {name: defaults[name] for name in _TUNED} | found.settings
         if (precision := self.config.get("policy.precision")) is not None:
             if str(precision) not in _PRECISIONS:
                 raise InputError(
                     f"policy.precision={precision}: expected {' or '.join(_PRECISIONS)}."
                 )
             found.state(**_PRECISIONS[precision])
-        if (
-            self.kind == "grpo"
-            and (penalty := self._value("use_kl_reference", KL_PENALTY)) is not None
-        ):
+        penalty = self._value("use_kl_reference", KL_PENALTY) if self.kind == "grpo" else None
+        if penalty is not None:
             found.state(use_kl_reference=penalty != 0)
         self._read_adapter(found)
         found.state(**self._budgets(found.settings))

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer import rules as shared
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
-from vramplan.frameworks.trainer.recipe import (
-    quantization,
-    sequence_tokens,
-)
+from vramplan.frameworks.trainer.recipe import quantization, sequence_tokens
 
 
 def problems(job: Job, hardware: Hardware) -> Iterator[str]:

@@ -26,8 +26,8 @@ _by_code = partial(Key, written="by_code")
 _precision = Key(followers=("policy.precision",), fills_in=True)
 _KEYS = {
     "actor_micro_batch": _always("policy.train_micro_batch_size"),
-    "gradient_checkpointing": _always("policy.dtensor_cfg.activation_checkpointing"),
-    "parameter_offload": _always("policy.dtensor_cfg.cpu_offload"),
+    "gradient_checkpointing": _always("policy.dtensor_cfg.activation_checkpointing", default=False),
+    "parameter_offload": _always("policy.dtensor_cfg.cpu_offload", default=False),
     "lora_rank": _by_code(
         f"{LORA}.dim", followers=(f"{LORA}.enabled", "policy.dtensor_cfg._v2", *LORA_OF_EXAMPLES)
     ),

@@ -49,12 +49,8 @@ def adapts_experts(job: Job) -> bool:
 
 def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
     """Bytes of torch's tensors alone: what benchmarks/trl_memory.py compares with the trainers."""
-    return _tensor_stages(
-        job,
-        hardware,
-        build_trainer(job, hardware, adapts_experts=adapts_experts(job)),
-        written_only=False,
-    )
+    trainer = build_trainer(job, hardware, adapts_experts=adapts_experts(job))
+    return _tensor_stages(job, hardware, trainer, written_only=False)
 
 
 def _tensor_stages(

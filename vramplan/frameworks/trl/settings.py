@@ -1,6 +1,7 @@
 """TRL 1.20's fields and defaults."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from vramplan.core.settings import Key, Value
@@ -10,28 +11,28 @@ PEFT_RANK = 16
 NEW_FIELDS_TRANSFORMERS = "5.23.0"
 """It renamed `gradient_checkpointing`, and made `fsdp` a switch."""
 
+_always = partial(Key, written="always")
+_by_code = partial(Key, written="by_code")
 _SAME_NAME = (
     *("dtype", "optim", "attn_implementation", "trust_remote_code", "max_length"),
     *("per_device_eval_batch_size", "precompute_ref_batch_size", "use_vllm", "vllm_mode", "beta"),
 )
 _ADAPTER = ("use_peft", "lora_task_type", "lora_target_modules", "lora_dropout")
 _KEYS = {
-    "actor_micro_batch": Key("per_device_train_batch_size", default=8, written="always"),
-    "gradient_accumulation_steps": Key("gradient_accumulation_steps", default=1, written="always"),
-    "gradient_checkpointing": Key(
-        "activation_checkpointing", "gradient_checkpointing", written="by_code"
-    ),
+    "actor_micro_batch": _always("per_device_train_batch_size", default=8),
+    "gradient_accumulation_steps": _always("gradient_accumulation_steps", default=1),
+    "gradient_checkpointing": _by_code("activation_checkpointing", "gradient_checkpointing"),
     **{name: Key(name) for name in _SAME_NAME},
     "bf16": Key("bf16", fills_in=True),
     "fp16": Key("fp16", fills_in=True),
     "total_training_steps": Key("max_steps"),
     "activation_offload": Key("activation_offloading"),
     "dataloader_num_workers": Key("dataloader_num_workers", default=0),
-    "precompute_ref_log_probs": Key("precompute_ref_log_probs", default=False, written="always"),
+    "precompute_ref_log_probs": _always("precompute_ref_log_probs", default=False),
     "lora_rank": Key("lora_r", written="by_code", followers=_ADAPTER),
     "use_peft": Key("use_peft", written="by_code", followers=_ADAPTER),
     **{
-        name: Key(name, written="by_code")
+        name: _by_code(name)
         for name in ("lora_target_modules", "lora_dropout", "load_in_4bit", "load_in_8bit")
     },
     "quantization": Key(
@@ -46,12 +47,10 @@ _KEYS = {
     "use_kl_reference": Key(followers=("beta",)),
     "generation_batch_size": Key("generation_batch_size", written="always", fills_in=True),
     "steps_per_generation": Key("steps_per_generation", fills_in=True),
-    "vllm_gpu_memory_utilization": Key(
-        "vllm_gpu_memory_utilization", default=0.3, written="always"
-    ),
-    "free_cache_engine": Key("vllm_enable_sleep_mode", default=False, written="always"),
-    "rollout_tp_size": Key("vllm_tensor_parallel_size", default=1, written="always"),
-    "max_model_len": Key("vllm_max_model_length", written="always"),
+    "vllm_gpu_memory_utilization": _always("vllm_gpu_memory_utilization", default=0.3),
+    "free_cache_engine": _always("vllm_enable_sleep_mode", default=False),
+    "rollout_tp_size": _always("vllm_tensor_parallel_size", default=1),
+    "max_model_len": _always("vllm_max_model_length"),
 }
 BATCHED_TOKENS = 4096
 """The most that TRL lets a colocated vLLM take in one pass."""

@@ -10,13 +10,7 @@ from vramplan.core.versions import release
 from vramplan.frameworks.verl import keys
 from vramplan.frameworks.verl.compose import Composed, compose
 from vramplan.frameworks.verl.export import prefixed
-from vramplan.frameworks.verl.settings import (
-    ACTOR,
-    LOAD_FORMAT,
-    REF,
-    ROLLOUT,
-    VERSION,
-)
+from vramplan.frameworks.verl.settings import ACTOR, LOAD_FORMAT, REF, ROLLOUT, VERSION
 from vramplan.launch.edits import hydra_edit
 from vramplan.launch.hydra import override
 from vramplan.launch.keys import Found, read
@@ -175,10 +169,7 @@ def _broken_rules(
 def _unmodelled(composed: Composed, kind: str, modelled: Collection[str]) -> list[str]:
     assumed = keys.UNMODELLED | (keys.UNMODELLED_CRITIC if kind == "ppo" else {})
     for own, leader in (
-        (
-            f"{REF}.log_prob_max_token_len_per_gpu",
-            f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
-        ),
+        (f"{REF}.log_prob_max_token_len_per_gpu", f"{ROLLOUT}.log_prob_max_token_len_per_gpu"),
         ("critic.ppo_mini_batch_size", f"{ACTOR}.ppo_mini_batch_size"),
     ):
         assumed[own] = composed.get(leader) or composed.get(f"{ACTOR}.ppo_max_token_len_per_gpu")

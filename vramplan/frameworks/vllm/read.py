@@ -8,8 +8,12 @@ from typing import Any
 from vramplan.core import CannotJudgeError, InputError
 from vramplan.core.files import load_yaml
 from vramplan.frameworks.vllm.export import arguments
-from vramplan.frameworks.vllm.flags import SHORT_FLAGS, UNMODELLED, server_defaults
-from vramplan.frameworks.vllm.settings import QUANTIZATIONS
+from vramplan.frameworks.vllm.settings import (
+    QUANTIZATIONS,
+    SHORT_FLAGS,
+    UNMODELLED,
+    server_defaults,
+)
 from vramplan.launch import keys
 from vramplan.launch.edits import flag_edit
 from vramplan.launch.launches import Entry, Launch, split_flags

@@ -1,5 +1,8 @@
 """vLLM's engine arguments, from `vllm/engine/arg_utils.py` of 0.24."""
 
+from typing import Any
+
+from vramplan.core import Hardware, Job
 from vramplan.core.settings import Key, Value
 
 UTILIZATION = 0.92
@@ -20,6 +23,30 @@ _KEYS = {
     "quantization": Key("quantization", values={ours: own for own, ours in QUANTIZATIONS.items()}),
     "trust_remote_code": Key("trust_remote_code"),
 }
+SHORT_FLAGS = {
+    "tp": "tensor_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "dp": "data_parallel_size",
+    "ep": "enable_expert_parallel",
+    "q": "quantization",
+    "sc": "speculative_config",
+    "cc": "compilation_config",
+}
+UNMODELLED = (
+    "cpu_offload_gb",
+    "kv_cache_memory",
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks_override",
+    "enable_lora",
+    "enable_expert_parallel",
+    "speculative_config",
+    "compilation_config",
+    "limit_mm_per_prompt",
+    "hf_overrides",
+    "decode_context_parallel_size",
+)
+
+_LARGE_CARD_MIB = 70 * 1024
 
 
 def keys(kind: str) -> dict[str, Key]:
@@ -28,3 +55,12 @@ def keys(kind: str) -> dict[str, Key]:
 
 def defaults(kind: str) -> dict[str, Value]:
     return {"vllm_gpu_memory_utilization": UTILIZATION, "max_num_seqs": 1024}
+
+
+def server_defaults(job: Job, hardware: Hardware) -> dict[str, Any]:
+    """`EngineArgs.get_batch_defaults` for the API server."""
+    is_large = hardware.card.usable_mib >= _LARGE_CARD_MIB and "A100" not in hardware.card.name
+    return {
+        "max_num_seqs": 1024 if is_large else 256,
+        "max_num_batched_tokens": 8192 if is_large else 2048,
+    }

@@ -8,7 +8,7 @@ from typing import Any
 from vramplan.core import Hardware, InputError, Job, Measurement
 from vramplan.core.cards import Card, catalog, find_card
 from vramplan.frameworks.vllm import settings as table
-from vramplan.frameworks.vllm.flags import UNMODELLED, server_defaults
+from vramplan.frameworks.vllm.settings import UNMODELLED, server_defaults
 from vramplan.launch.logs import matching_lines
 from vramplan.launch.logs.failures import NUMBER
 
