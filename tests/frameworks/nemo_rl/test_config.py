@@ -62,6 +62,11 @@ def test_a_section_that_is_a_reference_is_merged_into(load):
     assert [config.get(key) for key in ("a.y", "b.x", "b.y", "c")] == [2, 1, 3, 4]
 
 
+def test_an_inherited_value_that_cannot_be_known_may_be_replaced(load):
+    config = load("a: 1\nb: {y: 2}", base="a: ${oc.env:NOT_SET}\nb: ${own:1}")
+    assert (config.get("a"), config.get("b.y")) == (1, 2)
+
+
 def test_overrides_are_seen_by_references_and_may_hold_them(load):
     config = load("a: 1\nb: ${a}\nc: null", overrides={"a": 5, "++c.d": "${mul:${b},2}"})
     assert (config.get("c.d"), config.raw("c.d")) == (10, "${mul:${b},2}")
@@ -122,15 +127,15 @@ def test_references_may_nest_32_deep(load):
         ("v: ${w}\nw: ???", "given at launch"),
         ("v: ${a.b}", "'a.b' not found"),
         ("v: ${own:1}", "the resolver own,"),
-        ("v: ${oc.${w}:HOME}\nw: env", "name of a resolver"),
+        ("v: ${oc.${w}:HOME}\nw: env", "--env HOME="),
         ("v: ${div:1,0}", "no arithmetic"),
         ("v: ${mul:text,1000000000}", "no arithmetic"),
         (f"v: ${{l30}}\nl0: ha\n{levels('@@')}", "200 references"),
         (f"v: ${{l30}}\nl0: 1\n{levels('${add:@,@}')}", "200 references"),
         ("v: ${l30}\nl0: 1\n" + levels("['@', '@']"), "200 references"),
         (f"v: ${{l30}}\nl0: 9\n{levels('${mul:@,999}', 8)}l30: ${{l8}}", "no arithmetic"),
-        (f"v: ${{w}}${{w}}\nw: {'x' * 3000}", "4096 characters"),
-        (f"v: {'${w}' * 33}\nw: x", "over the limit"),
+        (f"v: ${{w}}${{w}}\nw: {'x' * 3000}", "4,096 characters"),
+        (f"v: {'${w}' * 201}\nw: x", "200 references"),
     ],
     ids=lambda value: value[:24],
 )
