@@ -6,14 +6,14 @@ from typing import Any
 
 from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer import batch, recipe
+from vramplan.launch.logs import matching_lines
 
 STEPS = 2
 """The optimizer's state is made in the first step, so only the second holds everything."""
 
 _OUTPUT_FOLDER = "trl-output"
-_STEP_LINE = re.compile(r"\{'loss': ")
+_STEP_LINE = "{'loss': "
 _TOKENS_SEEN = re.compile(r"'num_input_tokens_seen': '?(\d{1,18})")
-_LONGEST_LINE = 65536
 
 
 def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
@@ -55,15 +55,15 @@ def _longest_completions(job: Job) -> dict[str, Any]:
 
 
 def doubt(job: Job, log: Path, scratch: Path) -> str | None:
-    steps, tokens = _logged_steps(log)
+    steps = list(matching_lines(log, [_STEP_LINE]))
     if not (scratch / _OUTPUT_FOLDER).is_dir():
         return (
             "The trainer did not use the trial's --output_dir, so the overrides never reached it. "
             "The command must pass its arguments on to TRL."
         )
-    if steps != STEPS:
+    if len(steps) != STEPS:
         return (
-            f"The log shows {steps} training steps, where the trial asked for {STEPS}. "
+            f"The log shows {len(steps)} training steps, where the trial asked for {STEPS}. "
             "If the config sets resume_from_checkpoint, take it out: no flag can."
         )
     if job.kind == "grpo":
@@ -72,6 +72,7 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
     length = recipe.sequence_tokens(job)
     # SFT's packing joins the rows of a pass, and pads only the whole.
     fewest_rows = rows if job.kind != "sft" else rows // 2 + 1
+    tokens = int(seen[1]) if (seen := _TOKENS_SEEN.search(steps[0])) else 0
     if tokens < fewest_rows * length:
         return (
             f"The first step held {tokens:,} tokens, fewer than one pass of {rows} rows of "
@@ -79,15 +80,3 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
             "too few rows."
         )
     return None
-
-
-def _logged_steps(log: Path) -> tuple[int, int]:
-    """How many steps were logged, and the tokens of the first, padding included."""
-    steps = tokens = 0
-    with log.open(encoding="utf-8", errors="replace") as file:
-        while line := file.readline(_LONGEST_LINE):
-            if _STEP_LINE.search(line):
-                steps += 1
-                if steps == 1 and (seen := _TOKENS_SEEN.search(line)):
-                    tokens = int(seen[1])
-    return steps, tokens
