@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from vramplan.launch.hydra import override, split_override
-from vramplan.launch.launches import Launch, split_flags, written_words
+from vramplan.launch.launches import Launch, split_flags
 from vramplan.launch.shell.state import Argument
 from vramplan.launch.shell.syntax import SourceText, Span
 
@@ -82,7 +82,7 @@ def _own_word(everything: Sequence[Argument], these: Sequence[Argument], start: 
 
 def _addition(launch: Launch, added: list[str]) -> tuple[Span, str]:
     """At the end of the command, but before a closing `"$@"`, which must stay last."""
-    *_, previous, last = (word.span for word in [*written_words(launch.call)] * 2)
+    *_, previous, last = (word.span for word in launch.call.command.words * 2)
     line_start = last.source.text[: last.start].rpartition("\n")[2]
     is_one_line = "\n" not in last.source.text[launch.span.start : last.start]
     indent = line_start[: len(line_start) - len(line_start.lstrip())]

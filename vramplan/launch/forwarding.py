@@ -3,17 +3,19 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from vramplan.core import InputError, Job
 from vramplan.launch.command import command_of
 from vramplan.launch.hydra import split_override
-from vramplan.launch.launches import Launch, find_launches, main_launches, written_words
+from vramplan.launch.launches import Launch, find_launches, main_launches
 from vramplan.launch.shell.syntax import SourceText
 from vramplan.launch.shell.trace import Call, Trace, trace
 from vramplan.launch.shell.unknowns import without_marks
 
 # Several, so that a script which takes its own `$1` and shifts is seen to swallow one.
 _APPENDED = ("vramplan.first=1", "vramplan.last=1")
+_PYTHONS = ("python", "torchrun", "accelerate", "deepspeed")
 
 
 def trace_command(command: Sequence[str], env: Mapping[str, str] = os.environ) -> Trace:
@@ -32,15 +34,10 @@ def receivers(command: Sequence[str], job: Job, env: Mapping[str, str]) -> Seque
     marked = trace_command([*command, *_APPENDED], env).calls
     forwarded = [call for call, other in zip(calls, marked, strict=False) if _forwards(other)]
     for call in forwarded[-1:]:
-        texts = [argument.text for argument in call.arguments]
-        programs = (
-            at
-            for at, text in enumerate(texts)
-            if text.endswith(".py") or texts[at - 1] in ("-m", "-c")
-        )
-        at = next(programs, 0)
-        return [Launch(command_of(job), job.kind, texts[at], call, at + 1)]
-    return []
+        for at, (previous, text) in enumerate(pairwise(["", *call.texts])):
+            if text.endswith(".py") or previous in ("-m", "-c"):
+                return [Launch(command_of(job), job.kind, text, call, at + 1)]
+    return [Launch(command_of(job), job.kind, call.texts[0], call, 1) for call in forwarded[-1:]]
 
 
 def refusal(command: Sequence[str]) -> str | None:
@@ -54,7 +51,7 @@ def refusal(command: Sequence[str]) -> str | None:
         return None
     trainers = main_launches(find_launches(calls))
     for launch in trainers:
-        if _is_partly_swallowed(launch.call):
+        if _holds(launch.call, _APPENDED[-1]) and not _forwards(launch.call):
             return (
                 f"{launch.span}: the script takes the first appended override for an argument of "
                 "its own. Give its own arguments in the command, and shift them off before "
@@ -77,18 +74,13 @@ def _forwards(call: Call) -> bool:
     return all(_holds(call, appended) for appended in _APPENDED)
 
 
-def _is_partly_swallowed(call: Call) -> bool:
-    return _holds(call, _APPENDED[-1]) and not _forwards(call)
-
-
 def _holds(call: Call, appended: str) -> bool:
     """As a word of its own, also inside a quoted command for another shell."""
-    return any(appended in argument.text.split() for argument in call.arguments)
+    return any(appended in text.split() for text in call.texts)
 
 
 def _runs_python(call: Call) -> bool:
-    names = {argument.text.rpartition("/")[2] for argument in call.arguments}
-    return any(name.startswith(("python", "torchrun", "accelerate", "deepspeed")) for name in names)
+    return any(text.rpartition("/")[2].startswith(_PYTHONS) for text in call.texts)
 
 
 def _is_overruled(launch: Launch) -> bool:
@@ -109,7 +101,7 @@ def _lost(call: Call) -> str:
 
 
 def _appended_line(call: Call) -> str:
-    last = written_words(call)[-1].span
+    last = call.command.words[-1].span
     before = last.source.text[: last.end].rpartition("\n")[2]
     after = last.source.text[last.end :].partition("\n")[0]
     return f'- {before}{after}\n+ {before} "$@"{after}'

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from vramplan.core import InputError
 from vramplan.launch.command import Command, ReadPart, commands
 from vramplan.launch.shell.state import Argument
-from vramplan.launch.shell.syntax import Span, Word
+from vramplan.launch.shell.syntax import Span
 from vramplan.launch.shell.trace import Call, is_file
-from vramplan.launch.shell.unknowns import NOT_SET, first_unknown, is_known, without_marks
+from vramplan.launch.shell.unknowns import first_unknown, is_known, is_unset, without_marks
 
 # These take a trainer's name as text, without starting it.
 _ONLY_MENTION = frozenset(
@@ -91,13 +91,9 @@ def _recognise(call: Call, readers: Sequence[tuple[Command, ReadPart]]) -> Launc
     return None
 
 
-def written_words(call: Call) -> list[Word]:
-    return [word for word in call.command.words if isinstance(word, Word)]
-
-
 def is_unset_variable(argument: Argument) -> bool:
     """`$EXTRA_ARGS` on its own, with nothing that sets it: like `"$@"`, it counts as empty."""
-    return not without_marks(argument.text) and first_unknown(argument.text).why == NOT_SET
+    return is_unset(argument.text)
 
 
 @dataclass(frozen=True)

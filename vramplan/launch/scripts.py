@@ -38,7 +38,7 @@ def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
 
 def _nothing_launched(path: Path, traced: Trace) -> VramplanError:
     for call in traced.calls:
-        words = [argument.text for argument in call.arguments]
+        words = call.texts
         module = words[words.index("-m") + 1] if "-m" in words[:-1] else ""
         if module.startswith(("sglang", "megatron")) or words[0] == "sglang":
             return CannotJudgeError(

@@ -1,25 +1,17 @@
 """Bash's integer arithmetic: 64 bits, division towards zero, C's precedence."""
 
-import operator
+import operator as op
 import re
 from collections.abc import Callable
-from typing import Protocol
 
+from vramplan.launch.shell.state import ShellState
 from vramplan.launch.shell.unknowns import NOT_SET, Unknown, first_mark, is_known
-from vramplan.launch.shell.words import MAX_NESTING, NAME
+from vramplan.launch.shell.words import NAME
 
 _TOKEN = re.compile(r"[\w#]+|\*\*|<<|>>|&&|\|\||[-+*/%=!<>]=|\S", re.A)
 _STEP_BEFORE = re.compile(rf"(?<![\w)])([+-])\1({NAME.pattern})")
 _STEP_AFTER = re.compile(rf"\b({NAME.pattern})([+-])\2(?!\s*[\w(])")
 _RANGE = 2**64
-
-
-class Variables(Protocol):
-    """What arithmetic needs of a shell's state."""
-
-    def scalar(self, name: str) -> str | None: ...
-    def assign(self, name: str, value: str) -> None: ...
-    def spend(self, work: int) -> None: ...
 
 
 class _UnknownError(Exception):
@@ -39,32 +31,27 @@ def _power(base: int, exponent: int) -> int:
 _LEVELS: tuple[dict[str, Callable[[int, int], int]], ...] = (
     {"||": lambda left, right: bool(left or right)},
     {"&&": lambda left, right: bool(left and right)},
-    {"|": operator.or_},
-    {"^": operator.xor},
-    {"&": operator.and_},
-    {"==": operator.eq, "!=": operator.ne},
-    {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+    {"|": op.or_},
+    {"^": op.xor},
+    {"&": op.and_},
+    {"==": op.eq, "!=": op.ne},
+    {"<": op.lt, "<=": op.le, ">": op.gt, ">=": op.ge},
     {"<<": lambda left, right: left << right % 64, ">>": lambda left, right: left >> right % 64},
-    {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": _divide, "%": lambda left, right: left - _divide(left, right) * right},
+    {"+": op.add, "-": op.sub},
+    {"*": op.mul, "/": _divide, "%": lambda left, right: left - _divide(left, right) * right},
     {"**": _power},
 )
 _BINARY = {sign: (level, row[sign]) for level, row in enumerate(_LEVELS) for sign in row}
-_UNARY: dict[str, Callable[[int], int]] = {
-    "-": operator.neg,
-    "+": operator.pos,
-    "!": operator.not_,
-    "~": operator.invert,
-}
+_UNARY: dict[str, Callable[[int], int]] = {"-": op.neg, "+": op.pos, "!": op.not_, "~": op.inv}
 
 
-def evaluate(expression: str, variables: Variables) -> str:
+def evaluate(expression: str, state: ShellState) -> str:
     """The expression's value in decimal, or the mark of an unknown."""
     try:
-        return str(_Evaluator(expression, variables, depth=0).result())
+        return str(_Evaluator(expression, state).enclosed("", live=True))
     except _UnknownError as unknown:
         return str(unknown)
-    except (ValueError, ZeroDivisionError):
+    except (ValueError, ZeroDivisionError, RecursionError):
         return Unknown("", f"comes from $(({expression[:60]})), which has no integer value").mark
 
 
@@ -87,43 +74,22 @@ class _Evaluator:
     `live` is false in the operand that `&&`, `||` or `?:` skips, which must assign nothing.
     """
 
-    def __init__(self, expression: str, variables: Variables, depth: int) -> None:
+    def __init__(self, expression: str, state: ShellState) -> None:
         if not is_known(expression):
             raise _UnknownError(first_mark(expression))
-        variables.spend(50 * len(expression))
+        state.spend(50 * len(expression))
         expression = _STEP_AFTER.sub(r"((\1 += \g<2>1) - \g<2>1)", expression)
         expression = _STEP_BEFORE.sub(r"(\2 += \g<1>1)", expression)
-        self._tokens = ["", "", *reversed(_TOKEN.findall(expression))]
-        self._variables = variables
-        self._depth = depth
+        self._tokens = ["", "", *reversed(_TOKEN.findall(expression) or ["0"])]
+        self._state = state
 
-    def result(self) -> int:
-        value = self._list(live=True) if self._tokens[-1] else 0
-        self._expect("")
-        return value
-
-    def _take(self, token: str) -> bool:
-        found = self._tokens[-1] == token
-        if found:
-            self._tokens.pop()
-        return found
-
-    def _expect(self, token: str) -> None:
-        if not self._take(token):
-            raise ValueError(f"expected {token}")
-
-    def _deeper(self, part: Callable[[], int]) -> int:
-        if self._depth >= MAX_NESTING:
-            raise ValueError("nested too deeply")
-        self._depth += 1
-        value = part()
-        self._depth -= 1
-        return _wrap(value)
-
-    def _list(self, live: bool) -> int:
+    def enclosed(self, closer: str, live: bool) -> int:
+        """The last value of a list with commas, which must end in `closer`."""
         value = self._assignment(live)
-        while self._take(","):
+        while (token := self._tokens.pop()) == ",":
             value = self._assignment(live)
+        if token != closer:
+            raise ValueError(f"expected {closer}")
         return value
 
     def _assignment(self, live: bool) -> int:
@@ -132,52 +98,45 @@ class _Evaluator:
             return self._choice(live)
         del self._tokens[-2:]
         try:
-            value = self._deeper(lambda: self._assignment(live))
+            value = self._assignment(live)
             if live and sign != "=":
                 value = _wrap(_BINARY[sign[0]][1](self._variable(name), value))
         except _UnknownError as unknown:
-            self._variables.assign(name, str(unknown))
+            self._state.assign(name, str(unknown))
             raise
         if live:
-            self._variables.assign(name, str(value))
+            self._state.assign(name, str(value))
         return value
 
     def _choice(self, live: bool) -> int:
         condition = self._binary(0, live)
-        if not self._take("?"):
+        if self._tokens[-1] != "?":
             return condition
-        then = self._deeper(lambda: self._list(live and bool(condition)))
-        self._expect(":")
-        otherwise = self._deeper(lambda: self._choice(live and not condition))
+        self._tokens.pop()
+        then = self.enclosed(":", live and bool(condition))
+        otherwise = self._choice(live and not condition)
         return then if condition else otherwise
 
     def _binary(self, lowest_level: int, live: bool) -> int:
         left = self._operand(live)
-        while self._tokens[-1] in _BINARY and _BINARY[self._tokens[-1]][0] >= lowest_level:
-            left = self._apply(left, self._tokens.pop(), live)
+        while (sign := self._tokens[-1]) in _BINARY and _BINARY[sign][0] >= lowest_level:
+            level, function = _BINARY[self._tokens.pop()]
+            skipped = (sign == "&&" and not left) or (sign == "||" and left)
+            right = self._binary(level if sign == "**" else level + 1, live and not skipped)
+            left = _wrap(function(left, right)) if live else 0
         return left
-
-    def _apply(self, left: int, sign: str, live: bool) -> int:
-        level, function = _BINARY[sign]
-        skipped = (sign == "&&" and not left) or (sign == "||" and left)
-        right_level = level if sign == "**" else level + 1
-        right = self._deeper(lambda: self._binary(right_level, live and not skipped))
-        return _wrap(function(left, right)) if live else 0
 
     def _operand(self, live: bool) -> int:
         token = self._tokens.pop()
         if token in _UNARY:
-            return self._deeper(lambda: _UNARY[token](self._operand(live)))
+            return _wrap(_UNARY[token](self._operand(live)))
         if token == "(":
-            value = self._deeper(lambda: self._list(live))
-            self._expect(")")
-            return value
+            return self.enclosed(")", live)
         if NAME.fullmatch(token):
             return self._variable(token) if live else 0
         return _wrap(_number(token))
 
     def _variable(self, name: str) -> int:
-        value = self._variables.scalar(name)
-        if value is None:
-            raise _UnknownError(Unknown(name, NOT_SET).mark)
-        return self._deeper(lambda: _Evaluator(value, self._variables, self._depth).result())
+        value = self._state.scalar(name)
+        expression = Unknown(name, NOT_SET).mark if value is None else value
+        return _Evaluator(expression, self._state).enclosed("", live=True)

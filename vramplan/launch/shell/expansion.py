@@ -7,15 +7,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from vramplan.launch.shell.arithmetic import evaluate
-from vramplan.launch.shell.state import POSITIONAL, Argument, ShellState, as_array
-from vramplan.launch.shell.syntax import (
-    Arithmetic,
-    Block,
-    Parameter,
-    Span,
-    Substitution,
-    Word,
-)
+from vramplan.launch.shell.state import POSITIONAL, Argument, ShellState
+from vramplan.launch.shell.syntax import Arithmetic, Block, Parameter, Span, Substitution, Word
 from vramplan.launch.shell.unknowns import NOT_SET, Unknown, first_mark, is_known
 
 _CASES: dict[str, Callable[[str], str]] = {
@@ -70,8 +63,7 @@ class Expander:
         return int(number) + (len(self._state.array(name)) if int(number) < 0 else 0)
 
     def _split(self, word: Word) -> Iterator[Argument]:
-        separators = self._state.scalar("IFS")
-        separators = " \t\n" if separators is None else separators
+        separators = self._state.text("IFS") if "IFS" in self._state.values else " \t\n"
         splitter = re.compile(f"[{re.escape(separators)}]+" if separators else "(?!)")
         texts: list[str] = []
         span = word.span
@@ -91,7 +83,7 @@ class Expander:
     def _pieces(self, word: Word, written: bool = False) -> Iterator[_Piece]:
         for position, part in enumerate(word.parts):
             if isinstance(part, Parameter):
-                pieces = list(self._parameter(part, word.span))
+                pieces = self._parameter(part, word.span)
             elif isinstance(part, Arithmetic):
                 pieces = [_Piece(self.number(part.expression), part.quoted)]
             elif isinstance(part, Substitution):
@@ -103,7 +95,7 @@ class Expander:
             self._state.spend(sum(20 + len(piece.text) for piece in pieces))
             yield from pieces
 
-    def _parameter(self, part: Parameter, span: Span) -> Iterator[_Piece]:
+    def _parameter(self, part: Parameter, span: Span) -> list[_Piece]:
         selector = part.index.span.text if part.index else part.name
         is_list = selector in ("@", "*")
         values = self._values(part, is_list)
@@ -111,23 +103,22 @@ class Expander:
         if part.operator[-1:] in ("-", "=", "+"):
             is_missing = not values or (part.operator.startswith(":") and not joined)
             if part.operator.endswith("+") and not is_known(joined):
-                yield _Piece(first_mark(joined), part.quoted)
-                return
+                return [_Piece(first_mark(joined), part.quoted)]
             if is_missing or part.operator.endswith("+"):
-                yield from self._alternative(part, is_missing)
-                return
+                return list(self._alternative(part, is_missing))
         if not values and not is_list:
-            yield _Piece(Unknown(part.name, NOT_SET).mark, part.quoted)
-        elif part.prefix == "#":
+            return [_Piece(Unknown(part.name, NOT_SET).mark, part.quoted)]
+        if part.prefix == "#":
             length = str(len(values) if is_list else len(joined))
-            yield _Piece(length if is_known(joined) else first_mark(joined), part.quoted)
-        else:
-            values = self._transformed(part, values, is_list, span)
-            if selector == "*" and part.quoted:
-                separator = (self._state.scalar("IFS") or " ")[:1]
-                values = [Argument(separator.join(value.text for value in values))]
-            for position, value in enumerate(values):
-                yield _Piece(value.text, part.quoted, position > 0, value.span)
+            return [_Piece(length if is_known(joined) else first_mark(joined), part.quoted)]
+        if part.operator == ":":
+            values = self._sliced(part, values, is_list)
+        elif part.operator[-1:] not in ("", "-", "=", "?"):
+            values = list(self._edited(part, values, span))
+        if selector == "*" and part.quoted:
+            separator = (self._state.text("IFS") or " ")[:1]
+            values = [Argument(separator.join(value.text for value in values))]
+        return [_Piece(each.text, part.quoted, at > 0, each.span) for at, each in enumerate(values)]
 
     def _alternative(self, part: Parameter, is_missing: bool) -> Iterator[_Piece]:
         assert part.operand
@@ -135,7 +126,7 @@ class Expander:
             yield _Piece("", True)
         if part.operator.endswith("="):
             self._state.assign(part.name, self.text(part.operand))
-            yield _Piece(self._state.scalar(part.name) or "", part.quoted)
+            yield _Piece(self._state.text(part.name), part.quoted)
         elif is_missing != part.operator.endswith("+"):
             yield from self._pieces(part.operand)
 
@@ -143,9 +134,9 @@ class Expander:
         """The values that a parameter names, before its operator; none if it is not set."""
         state = self._state
         name = POSITIONAL if part.name == "*" else part.name
+        if is_list and part.prefix == "!":
+            return [Argument(str(key)) for key in state.array(name)]
         if is_list:
-            if part.prefix == "!":
-                return [Argument(str(key)) for key in state.array(name)]
             return state.elements(name)
         if name == "#":
             return [Argument(str(len(state.array(POSITIONAL))))]
@@ -162,15 +153,8 @@ class Expander:
             text = state.scalar(text)
         return [] if text is None else [Argument(text)]
 
-    def _transformed(
-        self, part: Parameter, values: list[Argument], is_list: bool, span: Span
-    ) -> list[Argument]:
-        if part.operator[-1:] in ("", "-", "=", "?"):
-            return values
-        if part.operator == ":":
-            return self._sliced(part, values, is_list)
+    def _edited(self, part: Parameter, values: list[Argument], span: Span) -> Iterator[Argument]:
         pattern, replacement = self.pattern(part.operand), self.text(part.second)
-        edited = []
         for value in values:
             inputs = value.text + pattern + replacement
             self._state.spend(len(value.text) * (len(inputs) + 1))
@@ -179,8 +163,7 @@ class Expander:
                 text = first_mark(inputs)
             elif text is None:
                 text = Unknown("", f"comes from an expansion that is not followed ({span})").mark
-            edited.append(Argument(text))
-        return edited
+            yield Argument(text)
 
     def _sliced(self, part: Parameter, values: list[Argument], is_list: bool) -> list[Argument]:
         offset = self.number(part.operand)
@@ -189,7 +172,7 @@ class Expander:
         if not is_known(inputs):
             return [Argument(first_mark(inputs))]
         if part.name in ("@", "*"):
-            values = [Argument(self._state.scalar("0") or ""), *values]
+            values = [Argument(self._state.text("0")), *values]
         size = len(values) if is_list else len(values[0].text)
         start = int(offset) + (size if int(offset) < 0 else 0)
         stop = int(length) + (start if int(length) >= 0 else 0) if length else size
@@ -205,8 +188,7 @@ class Expander:
                 array[int(key) if re.fullmatch("[0-9]{1,9}", key) else key] = Argument(text)
             return array
         following = 1 + max((key for key in array if isinstance(key, int)), default=-1)
-        added = as_array(self.arguments(words))
-        return array | {following + int(key): element for key, element in added.items()}
+        return array | dict(enumerate(self.arguments(words), start=following))
 
 
 def _edit(operator: str, text: str, pattern: str, replacement: str) -> str | None:

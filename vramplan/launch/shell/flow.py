@@ -1,30 +1,29 @@
 """Control flow. A condition that cannot be decided sends the reader down both branches."""
 
-import glob
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, reduce
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
-from vramplan.core import InputError
-from vramplan.launch.shell import conditions, syntax
-from vramplan.launch.shell.conditions import Operand, Truth
+from vramplan.launch.shell import syntax
+from vramplan.launch.shell.conditions import Truth, any_of, decide, matches
 from vramplan.launch.shell.expansion import Expander
-from vramplan.launch.shell.state import COMMAND_WORK, OUTPUT, POSITIONAL, ShellState, Values
+from vramplan.launch.shell.state import COMMAND_WORK, OUTPUT, ShellState, Values
+from vramplan.launch.shell.syntax import AnyCommand
 from vramplan.launch.shell.unknowns import Unknown, first_mark, is_known
 
-MAX_DEPTH = 60
 _BRACE_RANGE = re.compile(r"\{(\d{1,4})\.\.(\d{1,4})\}")
 _BRACE_LIST = re.compile(r"\{[\w.-]+(,[\w.-]+)+\}")
 
 
+@dataclass(eq=False)
 class JumpError(Exception):
     """`exit`, `return`, `break` or `continue` on its way to what it leaves."""
 
-    def __init__(self, keyword: str, status: Truth = True) -> None:
-        self.keyword = keyword
-        self.status = status
+    keyword: str
+    status: Truth
 
 
 def undecided(span: syntax.Span) -> str:
@@ -37,8 +36,7 @@ class Flow(ABC):
     def __init__(self, state: ShellState) -> None:
         self.state = state
         self.expand = Expander(state, self._output_of)
-        self.functions: dict[str, syntax.AnyCommand] = {}
-        self._depth = 0
+        self.functions: dict[str, AnyCommand] = {}
         self.in_doubt = False
         """Whether the reader is inside a branch that may not be taken."""
         self._possible_jumps: list[tuple[str, Values, str]] = []
@@ -46,31 +44,20 @@ class Flow(ABC):
     @abstractmethod
     def simple(self, command: syntax.Simple) -> Truth: ...
 
-    def run(self, command: syntax.AnyCommand) -> Truth:
+    def run(self, command: AnyCommand) -> Truth:
         self.state.spend(COMMAND_WORK // 2)
-        if self._depth >= MAX_DEPTH:
-            raise InputError(f"The script nests or recurses over {MAX_DEPTH} deep; simplify it.")
-        self._depth += 1
-        try:
-            return self._dispatch(command)
-        finally:
-            self._depth -= 1
-
-    def _dispatch(self, command: syntax.AnyCommand) -> Truth:
         match command:
+            case bool():
+                return command
             case syntax.Simple():
                 return self.simple(command)
-            case syntax.Block(commands, subshell=True):
-                return self.in_subshell(partial(self.run, syntax.Block(commands)))
             case syntax.Block(commands):
                 return [self.run(each) for each in commands][-1] if commands else True
-            case syntax.Pipeline():
-                return self._pipeline(command)
-            case syntax.Chain():
-                return self._chain(command)
+            case syntax.Subshell(body, feeds_pipe):
+                with self.output_to(None) if feeds_pipe else nullcontext():
+                    return self.in_subshell(partial(self.run, body))
             case syntax.If(condition, then, otherwise):
-                branches = partial(self.run, then), partial(self.run, otherwise)
-                return self._branch(self.run(condition), *branches)
+                return self._branch(self.run(condition), partial(self.run, then), otherwise)
             case syntax.CaseCommand(subject):
                 return self._case(self.expand.text(subject), command)
             case syntax.For() | syntax.While():
@@ -78,8 +65,9 @@ class Flow(ABC):
             case syntax.Function(name, body):
                 self.functions[name] = body
                 return True
-            case syntax.Conditional():
-                return self._conditional(command)
+            case syntax.Conditional(words):
+                operands = [(self.expand.text(word), self.expand.pattern(word)) for word in words]
+                return bool(words) and decide(operands, self.state, undecided(words[0].span))
             case syntax.Arithmetic(expression):
                 value = self.expand.number(expression)
                 return value != "0" if is_known(value) else value
@@ -127,19 +115,17 @@ class Flow(ABC):
     def _output_of(self, body: syntax.Block) -> str:
         with self.output_to(""):
             self.in_subshell(partial(self.run, body))
-            text = self.state.scalar(OUTPUT) or ""
+            text = self.state.text(OUTPUT)
         return text.rstrip("\n") if is_known(text) else first_mark(text)
 
-    def _branch(
-        self, condition: Truth, then: Callable[[], Truth], otherwise: Callable[[], Truth]
-    ) -> Truth:
+    def _branch(self, condition: Truth, then: Callable[[], Truth], otherwise: AnyCommand) -> Truth:
         if isinstance(condition, bool):
-            return then() if condition else otherwise()
+            return then() if condition else self.run(otherwise)
         before = self.state.snapshot()
         outcomes: list[tuple[Values, Truth]] = []
         jumps: list[tuple[JumpError, Values]] = []
         was_in_doubt, self.in_doubt = self.in_doubt, True
-        for action in (then, otherwise):
+        for action in (then, partial(self.run, otherwise)):
             self.state.values = dict(before)
             try:
                 status = action()
@@ -158,44 +144,13 @@ class Flow(ABC):
             status = status if status == other_status else condition
         return status
 
-    def _pipeline(self, pipeline: syntax.Pipeline) -> Truth:
-        *feeders, last = pipeline.commands
-        for command in feeders:
-            with self.output_to(None):
-                self.in_subshell(partial(self.run, command))
-        status = self.in_subshell(partial(self.run, last)) if feeders else self.run(last)
-        return conditions.negate(status) if pipeline.negated else status
-
-    def _chain(self, chain: syntax.Chain) -> Truth:
-        status = self.run(chain.first)
-        for sign, command in chain.rest:
-            if sign == "&&":
-                status = self._branch(status, partial(self.run, command), lambda: False)
-            else:
-                status = self._branch(status, lambda: True, partial(self.run, command))
-        return status
-
     def _case(self, subject: str, case: syntax.CaseCommand) -> Truth:
         for position, (patterns, body) in enumerate(case.arms):
-            answers = (conditions.matches(subject, self.expand.pattern(each)) for each in patterns)
-            truth = reduce(conditions.disjunction, answers)
+            truth = any_of(matches(subject, self.expand.pattern(each)) for each in patterns)
             if truth is not False:
-                rest = partial(
-                    self.run, syntax.CaseCommand(case.subject, case.arms[position + 1 :])
-                )
+                rest = syntax.CaseCommand(case.subject, case.arms[position + 1 :])
                 return self._branch(truth, partial(self.run, body), rest)
         return True
-
-    def _conditional(self, command: syntax.Conditional) -> Truth:
-        operands = [
-            Operand(self.expand.text(word), self.expand.pattern(word)) for word in command.words
-        ]
-        doubt = undecided(command.words[0].span) if operands else ""
-        return conditions.decide(operands, self.state, doubt)
-
-    def test(self, arguments: list[str], span: syntax.Span) -> Truth:
-        operands = [Operand(text, glob.escape(text)) for text in arguments]
-        return conditions.decide(operands, self.state, undecided(span))
 
     def _loop(self, loop: syntax.For | syntax.While) -> Truth:
         iterate = partial(self.until_jump, "continue", partial(self.run, loop.body))
@@ -203,22 +158,19 @@ class Flow(ABC):
             for item in list(self._items(loop)):
                 self.state.assign(loop.name, item)
                 # An unknown item may be any number of words, none included.
-                self._branch(is_known(item) or first_mark(item), iterate, lambda: True)
+                self._branch(is_known(item) or first_mark(item), iterate, True)
             return True
         while (condition := self.run(loop.condition)) is not False:
             before, jumps = self.state.snapshot(), len(self._possible_jumps)
-            self._branch(condition, iterate, lambda: True)
-            if loop.step:
-                self.run(loop.step)
+            self._branch(condition, iterate, True)
+            self.run(loop.step)
             may_have_ended = condition is not True or len(self._possible_jumps) > jumps
             if may_have_ended or before == self.state.values:
                 break
         return True
 
     def _items(self, loop: syntax.For) -> Iterator[str]:
-        if loop.words is None:
-            yield from (element.text for element in self.state.elements(POSITIONAL))
-        for word in loop.words or ():
+        for word in loop.words:
             if limits := _BRACE_RANGE.fullmatch(word.span.text):
                 first, last = int(limits[1]), int(limits[2])
                 self.state.spend(10 * abs(last - first))

@@ -31,10 +31,6 @@ Value = str | Array
 Values = dict[str, Value]
 
 
-def as_array(arguments: Sequence[Argument]) -> Array:
-    return dict[int | str, Argument](enumerate(arguments))
-
-
 class ShellState:
     """A shell's variables, and the work spent on following its script.
 
@@ -44,6 +40,8 @@ class ShellState:
     def __init__(self, given: Mapping[str, str], script_name: str) -> None:
         self.given = given
         self.values: Values = {**given, POSITIONAL: {}}
+        self.scopes: list[dict[str, Value | None]] = [{}]
+        """For each command in progress, the outer values of the variables that are local to it."""
         self._script_name = script_name
         self._work = 0
 
@@ -75,6 +73,9 @@ class ShellState:
         element = self.array(name).get(0)
         return element.text if element else None
 
+    def text(self, name: str) -> str:
+        return self.scalar(name) or ""
+
     def assign(self, name: str, value: str) -> None:
         """Sets a variable. What the user gave for it stands in for a value that is unknown."""
         self.spend(len(value))
@@ -86,6 +87,20 @@ class ShellState:
         self.spend(4 * len(array))
         self.values[name] = array
 
+    def assign_list(self, name: str, arguments: Sequence[Argument]) -> None:
+        self.assign_array(name, dict(enumerate(arguments)))
+
+    def make_local(self, *names: str) -> None:
+        for name in names:
+            self.scopes[-1].setdefault(name, self.values.get(name))
+
+    def restore(self, outer: Mapping[str, Value | None]) -> None:
+        for name, value in outer.items():
+            if value is None:
+                self.values.pop(name, None)
+            else:
+                self.values[name] = value
+
     def merge(self, other: Values, doubt: str) -> None:
         """Joins another branch's variables to these. What differs gets the mark `doubt`."""
         self.spend(10 * len(other))
@@ -95,10 +110,8 @@ class ShellState:
                 continue
             if isinstance(mine, Mapping) or isinstance(theirs, Mapping):
                 their_elements = list(theirs.values()) if isinstance(theirs, Mapping) else []
-                mark = named(doubt, name)
-                self.assign_array(
-                    name, as_array(_merge_arguments(self.elements(name), their_elements, mark))
-                )
+                merged = _merge_arguments(self.elements(name), their_elements, named(doubt, name))
+                self.assign_list(name, merged)
             elif "=" in f"{mine}{theirs}":
                 # A string of `key=value` words: only the keys that differ are in doubt.
                 ours, others = (list(map(Argument, (v or "").split())) for v in (mine, theirs))

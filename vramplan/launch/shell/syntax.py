@@ -1,4 +1,8 @@
-"""The tree of a parsed script."""
+"""The tree of a parsed script.
+
+It has fewer forms than bash: `&&`, `||`, `!` and `until` are written with `If` and the commands
+True and False, and a pipeline is a block of subshells.
+"""
 
 from __future__ import annotations
 
@@ -95,10 +99,10 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Simple:
-    """A command of assignments and words. Only `export` and its like assign among the words."""
+    """A command of words, with the assignments before them or after `export` and its like."""
 
     assignments: tuple[Assignment, ...]
-    words: tuple[Word | Assignment, ...]
+    words: tuple[Word, ...]
     redirects_output: bool
     span: Span
 
@@ -106,28 +110,19 @@ class Simple:
 @dataclass(frozen=True)
 class Block:
     commands: tuple[AnyCommand, ...]
-    subshell: bool = False
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    commands: tuple[AnyCommand, ...]
-    negated: bool
-
-
-@dataclass(frozen=True)
-class Chain:
-    """Commands that run on each other's status: `first && a || b`."""
-
-    first: AnyCommand
-    rest: tuple[tuple[str, AnyCommand], ...]
+class Subshell:
+    body: AnyCommand
+    feeds_pipe: bool = False
 
 
 @dataclass(frozen=True)
 class If:
-    condition: Block
-    then: Block
-    otherwise: Block
+    condition: AnyCommand
+    then: AnyCommand
+    otherwise: AnyCommand
 
 
 @dataclass(frozen=True)
@@ -139,15 +134,15 @@ class CaseCommand:
 @dataclass(frozen=True)
 class For:
     name: str
-    words: tuple[Word, ...] | None
-    body: Block
+    words: tuple[Word, ...]
+    body: AnyCommand
 
 
 @dataclass(frozen=True)
 class While:
     condition: AnyCommand
-    body: Block
-    step: Arithmetic | None = None
+    body: AnyCommand
+    step: AnyCommand = True
 
 
 @dataclass(frozen=True)
@@ -163,16 +158,5 @@ class Conditional:
     words: tuple[Word, ...]
 
 
-AnyCommand = (
-    Simple
-    | Block
-    | Pipeline
-    | Chain
-    | If
-    | CaseCommand
-    | For
-    | While
-    | Function
-    | Conditional
-    | Arithmetic
-)
+Compound = Block | Subshell | If | CaseCommand | For | While
+AnyCommand = Simple | Compound | Function | Conditional | Arithmetic | bool

@@ -41,6 +41,11 @@ def first_unknown(text: str) -> Unknown:
     return Unknown(bytes.fromhex(found[1]).decode(), bytes.fromhex(found[2]).decode())
 
 
+def is_unset(text: str) -> bool:
+    """Whether `text` is only a variable that nothing sets."""
+    return not without_marks(text) and first_unknown(text).why == NOT_SET
+
+
 def first_mark(text: str) -> str:
     found = _MARK.search(text)
     return found[0] if found else first_unknown(text).mark

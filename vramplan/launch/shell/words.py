@@ -7,30 +7,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vramplan.core import InputError
-from vramplan.launch.shell.syntax import (
-    Arithmetic,
-    Block,
-    Literal,
-    Parameter,
-    Part,
-    SourceText,
-    Span,
-    Substitution,
-    Word,
-)
+from vramplan.launch.shell import syntax
+from vramplan.launch.shell.syntax import Block, Literal, Part, SourceText, Span, Word
 
 MAX_NESTING = 40
 WORD_ENDS = " \t\n;&|<>()"
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 _PLAIN = re.compile(r"[A-Za-z0-9_.,=+-]+|.", re.S)
-_SHORT_NAME = re.compile(rf"{NAME.pattern}|[0-9@*#?$!-]")
-_BRACED_NAME = re.compile(rf"([#!](?=[\w@*]))?({NAME.pattern}|[0-9]+|[@*#?$!-])")
+_CHARACTER = re.compile(".", re.S)
+_SHORT_PARAMETER = re.compile(rf"\$(?:{NAME.pattern}|[0-9@*#?$!-])")
+_PREFIX = re.compile(r"[#!](?=[\w@*])")
+_BRACED_NAME = re.compile(rf"{NAME.pattern}|[0-9]+|[@*#?$!-]")
 _OPERATOR = re.compile(r":?[-=?+]|##?|%%?|/[/#%]?|\^\^?|,,?|[:@*]")
-_SINGLE_QUOTED = re.compile(r"'([^']*)'")
-_ANSI_QUOTED = re.compile(r"\$'([^'\\]*(?:\\.[^'\\]*)*)'", re.S)
+_UP_TO_QUOTE = re.compile(r"[^']*")
+_UP_TO_UNESCAPED_QUOTE = re.compile(r"(?:[^'\\]|\\.)*", re.S)
+_UP_TO_BACKQUOTE = re.compile(r"(?:[^`\\]|\\.)*", re.S)
 _ANSI_ESCAPE = re.compile(r"""\\(?:[abfnrtv\\'"]|x[0-9a-fA-F]{2})""")
-_BACKQUOTED = re.compile(r"`([^`\\]*(?:\\.[^`\\]*)*)`", re.S)
 
 
 class WordReader(ABC):
@@ -43,16 +36,14 @@ class WordReader(ABC):
         self.depth = depth
 
     @abstractmethod
-    def parenthesised(self) -> Block:
-        """The commands up to and including `)`."""
+    def block(self, closer: str) -> Block:
+        """The commands up to and including `closer`; an empty one is the end of the text."""
 
-    @abstractmethod
-    def script(self) -> Block:
-        """The commands up to the end of the text."""
+    def span_from(self, start: int) -> Span:
+        return Span(self.source, start, self.at)
 
     def error(self, what: str, at: int | None = None) -> InputError:
-        start = self.at if at is None else at
-        return InputError(f"{Span(self.source, start, start)}: {what}.")
+        return InputError(f"{self.span_from(self.at if at is None else at)}: {what}.")
 
     def peek(self) -> str:
         return self.text[self.at : self.at + 1]
@@ -62,11 +53,14 @@ class WordReader(ABC):
         self.at += len(expected) * found
         return found
 
-    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        found = pattern.match(self.text, self.at)
-        if found:
-            self.at = found.end()
-        return found
+    def ahead(self, pattern: re.Pattern[str]) -> str:
+        """The text at the cursor that `pattern` matches; empty if there is none."""
+        return found[0] if (found := pattern.match(self.text, self.at)) else ""
+
+    def read(self, pattern: re.Pattern[str]) -> str:
+        text = self.ahead(pattern)
+        self.at += len(text)
+        return text
 
     def close(self, closer: str, opened_at: int) -> None:
         if not self.take(closer):
@@ -87,72 +81,56 @@ class WordReader(ABC):
             while (char := self.peek()) and (open_brackets or char not in ends):
                 if char in pair:
                     open_brackets += 1 if char == pair[0] else -1
-                parts += self._parts(char, quoted)
-        return Word(tuple(parts), Span(self.source, start, self.at))
+                parts += self._parts(quoted)
+        return Word(tuple(parts), self.span_from(start))
 
-    def arithmetic(self, quoted: bool = False) -> Arithmetic:
-        """The expression after `((`, up to and including `))`."""
-        start = self.at
-        expression = self.word(")", quoted=True, pair="()")
-        self.close("))", start)
-        return Arithmetic(expression, quoted)
+    def arithmetic(self, closer: str, quoted: bool = False) -> syntax.Arithmetic:
+        start, expression = self.at, self.word(closer[0], quoted=True, pair="()")
+        self.close(closer, start)
+        return syntax.Arithmetic(expression, quoted)
 
-    def _parts(self, char: str, quoted: bool) -> tuple[Part, ...]:
+    def _parts(self, quoted: bool) -> tuple[Part, ...]:
         start = self.at
-        if char == "\\":
-            return self._escape(quoted)
+        if self.take("\\"):
+            escaped = self.read(_CHARACTER)
+            keeps_backslash = quoted and escaped not in '$`"\\'
+            return () if escaped in "\n" else (Literal("\\" * keeps_backslash + escaped, True),)
         if self.take('"'):
             inner = self.word('"', quoted=True).parts
             self.close('"', start)
             return inner or (Literal("", True),)
-        if char == "'" and not quoted:
-            return (Literal(self._enclosed(_SINGLE_QUOTED, "'"), True),)
-        if char == "`":
-            text = re.sub(r"\\([$`\\])", r"\1", self._enclosed(_BACKQUOTED, "`"))
-            inside = SourceText(text, str(Span(self.source, start, start)))
-            return (Substitution(type(self)(inside, self.depth).script(), quoted),)
-        if char == "$":
-            return self._dollar(quoted)
-        plain = self.match(_PLAIN)
-        assert plain
-        return (Literal(plain[0], quoted),)
-
-    def _enclosed(self, pattern: re.Pattern[str], closer: str) -> str:
-        if found := self.match(pattern):
-            return found[1]
-        raise self.error(f"the closing {closer} is missing; `bash -n` shows more")
-
-    def _escape(self, quoted: bool) -> tuple[Part, ...]:
-        escaped = self.text[self.at + 1 : self.at + 2]
-        self.at += 1 + len(escaped)
-        if escaped in ("\n", ""):
-            return ()
-        keeps_backslash = quoted and escaped not in '$`"\\'
-        return (Literal("\\" * keeps_backslash + escaped, True),)
-
-    def _dollar(self, quoted: bool) -> tuple[Part, ...]:
-        if not quoted and self.text.startswith("$'", self.at):
-            body = self._enclosed(_ANSI_QUOTED, "'")
+        if not quoted and self.take("'"):
+            return (Literal(self._enclosed(_UP_TO_QUOTE, "'"), True),)
+        if not quoted and self.take("$'"):
+            body = self._enclosed(_UP_TO_UNESCAPED_QUOTE, "'")
             text = _ANSI_ESCAPE.sub(lambda found: codecs.decode(found[0], "unicode_escape"), body)
             return (Literal(text.replace("\0", ""), True),)
-        self.at += 1
-        if self.take("(("):
-            return (self.arithmetic(quoted),)
-        if self.take("("):
-            return (Substitution(self.parenthesised(), quoted),)
-        if self.take("{"):
+        if self.take("`"):
+            text = re.sub(r"\\([$`\\])", r"\1", self._enclosed(_UP_TO_BACKQUOTE, "`"))
+            inside = SourceText(text, str(self.span_from(start)))
+            return (syntax.Substitution(type(self)(inside, self.depth).block(""), quoted),)
+        if self.take("$(("):
+            return (self.arithmetic("))", quoted),)
+        if self.take("$("):
+            return (syntax.Substitution(self.block(")"), quoted),)
+        if self.take("${"):
             return (self._braced(quoted),)
-        if name := self.match(_SHORT_NAME):
-            return (Parameter(name[0], quoted),)
-        return () if self.peek() == '"' and not quoted else (Literal("$", quoted),)
+        if name := self.read(_SHORT_PARAMETER):
+            return (syntax.Parameter(name[1:], quoted),)
+        text = self.read(_PLAIN)
+        is_translated = text == "$" and self.peek() == '"' and not quoted
+        return () if is_translated else (Literal(text, quoted),)
 
-    def _braced(self, quoted: bool) -> Parameter:
-        start = self.at
-        head = self.match(_BRACED_NAME)
-        if not head:
+    def _enclosed(self, pattern: re.Pattern[str], closer: str) -> str:
+        start, text = self.at, self.read(pattern)
+        self.close(closer, start)
+        return text
+
+    def _braced(self, quoted: bool) -> syntax.Parameter:
+        start, prefix, name = self.at, self.read(_PREFIX), self.read(_BRACED_NAME)
+        if not name:
             raise self.error("bash calls this ${...} a bad substitution")
-        index = self.subscript()
-        operator = found[0] if (found := self.match(_OPERATOR)) else ""
+        index, operator = self.subscript(), self.read(_OPERATOR)
         operand = second = None
         if operator.startswith("/") or operator == ":":
             operand = self.word("}" + operator[0])
@@ -162,11 +140,11 @@ class WordReader(ABC):
             operand = self.word("}", quoted and operator[-1] in "-=?+")
         elif self.peek() not in ("}", ""):
             raise self.error(
-                f"bash calls ${{{head[0]}{self.peek()}...}} a bad substitution; "
+                f"bash calls ${{{prefix}{name}{self.peek()}...}} a bad substitution; "
                 "put an interpolation meant for Hydra in single quotes"
             )
         self.close("}", start)
-        return Parameter(head[2], quoted, head[1] or "", index, operator, operand, second)
+        return syntax.Parameter(name, quoted, prefix, index, operator, operand, second)
 
     def subscript(self) -> Word | None:
         start = self.at
