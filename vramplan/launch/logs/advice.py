@@ -111,10 +111,7 @@ def _key(setting: str, framework: str | None) -> str | None:
     if framework is None or setting == "gpu_count":
         return setting
     tables = (spelling.keys(kind, framework) for kind in framework_named(framework).kinds)
-    return next(
-        (table[setting].names[0] for table in tables if setting in table and table[setting].names),
-        None,
-    )
+    return next((key for table in tables if setting in table for key in table[setting].names), None)
 
 
 def _details(kind: str, figures: Mapping[str, str]) -> dict[str, str]:
@@ -127,7 +124,7 @@ def _details(kind: str, figures: Mapping[str, str]) -> dict[str, str]:
         details = {"max_model_len": f"from {figures['length']} to the longest request you need"}
         if "fitting_length" in figures:
             details["max_model_len"] += f"; {figures['fitting_length']} would fit"
-        if "need" in figures:
+        if figures["need"]:
             lacking_gib = float(figures["need"]) - float(figures["free"])
             details[UTILIZATION] = f"by at least {lacking_gib:.2f} GiB of the card"
         return details

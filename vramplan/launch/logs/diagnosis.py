@@ -15,11 +15,14 @@ from vramplan.launch.logs.stream import blocks, clean, last_step, lines_with
 CONTEXT_BYTES = 2**15
 """Around a failure; enough for its traceback, with other ranks' lines between."""
 _EVIDENCE_CHARACTERS = 400
-
-_STAGE_OF_KIND = {
-    **dict.fromkeys(("startup_refusal", "empty_kv_pool", "context_too_long"), "startup"),
-    **dict.fromkeys(("warmup_oom", "length_above_model"), "startup"),
-}
+_ERROR_PHRASES = ("Error", "Exception", "Killed", "SIGKILL", "code 137", "exitcode", "signal 9")
+_AT_STARTUP = (
+    "startup_refusal",
+    "empty_kv_pool",
+    "context_too_long",
+    "warmup_oom",
+    "length_above_model",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,33 +42,25 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class _Place:
-    """A line of the log, with what surrounds it."""
+class _Excerpt:
+    """A block or a line of the log, with what surrounds it. A line that fails has a `kind`."""
 
-    kind: str
-    text: str
-    line: int
-    steps: int
-    before: bytes
-    after: bytes
-
-
-@dataclass(frozen=True)
-class _LogChunk:
     data: bytes
     before: bytes
     after: bytes
-    first_line: int
+    line: int
     steps: int
+    """Those finished before it."""
+    kind: str = ""
 
-    def place(self, kind: str, start: int, end: int) -> _Place:
-        return _Place(
-            kind,
-            clean(self.data[start:end]).strip(),
-            self.first_line + self.data.count(b"\n", 0, start),
-            last_step(self.data[:start]) or self.steps,
+    def part(self, start: int, end: int, kind: str) -> "_Excerpt":
+        return _Excerpt(
+            self.data[start:end],
             (self.before + self.data[max(0, start - CONTEXT_BYTES) : start])[-CONTEXT_BYTES:],
             (self.data[end : end + CONTEXT_BYTES] + self.after)[:CONTEXT_BYTES],
+            self.line + self.data.count(b"\n", 0, start),
+            last_step(self.data[:start]) or self.steps,
+            kind,
         )
 
 
@@ -74,18 +69,19 @@ def diagnose(path: Path) -> Diagnosis:
 
     An early traceback is often harmless: a reward function that fails on one sample prints one.
     """
-    head, steps = b"", 0
-    known: _Place | None = None
-    last_error: _Place | None = None
-    for block in _numbered_blocks(path):
-        head = head or block.data[: 8 * CONTEXT_BYTES]
+    head, before, line, steps = b"", b"", 1, 0
+    known = last_error = None
+    for data, following in pairwise(chain(blocks(path), [b""])):
+        block = _Excerpt(data, before, following[:CONTEXT_BYTES], line, steps)
+        head = head or data[: 8 * CONTEXT_BYTES]
         if place := _first(block, MEMORY_FAILURES):
             return _explain(place, head, memory=True)
         known = known or _first(block, OTHER_FAILURES)
         error = _last_error(block)
         if error and not (last_error and _echoes(error, last_error)):
             last_error = error
-        steps = last_step(block.data) or steps
+        before = (before + data[-CONTEXT_BYTES:])[-CONTEXT_BYTES:]
+        line, steps = line + data.count(b"\n"), last_step(data) or steps
     # Training that went on for steps afterwards survived it.
     place = known or (last_error if last_error and steps <= last_error.steps + 1 else None)
     if place is None:
@@ -93,79 +89,60 @@ def diagnose(path: Path) -> Diagnosis:
     return _explain(place, head, memory=False)
 
 
-def _echoes(error: _Place, earlier: _Place) -> bool:
-    return error.steps == earlier.steps and bool(failures.CONSEQUENCE.search(error.text))
+def _echoes(error: _Excerpt, earlier: _Excerpt) -> bool:
+    return error.steps == earlier.steps and bool(failures.CONSEQUENCE.search(clean(error.data)))
 
 
-def _numbered_blocks(path: Path) -> Iterator[_LogChunk]:
-    before, line, steps = b"", 1, 0
-    for data, following in pairwise(chain(blocks(path), [b""])):
-        yield _LogChunk(data, before, following[:CONTEXT_BYTES], line, steps)
-        before = (before + data[-CONTEXT_BYTES:])[-CONTEXT_BYTES:]
-        line += data.count(b"\n")
-        steps = last_step(data) or steps
+def _first(block: _Excerpt, wordings: tuple[Wording, ...]) -> _Excerpt | None:
+    for start, end in lines_with(block.data, (wording.phrase for wording in wordings)):
+        if found := failures.match_failure(clean(block.data[start:end]), wordings):
+            return block.part(start, end, found[0])
+    return None
 
 
-def _first(block: _LogChunk, wordings: tuple[Wording, ...]) -> _Place | None:
-    hits = []
-    for phrase in {wording.phrase for wording in wordings}:
-        for start, end in lines_with(block.data, phrase):
-            if found := failures.match_failure(clean(block.data[start:end]).strip(), wordings):
-                hits.append((start, end, found[0]))
-                break
-    if not hits:
-        return None
-    start, end, kind = min(hits)
-    return block.place(kind, start, end)
-
-
-def _last_error(block: _LogChunk) -> _Place | None:
+def _last_error(block: _Excerpt) -> _Excerpt | None:
     """The last exception or kill that is more than the echo of another process's failure."""
-    phrases = (b"Error", b"Exception", b"Killed", b"SIGKILL", b"code 137", b"exitcode", b"signal 9")
-    lines = sorted({line for phrase in phrases for line in _last_lines_with(block.data, phrase)})
+    lines = {line for phrase in _ERROR_PHRASES for line in _last_lines_with(block.data, phrase)}
     echo = None
-    for start, end in reversed(lines):
-        text = clean(block.data[start:end]).strip()
+    for start, end in sorted(lines, reverse=True):
+        text = clean(block.data[start:end])
         is_raised = failures.EXCEPTION.search(text) and not failures.CHATTER.search(text[:80])
         kind = "killed" if failures.KILLED.search(text) else "error" if is_raised else None
         if kind and not failures.CONSEQUENCE.search(text):
-            return block.place(kind, start, end)
+            return block.part(start, end, kind)
         if kind == "killed" or (kind and not echo):
-            echo = kind, start, end
-    return block.place(*echo) if echo else None
+            echo = start, end, kind
+    return block.part(*echo) if echo else None
 
 
-def _last_lines_with(data: bytes, phrase: bytes) -> Iterator[tuple[int, int]]:
-    """Those near the last one: a failure's lines lie together."""
-    last = data.rfind(phrase)
-    if last >= 0:
+def _last_lines_with(data: bytes, phrase: str) -> Iterator[tuple[int, int]]:
+    """The lines near the last one that holds the phrase: a failure's lines lie together."""
+    if (last := data.rfind(phrase.encode())) >= 0:
         offset = data.rfind(b"\n", 0, max(0, last - CONTEXT_BYTES)) + 1
         offset = max(offset, last - 2 * CONTEXT_BYTES)
         near = data[offset : last + CONTEXT_BYTES]
-        yield from ((offset + start, offset + end) for start, end in lines_with(near, phrase))
+        yield from ((offset + start, offset + end) for start, end in lines_with(near, [phrase]))
 
 
-def _explain(place: _Place, head: bytes, *, memory: bool) -> Diagnosis:
+def _explain(place: _Excerpt, head: bytes, *, memory: bool) -> Diagnosis:
     before, after = clean(place.before), clean(place.after)
     # What was printed before the last finished step belongs to an earlier, survived error.
     before = re.split(r"(?m)^step:\d+ - ", before)[-1]
-    kind, text = place.kind, place.text
+    kind, text = place.kind, clean(place.data)
     if kind == "device_oom":
         # vLLM raises its own, more telling error from torch's.
-        kind = next((k for k in ("warmup_oom", "wakeup_oom") if _says(after, k)), kind)
-    stage = _STAGE_OF_KIND.get(kind) or failures.stage_of(before, after)
+        telling = (each for each in MEMORY_FAILURES if each.kind in ("warmup_oom", "wakeup_oom"))
+        kind = next((each.kind for each in telling if each.search(after)), kind)
+    stage = "startup" if kind in _AT_STARTUP else failures.stage_of(before, after)
     if kind == "wakeup_oom":
         kind, stage = ("device_oom", stage) if "in load_model" in before else (kind, "wake_up")
     found = failures.match_failure(text, MEMORY_FAILURES + OTHER_FAILURES)
-    figures = {
-        name: value for name, value in (found[1].groupdict() if found else {}).items() if value
-    }
+    figures = found[1].groupdict("") if found else {}
     if fitting := re.search(r"estimated maximum model length is (\d+)", text):
         figures["fitting_length"] = fitting[1]
-    seen = head + place.before + place.text.encode() + place.after
-    framework = next(
-        (tool.name for tool in commands() if any(s in seen for s in tool.log_signs)), None
-    )
+    seen = head + place.before + place.data + place.after
+    signed = (tool.name for tool in commands() for sign in tool.log_signs if sign in seen)
+    framework = next(signed, None)
     start = max(0, found[1].start() - _EVIDENCE_CHARACTERS // 4) if found else 0
     return Diagnosis(
         kind=kind,
@@ -178,7 +155,3 @@ def _explain(place: _Place, head: bytes, *, memory: bool) -> Diagnosis:
         steps=place.steps,
         framework=framework,
     )
-
-
-def _says(text: str, kind: str) -> bool:
-    return any(wording.pattern.search(text) for wording in MEMORY_FAILURES if wording.kind == kind)

@@ -8,74 +8,77 @@ NUMBER = r"\d{1,9}(?:\.\d{1,30})?"
 
 @dataclass(frozen=True)
 class Wording:
+    """One way in which a log reports a failure of `kind`."""
+
     kind: str
-    phrase: bytes
+    phrase: str
     """Every match holds it, so that a block without it is skipped unread."""
-    pattern: re.Pattern[str]
+    pattern: str = ""
+    """What the line must match, where the phrase is not enough."""
 
-
-def _wording(kind: str, phrase: str, pattern: str | None = None) -> Wording:
-    return Wording(kind, phrase.encode(), re.compile(pattern or re.escape(phrase)))
+    def search(self, text: str) -> re.Match[str] | None:
+        pattern = self.pattern or re.escape(self.phrase)
+        return re.search(pattern, text) if self.phrase in text else None
 
 
 MEMORY_FAILURES = (
-    _wording(
+    Wording(
         "startup_refusal",
         "on startup is less than",
         rf"Free memory on device (?:\S+ )?\((?P<free>{NUMBER})/(?P<total>{NUMBER}) GiB\) on "
         rf"startup is less than desired GPU memory utilization \((?P<asked>{NUMBER}),",
     ),
-    _wording("empty_kv_pool", "No available memory for the cache blocks"),
-    _wording(
+    Wording("empty_kv_pool", "No available memory for the cache blocks"),
+    Wording(
         "context_too_long",
         "max seq len (",
         rf"max seq len \((?P<length>\d+)\)(?:, \((?P<need>{NUMBER}) GiB KV cache is needed"
         rf".{{0,80}}?KV cache memory \((?P<free>{NUMBER}) GiB\)"
         r"| is larger than the maximum number of tokens)",
     ),
-    _wording("warmup_oom", "ut of memory", r"out of memory occurred when warming up"),
-    _wording(
+    Wording("warmup_oom", "ut of memory", r"out of memory occurred when warming up"),
+    Wording(
         "wakeup_oom", "ut of memory", r"(?:CUDA|HIP) Error: out of memory at \S*cumem_allocator"
     ),
-    _wording(
+    Wording(
         "device_oom",
         "ut of memory",
         r"(?:CUDA|HIP) out of memory\. Tried to allocate"
         r"|(?:Error|error|failure(?: 2)?):? '?(?:CUDA |HIP |Triton Error \[CUDA\]: )?"
         r"(?:error: )?out of memory|\[CUDA\]: out of memory",
     ),
-    _wording("device_oom", "MemoryError", r"torch\.(?:cuda\.)?OutOfMemoryError: \w"),
-    _wording("host_oom", "MemoryError", r"ray\.exceptions\.OutOfMemoryError: \w"),
-    _wording("device_oom", "_STATUS_ALLOC_FAILED"),
-    _wording("host_oom", "killed due to the node running low on memory"),
-    _wording("host_oom", "memory pressure (OOM)"),
-    _wording("host_oom", "kill event", r"Detected \d+ oom[-_]kill event"),
-    _wording("host_oom", "ut of memory", r"[Oo]ut of memory: Kill(?:ed)? process"),
-    _wording("host_oom", "Out Of Memory", r"task \d+: Out Of Memory"),
-    _wording("host_oom", "OOMKilled", r"OOMKilled(?!\W{1,3}false)"),
-    _wording(
+    Wording("device_oom", "MemoryError", r"torch\.(?:cuda\.)?OutOfMemoryError: \w"),
+    Wording("host_oom", "MemoryError", r"ray\.exceptions\.OutOfMemoryError: \w"),
+    Wording("device_oom", "_STATUS_ALLOC_FAILED"),
+    Wording("host_oom", "killed due to the node running low on memory"),
+    Wording("host_oom", "memory pressure (OOM)"),
+    Wording("host_oom", "kill event", r"Detected \d+ oom[-_]kill event"),
+    Wording("host_oom", "ut of memory", r"[Oo]ut of memory: Kill(?:ed)? process"),
+    Wording("host_oom", "Out Of Memory", r"task \d+: Out Of Memory"),
+    Wording("host_oom", "OOMKilled", r"OOMKilled(?!\W{1,3}false)"),
+    Wording(
         "host_allocation",
         "allocate memory",
         r"DefaultCPUAllocator: can't allocate memory"
         r"|(?:Error|Errno 12\]).{0,200}Cannot allocate memory",
     ),
-    _wording("host_allocation", "CPUAllocator: not enough memory"),
-    _wording("host_allocation", "MemoryError", r"(?:^|[\s._])(?:Array)?MemoryError(?::|$)"),
-    _wording("host_allocation", "std::bad_alloc"),
+    Wording("host_allocation", "CPUAllocator: not enough memory"),
+    Wording("host_allocation", "MemoryError", r"(?:^|[\s._])(?:Array)?MemoryError(?::|$)"),
+    Wording("host_allocation", "std::bad_alloc"),
 )
 """Where one error is raised from another, the earlier entry here is the better account."""
 
 OTHER_FAILURES = (
-    _wording(
+    Wording(
         "length_above_model",
         "User-specified max_model_len",
         r"User-specified max_model_len \(\d+\) is greater",
     ),
-    _wording("neighbour", "Error in memory profiling"),
-    _wording("neighbour", "Memory usage increased after sleeping"),
-    _wording("shared_memory", "insufficient shared memory"),
-    _wording("shared_memory", "out of shared memory"),
-    _wording("time_limit", "DUE TO TIME LIMIT"),
+    Wording("neighbour", "Error in memory profiling"),
+    Wording("neighbour", "Memory usage increased after sleeping"),
+    Wording("shared_memory", "insufficient shared memory"),
+    Wording("shared_memory", "out of shared memory"),
+    Wording("time_limit", "DUE TO TIME LIMIT"),
 )
 
 KILLED = re.compile(r"\bKilled\b|SIGKILL|exit ?code\s*:?\s*(?:137|-9)\b|signal 9\b")
@@ -113,14 +116,13 @@ _STAGE_OF_SHARED_FUNCTION = (
 
 
 def match_failure(line: str, wordings: tuple[Wording, ...]) -> tuple[str, re.Match[str]] | None:
-    found = ((wording.kind, wording.pattern.search(line)) for wording in wordings)
+    found = ((wording.kind, wording.search(line)) for wording in wordings)
     return next(((kind, match) for kind, match in found if match), None)
 
 
 def is_memory_failure(line: str) -> bool:
     """Whether the line proves that device or host memory ran out. A bare `Killed` does not."""
-    raw = line.encode(errors="replace")
-    return any(each.phrase in raw and each.pattern.search(line) for each in MEMORY_FAILURES)
+    return match_failure(line, MEMORY_FAILURES) is not None
 
 
 def stage_of(before: str, after: str) -> str | None:

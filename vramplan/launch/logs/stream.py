@@ -4,11 +4,10 @@ import gzip
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from io import BufferedIOBase
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from vramplan.core import InputError
 
@@ -24,8 +23,9 @@ _STEP = re.compile(rb"step:(\d{1,9}) - ")
 
 def blocks(path: Path) -> Iterator[bytes]:
     """Each ends at a line's end, unless the line is very long. `-` is standard input."""
+    opener: Any = gzip.open if path.suffix == ".gz" else open
     try:
-        with _open(path) as file:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else opener(path, "rb") as file:
             while block := file.read(BLOCK_BYTES):
                 yield block + file.readline(_LINE_END_BYTES)
     except (OSError, EOFError, zlib.error) as error:
@@ -33,36 +33,32 @@ def blocks(path: Path) -> Iterator[bytes]:
         raise InputError(f"Cannot read {path}: {cause}. Give the log of a run.") from error
 
 
-def _open(path: Path) -> AbstractContextManager[BinaryIO | BufferedIOBase]:
-    if str(path) == "-":
-        return nullcontext(sys.stdin.buffer)
-    return gzip.open(path) if path.suffix == ".gz" else path.open("rb")
-
-
 def clean(raw: bytes) -> str:
-    """Text without colours, or the prefixes of Ray, torchrun and srun."""
+    """Text without colours, outer blanks, or the prefixes of Ray, torchrun and srun."""
     text = _COLOUR.sub("", raw.decode("utf-8-sig", errors="replace"))
-    return _PREFIX.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    return _PREFIX.sub("", text.replace("\r\n", "\n").replace("\r", "\n")).strip()
 
 
-def lines_with(block: bytes, phrase: bytes) -> Iterator[tuple[int, int]]:
-    """The start and end of each line that holds the phrase."""
-    # Most blocks lack the phrase, and CPython finds that out twice as fast backwards.
-    end, last = 0, block.rfind(phrase)
-    while end <= last:
-        at = block.find(phrase, end)
-        earliest = max(end, at - LINE_BYTES)
-        # A progress bar ends its lines with a carriage return.
-        start = max(block.rfind(byte, earliest, at) for byte in (b"\n", b"\r")) + 1 or earliest
-        end = block.find(b"\n", at, at + LINE_BYTES) + 1 or min(len(block), at + LINE_BYTES)
-        yield start, end
+def lines_with(block: bytes, phrases: Iterable[str]) -> list[tuple[int, int]]:
+    """The start and end of each line that holds any of the phrases, in order."""
+    lines = set()
+    for phrase in set(map(str.encode, phrases)):
+        # Most blocks lack the phrase, and CPython finds that out twice as fast backwards.
+        end, last = 0, block.rfind(phrase)
+        while end <= last:
+            at = block.find(phrase, end)
+            earliest = max(end, at - LINE_BYTES)
+            # A progress bar ends its lines with a carriage return.
+            start = max(block.rfind(byte, earliest, at) for byte in (b"\n", b"\r")) + 1 or earliest
+            end = block.find(b"\n", at, at + LINE_BYTES) + 1 or min(len(block), at + LINE_BYTES)
+            lines.add((start, end))
+    return sorted(lines)
 
 
 def matching_lines(path: Path, phrases: Sequence[str]) -> Iterator[str]:
     """The cleaned lines that hold any of the phrases, in order."""
     for block in blocks(path):
-        found = {line for phrase in phrases for line in lines_with(block, phrase.encode())}
-        yield from (clean(block[start:end]).strip() for start, end in sorted(found))
+        yield from (clean(block[start:end]) for start, end in lines_with(block, phrases))
 
 
 def last_step(block: bytes) -> int:
