@@ -1,7 +1,6 @@
 """TRL 1.20's fields: which exist, which it refuses together, and which are not modelled."""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from vramplan.core.paths import DATA_DIR
 from vramplan.core.settings import declare
 from vramplan.core.settings.trainer import ATTENTION_KERNELS, OPTIMIZERS
 from vramplan.frameworks.trl.settings import COMMANDS
+from vramplan.launch.shell.trace import is_file
 
 _T = TypeVar("_T")
 _MOST_UNKNOWN_KEYS_NAMED = 10
@@ -71,9 +71,7 @@ class Fields:
 
     def find(self, name: object) -> Path | None:
         """A file that the config names: from the working folder, as TRL does, or beside it."""
-        # Unlike Path.is_file, this takes any text, such as a name that is too long.
-        paths = (Path(str(name)), self.folder / str(name))
-        return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
+        return next(filter(is_file, (Path(str(name)), self.folder / str(name))), None)
 
     def mapping(self, key: str) -> "Fields":
         """A nested mapping, which may also be given as JSON or as the path of a JSON file."""

@@ -1,6 +1,6 @@
 """How a TRL config spreads over GPUs: by its own fields, a DeepSpeed file or accelerate's."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from vramplan.core import CannotJudgeError
@@ -19,12 +19,15 @@ _BUNDLED = {
 }
 _FULL_SHARDING = {"true", "1", "full_shard"}
 _ZERO_BUFFERS = ("bucket_size", "max_live_parameters", "sub_group_size", "hpz", "quantized")
+_OFFLOADED = ("param", "optimizer")
 _SWITCHES = ("parameter_offload", "optimizer_offload", "gradient_checkpointing")
 _REPLICATED = {"strategy": "ddp", "parameter_offload": False, "optimizer_offload": False}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Layout:
+    """The sharding settings and GPUs that a config asks for."""
+
     settings: dict[str, Any] = field(default_factory=_REPLICATED.copy)
     gpu_count: int | None = None
     nodes: int | None = None
@@ -33,29 +36,23 @@ class Layout:
 
 
 def read_layout(fields: Fields) -> Layout:
-    launched = _accelerate(fields)
-    layout = launched
+    layout = launched = _accelerate(fields)
     if fields.get("deepspeed"):
         layout = _deepspeed(fields, "deepspeed")
     elif fields.get("fsdp"):
         layout = _fsdp(fields, " ".join(fields.words("fsdp")).lower().split(), default_version=2)
-    if layout.settings.get("strategy") in ("fsdp", "fsdp2"):
-        layout = replace(layout, settings=layout.settings | _syncing(fields))
-    if layout.settings.get("strategy", "ddp") != "ddp":
-        switches = [name for name in _SWITCHES if layout.settings.get(name)]
-        configured = {"configured_sharding": [layout.settings["strategy"], *switches]}
-        layout = replace(layout, settings=layout.settings | configured)
-    nodes = fields.count("nnodes") or fields.count("num_machines") or launched.nodes
-    per_node = (
-        None if fields.get("nproc_per_node") in ("auto", "gpu") else fields.count("nproc_per_node")
-    )
-    gpus = per_node * (nodes or 1) if per_node else fields.count("num_processes")
-    return replace(layout, gpu_count=gpus or launched.gpu_count, nodes=nodes)
-
-
-def _syncing(fields: Fields) -> dict[str, bool]:
-    accumulation = fields.mapping("accelerator_config").mapping("gradient_accumulation_kwargs")
-    return {"sync_each_batch": accumulation.flag("sync_each_batch")}
+    strategy = layout.settings.get("strategy", "ddp")
+    if strategy in ("fsdp", "fsdp2"):
+        accumulation = fields.mapping("accelerator_config").mapping("gradient_accumulation_kwargs")
+        layout.settings["sync_each_batch"] = accumulation.flag("sync_each_batch")
+    if strategy != "ddp":
+        layout.settings["configured_sharding"] = [strategy, *filter(layout.settings.get, _SWITCHES)]
+    layout.nodes = fields.count("nnodes") or fields.count("num_machines") or launched.nodes
+    is_counted = fields.get("nproc_per_node") not in ("auto", "gpu")
+    per_node = fields.count("nproc_per_node") if is_counted else None
+    gpus = per_node * (layout.nodes or 1) if per_node else fields.count("num_processes")
+    layout.gpu_count = gpus or launched.gpu_count
+    return layout
 
 
 def _missing(key: str, name: object) -> Layout:
@@ -82,9 +79,8 @@ def _accelerate(fields: Fields) -> Layout:
         layout = _fsdp(config, [], default_version=1)
     elif distributed_type == "DEEPSPEED":
         layout = _accelerate_deepspeed(config.mapping("deepspeed_config"))
-    return replace(
-        layout, gpu_count=config.count("num_processes"), nodes=config.count("num_machines")
-    )
+    layout.gpu_count, layout.nodes = config.count("num_processes"), config.count("num_machines")
+    return layout
 
 
 def _fsdp(fields: Fields, words: list[str], default_version: int) -> Layout:
@@ -116,37 +112,26 @@ def _deepspeed(fields: Fields, key: str) -> Layout:
     if isinstance(source, str) and not source.startswith("{") and not fields.find(source):
         return _missing(key, source)
     zero = fields.mapping(key).mapping("zero_optimization")
-    layout = _zero(
-        zero.number("stage", 0),
-        zero.mapping("offload_param").get("device"),
-        zero.mapping("offload_optimizer").get("device"),
-    )
-    buffers = [
-        f"zero_optimization.{name}={value}"
-        for name, value in zero.values.items()
-        if any(word in str(name) for word in _ZERO_BUFFERS)
-    ]
-    return replace(layout, unmodelled=buffers)
+    devices = (zero.mapping(f"offload_{part}").get("device") for part in _OFFLOADED)
+    layout = _zero(zero.number("stage", 0), *devices)
+    for name, value in zero.values.items():
+        if any(word in str(name) for word in _ZERO_BUFFERS):
+            layout.unmodelled.append(f"zero_optimization.{name}={value}")
+    return layout
 
 
 def _accelerate_deepspeed(config: Fields) -> Layout:
     if config.get("deepspeed_config_file"):
         return _deepspeed(config, "deepspeed_config_file")
-    return _zero(
-        config.number("zero_stage", 2),
-        config.get("offload_param_device"),
-        config.get("offload_optimizer_device"),
-    )
+    devices = (config.get(f"offload_{part}_device") for part in _OFFLOADED)
+    return _zero(config.number("zero_stage", 2), *devices)
 
 
 def _zero(stage: float, parameter_device: object, optimizer_device: object) -> Layout:
     if stage not in (1, 2, 3):
         raise CannotJudgeError(f"DeepSpeed is modelled at ZeRO stages 1 to 3, not {stage:g}.")
-    away = ("cpu", "nvme")
-    return Layout(
-        {
-            "strategy": f"zero{stage:g}",
-            "parameter_offload": stage == 3 and parameter_device in away,
-            "optimizer_offload": optimizer_device in away,
-        }
-    )
+    offloads = {
+        "parameter_offload": stage == 3 and parameter_device in ("cpu", "nvme"),
+        "optimizer_offload": optimizer_device in ("cpu", "nvme"),
+    }
+    return Layout({"strategy": f"zero{stage:g}", **offloads})

@@ -6,15 +6,13 @@ from typing import Any
 
 from vramplan.core.errors import CannotJudgeError, did_you_mean
 from vramplan.frameworks.verl import keys
-from vramplan.frameworks.verl.settings import (
-    ENTRY,
-    VERSION,
-)
+from vramplan.frameworks.verl.settings import ENTRY, VERSION
 from vramplan.launch.hydra import parse_value, split_override
-from vramplan.launch.launches import Launch, is_unset_variable
+from vramplan.launch.launches import Launch
 from vramplan.launch.shell.state import Argument
-from vramplan.launch.shell.unknowns import first_unknown, is_known, without_marks
+from vramplan.launch.shell.unknowns import first_unknown, is_known, is_unset, without_marks
 
+_MODELLED_ENTRY = re.compile(r"(^|verl[./]trainer[./])main_ppo(\.py)?$")
 _INTERPOLATION = re.compile(r"\$\{([\w.]+)\}")
 _CONFIG_NAME_FLAGS = ("--config-name", "-cn")
 _FOLDER_FLAGS = ("--config-path", "-cp", "--config-dir", "-cd")
@@ -34,10 +32,8 @@ class Composed:
 
 
 def compose(launch: Launch) -> Composed:
-    """Raises CannotJudgeError for a job that the memory model does not describe."""
-    if not launch.is_lenient and not re.search(
-        r"(^|verl[./]trainer[./])main_ppo(\.py)?$", launch.entry
-    ):
+    """The launch's overrides. A job that the memory model does not describe is refused."""
+    if not launch.is_lenient and not _MODELLED_ENTRY.search(launch.entry):
         raise CannotJudgeError(
             f"{launch.span} starts {launch.entry}, which has its own defaults and training loop. "
             f"Of verl {VERSION}, only {ENTRY} is modelled."
@@ -47,9 +43,12 @@ def compose(launch: Launch) -> Composed:
         _apply(composed, argument)
     for key in composed.values:
         _interpolate(composed, key)
-    if launch.is_lenient:
-        composed.foreign_keys.clear()
-    _refuse_what_is_not_modelled(composed)
+    for key, (modelled, what) in keys.REQUIRED_VALUES.items():
+        value = composed.values.get(key)
+        if value is not None and value not in modelled:
+            raise CannotJudgeError(f"The script sets {key}={value}, and {what} are not modelled.")
+    if composed.foreign_keys and not launch.is_lenient:
+        _refuse_foreign(*dict.fromkeys(composed.foreign_keys))
     return composed
 
 
@@ -76,7 +75,7 @@ def _without_hydra_flags(launch: Launch) -> list[Argument]:
 
 def _apply(composed: Composed, argument: Argument) -> None:
     text = argument.text
-    if not is_known(text) and is_unset_variable(argument):
+    if is_unset(text):
         variable = first_unknown(text).variable
         composed.notes.append(f"${variable} is not set, so it adds no overrides.")
         return
@@ -120,14 +119,7 @@ def _interpolate(composed: Composed, key: str) -> None:
     composed.values[key] = value
 
 
-def _refuse_what_is_not_modelled(composed: Composed) -> None:
-    for key, (modelled, what) in keys.REQUIRED_VALUES.items():
-        value = composed.values.get(key)
-        if value is not None and value not in modelled:
-            raise CannotJudgeError(f"The script sets {key}={value}, and {what} are not modelled.")
-    if not composed.foreign_keys:
-        return
-    first, *others = dict.fromkeys(composed.foreign_keys)
+def _refuse_foreign(first: str, *others: str) -> None:
     if ".megatron." in first:
         raise CannotJudgeError(f"The script sets {first}, and Megatron is not modelled.")
     also = f" (nor {', '.join(others[:5])})" if others else ""

@@ -35,6 +35,8 @@ _ENGINE_KEYS = (
 _ENGINE_FIELD = re.compile(r"\b(\w{1,40})=(?:torch\.)?'?([^,']{0,400})")
 _ARGUMENT_FIELD = re.compile(r"'(\w{1,40})': '?([^,'}]{0,400})")
 _SAME_CARD_MIB = 300
+_UTILIZATION_BY_MINOR = dict.fromkeys(range(19), 0.9) | {24: table.UTILIZATION}
+"""The default of vLLM 0.x, for the versions whose source was read."""
 
 
 def measurements_from_log(
@@ -116,13 +118,9 @@ def _logged_settings(found: dict[str, str]) -> dict[str, Any]:
     settings["trust_remote_code"] = None
     settings["vllm_version"] = found.get("vllm_version")
     settings["quantization"] = table.QUANTIZATIONS.get(found.get("quantization", ""))
-    if "shows_arguments" in found and not settings["vllm_gpu_memory_utilization"]:
-        minor = re.match(r"0\.(\d+)", settings["vllm_version"] or "")
-        # Left at its default, which is known for the versions whose source was read.
-        if minor and (int(minor[1]) <= 18 or int(minor[1]) == 24):
-            settings["vllm_gpu_memory_utilization"] = (
-                0.9 if int(minor[1]) <= 18 else table.UTILIZATION
-            )
+    minor = re.match(r"0\.(\d+)", found.get("vllm_version", ""))
+    if minor and "shows_arguments" in found and not settings["vllm_gpu_memory_utilization"]:
+        settings["vllm_gpu_memory_utilization"] = _UTILIZATION_BY_MINOR.get(int(minor[1]))
     return settings
 
 
