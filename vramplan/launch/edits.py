@@ -22,32 +22,25 @@ def script_diff(launch: Launch, changes: Mapping[str, Any]) -> str:
 
     Empty where the command is inside a string (`bash -c`, `eval`), which has no lines to edit.
     """
-    edits: list[tuple[Span, str]] = []
-    added = []
-    for key, value in changes.items():
-        span, text = launch.tool.reader().edit(launch, key, value)
-        if span and span.source.path:
-            edits.append((span, text))
-        else:
-            added.append(text)
-    if added and launch.span.source.path is None:
-        return ""
-    if added:
-        edits.append(_addition(launch, added))
+    edits = [launch.tool.reader().edit(launch, key, value) for key, value in changes.items()]
+    placed = [(span, text) for span, text in edits if span and span.source.path]
+    if added := [text for span, text in edits if not (span and span.source.path)]:
+        if launch.span.source.path is None:
+            return ""
+        placed.append(_addition(launch, added))
     by_source = defaultdict(list)
-    for span, text in edits:
+    for span, text in placed:
         by_source[span.source].append((span.start, span.end, text))
     return "".join(_diff(source, _spliced(source.text, own)) for source, own in by_source.items())
 
 
 def hydra_edit(launch: Launch, key: str, value: Any) -> tuple[Span | None, str]:
     """`ReadPart.edit` for `key=value` arguments. The key may have Hydra's `++` in front."""
-    arguments = launch.arguments
-    for argument in reversed(arguments):
+    for argument in reversed(launch.arguments):
         parts = split_override(argument.text)
         if parts and parts[1] == key.lstrip("+") and parts[0] != "~":
             written = parts[0] + parts[1]
-            if span := _own_word(arguments, [argument], f"{written}="):
+            if span := _own_word(launch, [argument], f"{written}="):
                 return span, shlex.quote(override(written, value))
             break
     return None, shlex.quote(override(key, value))
@@ -60,23 +53,17 @@ def flag_edit(launch: Launch, names: Collection[str], words: list[str]) -> tuple
             name, equals, _ = flag.arguments[0].text.partition("=")
             if len(words) == 2 and not flag.name.startswith("no_"):
                 words = [f"{name}={words[1]}"] if equals else [name, words[1]]
-            return _own_word(launch.arguments, flag.arguments, name), shlex.join(words)
+            return _own_word(launch, flag.arguments, name), shlex.join(words)
     return None, shlex.join(words)
 
 
-def _own_word(everything: Sequence[Argument], these: Sequence[Argument], start: str) -> Span | None:
+def _own_word(launch: Launch, these: Sequence[Argument], start: str) -> Span | None:
     """Where `these` are written, if they are written out and share their words with no other."""
     first, last = these[0].span, these[-1].span
     if not (first and last and first.source is last.source):
         return None
     span = Span(first.source, first.start, last.end)
-    inside = [
-        argument
-        for argument in everything
-        if argument.span
-        and argument.span.source is span.source
-        and span.start <= argument.span.start < span.end
-    ]
+    inside = [each for each in launch.arguments if each.span and span.holds(each.span)]
     return span if inside == list(these) and span.text.lstrip("\"'").startswith(start) else None
 
 

@@ -1,6 +1,7 @@
 """Whether arguments appended to a command reach the trainer that it starts."""
 
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -15,7 +16,7 @@ from vramplan.launch.shell.unknowns import without_marks
 
 # Several, so that a script which takes its own `$1` and shifts is seen to swallow one.
 _APPENDED = ("vramplan.first=1", "vramplan.last=1")
-_PYTHONS = ("python", "torchrun", "accelerate", "deepspeed")
+_PYTHON = re.compile(r"(?:^|/)(?:python|torchrun|accelerate|deepspeed)[^/]*$")
 
 
 def trace_command(command: Sequence[str], env: Mapping[str, str] = os.environ) -> Trace:
@@ -66,7 +67,7 @@ def refusal(command: Sequence[str]) -> str | None:
             )
     if trainers or any(_forwards(call) for call in calls):
         return None
-    programs = [call for call in calls if _runs_python(call)]
+    programs = [call for call in calls if any(map(_PYTHON.search, call.texts))]
     return _lost(programs[-1]) if programs else None
 
 
@@ -77,10 +78,6 @@ def _forwards(call: Call) -> bool:
 def _holds(call: Call, appended: str) -> bool:
     """As a word of its own, also inside a quoted command for another shell."""
     return any(appended in text.split() for text in call.texts)
-
-
-def _runs_python(call: Call) -> bool:
-    return any(text.rpartition("/")[2].startswith(_PYTHONS) for text in call.texts)
 
 
 def _is_overruled(launch: Launch) -> bool:

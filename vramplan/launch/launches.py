@@ -80,7 +80,7 @@ def main_launches(launches: Sequence[Launch]) -> Sequence[Launch]:
 
 
 def _recognise(call: Call, readers: Sequence[tuple[Command, ReadPart]]) -> Launch | None:
-    texts = [without_marks(argument.text) for argument in call.arguments]
+    texts = [without_marks(text) for text in call.texts]
     if Path(texts[0]).name in _ONLY_MENTION:
         return None
     for at, (text, following) in enumerate(pairwise([*texts, ""])):
@@ -89,11 +89,6 @@ def _recognise(call: Call, readers: Sequence[tuple[Command, ReadPart]]) -> Launc
                 if entry := reader.recognise(text.removeprefix("-m"), following):
                     return Launch(tool, entry.kind, entry.name, call, at + entry.words)
     return None
-
-
-def is_unset_variable(argument: Argument) -> bool:
-    """`$EXTRA_ARGS` on its own, with nothing that sets it: like `"$@"`, it counts as empty."""
-    return is_unset(argument.text)
 
 
 @dataclass(frozen=True)
@@ -117,7 +112,8 @@ def split_flags(arguments: Sequence[Argument]) -> tuple[list[Argument], list[Fla
             groups.append([])
         group = groups[-1]
         has_value = len(group) > 1 or (bool(group) and "=" in group[0].text)
-        if not (has_value and is_unset_variable(argument)):
+        # `$EXTRA_ARGS` with nothing that sets it counts as empty, like `"$@"`.
+        if not (has_value and is_unset(argument.text)):
             group.append(argument)
     flags = []
     for head, *rest in groups[1:]:

@@ -169,6 +169,9 @@ def test_any_text_is_read_or_refused_with_its_place(pieces):
         "show a=1 2>&1 | cat",
         "V=N; show ${!V} ${!L[@]} ${L[-2]}",
         "declare -i I=2*3; let J=I+1; show $I $J",
+        'U=QW; show ${B^} ${U,} ${U,,} "${E^}"',
+        "until ((N == 8)); do ! true && show no || show $((N++)); done",
+        "set -- a 'b c'; for i; do show \"$i\"; done",
         "show 1; exit 0; show 2",
     ],
 )

@@ -119,6 +119,7 @@ def test_another_script_that_cannot_be_read_is_noted(traced, tmp_path):
         ("show " + "$(" * 5000, "nested more than"),
         ("f() { f; }; f", "recurses"),
         ("f() { : " + "${X:-" * 30 + "$(f)" + "}" * 30 + "; }; f", "recurses"),
+        ("break", "`break` outside any loop"),
         ("source run.sh", "recurses"),
         ("X=a; while true; do X=$X$X; done", "too much to follow"),
         ("#" * 300_000, "limit"),

@@ -11,13 +11,6 @@ from vramplan.launch.shell.state import POSITIONAL, Argument, ShellState
 from vramplan.launch.shell.syntax import Arithmetic, Block, Parameter, Span, Substitution, Word
 from vramplan.launch.shell.unknowns import NOT_SET, Unknown, first_mark, is_known
 
-_CASES: dict[str, Callable[[str], str]] = {
-    "^^": str.upper,
-    ",,": str.lower,
-    "^": lambda text: text[:1].upper() + text[1:],
-    ",": lambda text: text[:1].lower() + text[1:],
-}
-
 
 @dataclass(frozen=True)
 class _Piece:
@@ -193,8 +186,9 @@ class Expander:
 
 def _edit(operator: str, text: str, pattern: str, replacement: str) -> str | None:
     """`text` after `${x#p}`, `${x%p}`, `${x/p/r}` or a change of case. None for rarer forms."""
-    if operator in _CASES:
-        return None if pattern else _CASES[operator](text)
+    if operator[0] in "^," and not pattern:
+        cut = len(text) if operator[1:] else 1
+        return (text[:cut].upper() if operator[0] == "^" else text[:cut].lower()) + text[cut:]
     cuts = range(len(text) + 1)
     if operator in ("#", "##"):
         order = cuts if operator == "#" else reversed(cuts)

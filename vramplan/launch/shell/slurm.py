@@ -58,14 +58,8 @@ def read_allocation(text: str) -> Allocation:
         or _mib(options.get("--mem-per-gpu", "")) * gpus
         or _mib(options.get("--mem-per-cpu", "")) * cpus
     )
-    return Allocation(
-        nodes,
-        gpus or None,
-        gpu_type,
-        cpus or None,
-        memory_mib or None,
-        count("--cpus-per-task") or None,
-    )
+    sizes = (cpus or None, memory_mib or None, count("--cpus-per-task") or None)
+    return Allocation(nodes, gpus or None, gpu_type, *sizes)
 
 
 def _gpus(options: dict[str, str], nodes: int, tasks: int) -> tuple[str | None, int]:
@@ -74,11 +68,8 @@ def _gpus(options: dict[str, str], nodes: int, tasks: int) -> tuple[str | None, 
         if name == "gpu":
             found = _GPUS.fullmatch(request)
             return (found[1], int(found[2])) if found else (request or None, 1)
-    for name, times, over in (
-        ("--gpus-per-node", 1, 1),
-        ("--gpus-per-task", tasks, 1),
-        ("--gpus", 1, nodes),
-    ):
+    per_node = {"--gpus-per-node": (1, 1), "--gpus-per-task": (tasks, 1), "--gpus": (1, nodes)}
+    for name, (times, over) in per_node.items():
         if found := _GPUS.fullmatch(options.get(name, "")):
             return found[1], int(found[2]) * times // over
     return None, 0

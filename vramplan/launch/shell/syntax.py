@@ -22,11 +22,8 @@ class SourceText:
     path: Path | None = None
 
     @cached_property
-    def _line_ends(self) -> list[int]:
+    def line_ends(self) -> list[int]:
         return [match.start() for match in re.finditer("\n", self.text)]
-
-    def line(self, offset: int) -> int:
-        return bisect_left(self._line_ends, offset) + 1
 
 
 @dataclass(frozen=True)
@@ -41,10 +38,13 @@ class Span:
     def text(self) -> str:
         return self.source.text[self.start : self.end]
 
+    def holds(self, other: Span) -> bool:
+        return other.source is self.source and self.start <= other.start < self.end
+
     def __str__(self) -> str:
         if self.source.path is None:
             return self.source.name
-        return f"{self.source.name}, line {self.source.line(self.start)}"
+        return f"{self.source.name}, line {bisect_left(self.source.line_ends, self.start) + 1}"
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,8 @@ def trace(source: SourceText, env: Mapping[str, str]) -> Trace:
         tracer.child_shell(source.name, parse(source), [])
     except RecursionError:
         raise InputError(f"{source.name} nests or recurses too deeply; simplify it.") from None
+    except JumpError as jump:
+        raise InputError(f"{source.name} has a `{jump.keyword}` outside any loop.") from None
     return tracer.trace
 
 
@@ -112,11 +114,9 @@ class _Tracer(Flow):
             self.state.assign_list(POSITIONAL, arguments)
             return self.until_jump("return", partial(self.run, body))
 
-        exported = set(self._exported)
-        try:
-            return self.in_subshell(start)
-        finally:
-            self._exported = exported
+        # A copy, which `simple` drops when the command ends.
+        self._exported = set(self._exported)
+        return self.in_subshell(start)
 
     def _parsed(self, script: SourceText | Path) -> syntax.Block | None:
         """Another script's tree; None, with a note, if it is refused.
