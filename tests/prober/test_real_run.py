@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import vramplan
-from vramplan import prober
 from vramplan.core import store
 
 
@@ -14,14 +13,14 @@ def test_it_launches_the_confirmed_overrides_and_records_the_peak(space, capfd, 
     plan.job = plan.job.replace(actor_micro_batch=4)
     vramplan.probe(plan, command=command)
     caplog.clear()
-    launched = prober.launch(plan, command, save_to=space.path)
+    launched = vramplan.run(plan, command=command)
     assert (launched.exit_status, space.launches[-1]["pairs"]) == (0, 4)
     assert "--max_steps" not in space.launches[-1]["argv"]
     assert capfd.readouterr().out.count("'loss'") == 5
     assert "confirm" not in caplog.text
     assert launched.peak_mib > space.cap_mib // 2
     assert space.is_trainers_peak(launched.peak_mib)
-    assert space.plan.last_run.peak_mib == launched.peak_mib
+    assert plan.last_run.peak_mib == launched.peak_mib
     assert (store.load()[-1].source, store.load()[-1].peak_mib) == ("run", launched.peak_mib)
 
 
@@ -34,7 +33,7 @@ def test_a_failure_passes_on_its_status_and_teaches_nothing(cli, space):
 
 
 def test_a_command_that_never_trained_teaches_nothing(space):
-    assert prober.launch(space.plan, space.command("idle")).exit_status == 0
+    assert vramplan.run(space.plan, command=space.command("idle")).exit_status == 0
     assert store.load() == []
 
 

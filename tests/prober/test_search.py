@@ -4,8 +4,9 @@ import pytest
 
 from vramplan import Hardware, Job, Measurement, Predictor, planner
 from vramplan.prober.budget import Budget
-from vramplan.prober.observation import Observation, finished_label
+from vramplan.prober.observation import Observation
 from vramplan.prober.search import TrialSearch
+from vramplan.runner.records import finished_label
 
 HARDWARE = Hardware("A100-40GB", 1)
 JOB = planner.prepare(

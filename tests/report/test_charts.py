@@ -9,10 +9,8 @@ from hypothesis import strategies as st
 import vramplan
 from vramplan import Hardware, Job, Predictor
 from vramplan.core.plan import Timeline, Trial
-from vramplan.report.axis import MOST_TICKS, memory_axis, time_axis
+from vramplan.report.charts import MOST_TICKS, memory_axis, stage_chart, time_axis, time_chart
 from vramplan.report.fit_map import fit_map
-from vramplan.report.over_time import time_chart
-from vramplan.report.stages import stage_chart
 
 MODEL = "Qwen/Qwen2.5-3B-Instruct"
 

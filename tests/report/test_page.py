@@ -12,7 +12,7 @@ import vramplan
 from tests import launching
 from vramplan import Hardware, Job
 from vramplan.core.plan import Confirmation, Timeline, Trial
-from vramplan.report import render_page
+from vramplan.report.page import render_page
 
 MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
 MARKUP = (

@@ -7,49 +7,38 @@ from typing import Any
 
 import click
 
-from vramplan.cli import render_check
-from vramplan.cli.options import (
-    PATH,
-    PlanningOptions,
-    json_option,
-    overwrite_option,
-    planning_options,
-    read_assignments,
-    size_mib,
-    with_margin,
-)
+from vramplan.cli import options, render
+from vramplan.cli.options import PlanningOptions
+from vramplan.cli.render import say
 from vramplan.core import Hardware, InputError
 from vramplan.core.files import refuse_existing
 from vramplan.core.job import Job, framework_name
+from vramplan.core.units import format_chance, format_mib
 from vramplan.planner.preparation import with_data
 from vramplan.planner.ways_out import with_gpu_count
 from vramplan.predictor import Predictor
-from vramplan.workflow.check import Check
+from vramplan.workflow.check import Check, Fix
 from vramplan.workflow.check_input import CheckedFile, read_file
 
 logger = logging.getLogger(__name__)
 
 
 @click.command("check")
-@click.argument("path", metavar="FILE", type=PATH)
-@planning_options
+@click.argument("path", metavar="FILE", type=options.PATH)
+@options.planning_options
 @click.option(
     "--env",
-    "variables",
     multiple=True,
     metavar="NAME=VALUE",
     help="A variable for the file to see; 1=VALUE is a script's first argument.",
 )
-@click.option("--out", type=PATH, metavar="PLAN.yaml", help="Write the job as a plan to probe.")
-@overwrite_option
-@json_option
+@click.option(
+    "--out", type=options.PATH, metavar="PLAN.yaml", help="Write the job as a plan to probe."
+)
+@options.overwrite_option
+@options.json_option
 def command(
-    path: Path,
-    variables: tuple[str, ...],
-    out: Path | None,
-    overwrite: bool,
-    as_json: bool,
-    **shared: Any,
+    path: Path, env: list[str], out: Path | None, overwrite: bool, as_json: bool, **shared: Any
 ) -> None:
     """Judge a launch script, a TRL or NeMo RL YAML, or a plan. The file is never run.
 
@@ -62,85 +51,116 @@ def command(
       vramplan check train.sh --gpu H100-80GB --env NGPUS=4 --out plan.yaml
       vramplan check dpo.yaml --gpu A100-40GB --gpus 8
     """
-    options = PlanningOptions.take(shared)
+    given = PlanningOptions.take(shared)
     if out is not None:
         refuse_existing(out, overwrite)
-    file = read_file(path, read_assignments(variables, "--env"))
-    job, pinned = _job(file, options)
+    file = read_file(path, options.read_assignments(env, "--env"))
+    job, pinned = _job(file, given)
     predictor = Predictor.load()
-    checks = [Check(file, job, hardware, predictor) for hardware in _targets(file, options)]
-    if options.wants_fewest_gpus:
+    checks = [Check(file, job, hardware, predictor) for hardware in _targets(file, given)]
+    if given.fewest:
         checks = [check.on_fewest_gpus() for check in checks]
     check = min(checks, key=lambda each: (not each.passes, each.prediction.shortfall_mib))
     fix = check.fix()
     if out is not None:
         try:
-            plan = check.plan(pinned, options.data)
+            plan = check.plan(pinned, given.data)
         except InputError as error:
             logger.warning("%s was not written. %s", out, error)
             out = None
         else:
             plan.save(out)
     if as_json:
-        render_check.print_json(check, checks, fix)
+        mends = {"fix": fix.changes, "diff": fix.diff, "ways_out": fix.ways_out}
+        cards = {"cards": list(map(_fields, checks))} if len(checks) > 1 else {}
+        render.print_json(_fields(check) | mends | cards)
     else:
-        render_check.print_check(check, checks, fix, saved_as=out)
-    if not check.passes:
-        raise click.exceptions.Exit(1)
+        _print(check, checks, fix, saved_as=out)
+    raise click.exceptions.Exit(0 if check.passes else 1)
 
 
-def _job(file: CheckedFile, options: PlanningOptions) -> tuple[Job, dict[str, Any]]:
+def _job(file: CheckedFile, given: PlanningOptions) -> tuple[Job, dict[str, Any]]:
     """The job, and the settings that the command line gave."""
     reading = file.reading
-    if options.framework and framework_name(options.framework) != reading.framework:
-        raise InputError(f"{file.path} is for {reading.framework}. Drop --for {options.framework}.")
-    pinned = dict(options.apply_to(Job(reading.kind, "", reading.framework)).given)
-    supplied = {"model": options.model, "gpu_count": options.gpus}
+    if given.framework and framework_name(given.framework) != reading.framework:
+        raise InputError(f"{file.path} is for {reading.framework}. Drop --for {given.framework}.")
+    pinned = dict(given.apply_to(Job(reading.kind, "", reading.framework)).given)
+    supplied = {"model": given.model, "gpu_count": given.fewest or given.gpu_count is not None}
     file.require([*pinned, *(name for name, value in supplied.items() if value)])
-    job = reading.job(options.model).replace(**pinned)
+    job = reading.job(given.model).replace(**pinned)
     try:
         _ = job.shape
     except InputError as error:
-        if options.model:
+        if given.model:
             raise
         raise InputError(f"{error} To stand in for the model of {file.path}: --model.") from error
-    return with_data(job, options.data), pinned
+    return with_data(job, given.data), pinned
 
 
-def _targets(file: CheckedFile, options: PlanningOptions) -> list[Hardware]:
-    """The command line wins over the file, and the file over this machine."""
+def _targets(file: CheckedFile, given: PlanningOptions) -> list[Hardware]:
+    """The hardware to judge. The command line wins over the file, and that over this machine."""
     reading = file.reading
-    gpu_count, nodes = options.gpu_count, options.nodes
+    gpu_count, nodes = given.gpu_count, given.nodes
     if gpu_count is None and reading.gpu_count:
         per_node = reading.gpu_count // (reading.nodes or 1)
         gpu_count = per_node * nodes if nodes else reading.gpu_count
     if nodes is None and gpu_count == reading.gpu_count:
         nodes = reading.nodes
-    names_card = bool(options.cards or options.devices)
+    names_card = bool(given.cards or given.devices)
     if file.plan and not names_card:
-        return [_adjusted(file.plan.hardware, gpu_count, options)]
-    host_mib = reading.host_memory_mib
+        hardware = file.plan.hardware
+        if gpu_count not in (None, hardware.gpu_count):
+            hardware = with_gpu_count(hardware, gpu_count or 1)
+        return [given.adjust(hardware)]
+    host_mib = given.host_memory_mib
     described = replace(
-        options,
-        cards=options.cards if names_card or not reading.card else (reading.card,),
-        gpus=None
-        if gpu_count is None or (options.devices and not options.gpus)
-        else str(gpu_count),
-        nodes=options.nodes if options.devices else nodes,
-        cpus=options.cpus or reading.cpus,
-        host_memory=options.host_memory or (f"{host_mib}MiB" if host_mib else None),
+        given,
+        cards=given.cards if names_card or not reading.card else (reading.card,),
+        gpu_count=given.gpu_count if given.devices and not given.fewest else gpu_count,
+        nodes=given.nodes if given.devices else nodes,
+        cpus=given.cpus or reading.cpus,
+        host_memory_mib=(reading.host_memory_mib or None) if host_mib is None else host_mib,
     )
     return described.targets(reading.kind)
 
 
-def _adjusted(hardware: Hardware, gpu_count: int | None, options: PlanningOptions) -> Hardware:
-    if gpu_count not in (None, hardware.gpu_count):
-        hardware = with_gpu_count(hardware, gpu_count or 1)
-    changes = {
-        "nodes": options.nodes,
-        "cpus": options.cpus,
-        "host_memory_mib": size_mib(options.host_memory),
-        "memory_mib": size_mib(options.memory),
+def _fields(check: Check) -> dict[str, Any]:
+    return {
+        **render.prediction_fields(check.prediction),
+        **render.verdict_fields(check.job, check.hardware, check.passes),
+        "settings": check.job.to_dict() | {"gpu_count": check.hardware.gpu_count},
+        "problems": check.problems,
+        "unmodelled": check.file.reading.unmodelled,
+        "notes": check.notes(),
+        "versions": check.versions(),
     }
-    given = {name: value for name, value in changes.items() if value is not None}
-    return with_margin(hardware.replace(**given), options.margin)
+
+
+def _print(check: Check, compared: list[Check], fix: Fix, saved_as: Path | None) -> None:
+    cards = [(each.hardware, each.prediction, each.passes) for each in compared]
+    render.print_cards(cards, "passes", with_chance=False)
+    render.print_prediction(check.job, check.hardware, check.prediction)
+    render.print_list("It fails whatever the memory", check.problems)
+    render.print_list("Not modelled, so the real peak may differ", check.file.reading.unmodelled)
+    render.print_list("Notes", dict.fromkeys(check.notes()))
+    if not check.passes:
+        _print_fix(fix)
+    if saved_as is not None:
+        script = check.file.path if check.file.launch else "train.sh"
+        probe = render.probe_command(check.job, saved_as, script)
+        say(f"\nWrote {saved_as}. Tune and confirm it on the real hardware: {probe}")
+
+
+def _print_fix(fix: Fix) -> None:
+    if fix.prediction is None:
+        say("\nNo tuning, and no number of these GPUs, makes it pass.", style="bold")
+        render.print_list("Ways out", fix.ways_out)
+    elif fix.changes or fix.diff:
+        changes = f": {render.assignments(fix.changes)}" if fix.changes else ""
+        say(f"\nSmallest fix{changes}", style="bold")
+        say(
+            f"Then the peak is {format_mib(fix.prediction.peak_mib)}, with a "
+            f"{format_chance(fix.prediction.p_fit)} chance of fitting.\n"
+        )
+        for line in fix.diff.splitlines():
+            say(line, style={"+": "green", "-": "red"}.get(line[:1]))

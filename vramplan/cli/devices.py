@@ -8,6 +8,7 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import json_option
+from vramplan.cli.render import say
 from vramplan.core import MIB, format_mib
 
 _COUNTERS = {"nvml": "NVML", "sysfs": "sysfs", "torch": "torch's counters"}
@@ -49,27 +50,32 @@ def _survey() -> dict[str, Any]:
 
 
 def _print(found: dict[str, Any]) -> None:
-    out = render.console()
     if found["gpus"]:
-        header = ("GPU", "name", "planned as", "memory", "held by others", "read through", "id")
-        out.print(render.table(header, map(_gpu_row, found["gpus"])))
+        say(render.table([_gpu_row(gpu) for gpu in found["gpus"]]))
     else:
         reason = "" if found["driver"] else " (no NVIDIA driver, and no other card that torch sees)"
-        out.print(f"No GPU is visible{reason}.")
-        out.print("generate and precompute will use the CPU; plan other jobs with --gpu CARD.")
+        say(f"No GPU is visible{reason}.")
+        say("generate and precompute will use the CPU; plan other jobs with --gpu CARD.")
     for name, value in found["variables"].items():
-        out.print(f"{name}={value}")
+        say(f"{name}={value}")
     cpu = found["cpu"]
-    out.print(
+    say(
         f"\nCPU: {cpu['cores']} cores, {format_mib(cpu['available_mib'])} of "
         f"{format_mib(cpu['total_mib'])} available"
     )
     driver = {"NVIDIA driver": found["driver"]} if found["driver"] else {}
     versions = (f"{name} {version}" for name, version in (driver | found["packages"]).items())
-    out.print(f"Software: {', '.join(versions)}")
+    say(f"Software: {', '.join(versions)}")
 
 
-def _gpu_row(gpu: dict[str, Any]) -> tuple[object, ...]:
+def _gpu_row(gpu: dict[str, Any]) -> dict[str, object]:
     held = "unknown" if gpu["counter"] == "torch" else format_mib(gpu["occupied_mib"])
-    memory, counter = format_mib(gpu["total_mib"]), _COUNTERS[gpu["counter"]]
-    return gpu["index"], gpu["name"], gpu["card"], memory, held, counter, gpu["selector"]
+    return {
+        "GPU": gpu["index"],
+        "name": gpu["name"],
+        "planned as": gpu["card"],
+        "memory": format_mib(gpu["total_mib"]),
+        "held by others": held,
+        "read through": _COUNTERS[gpu["counter"]],
+        "id": gpu["selector"],
+    }

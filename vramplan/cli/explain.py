@@ -44,18 +44,14 @@ def command(log: Path, as_json: bool) -> None:
 
 
 def _print(diagnosis: Diagnosis) -> None:
-    out = render.console()
     steps = f" after step {diagnosis.steps}" if diagnosis.steps else ""
     if diagnosis.kind != "none":
         stage = diagnosis.stage
         where = f" in {_STAGES[stage]} (stage {stage})" if stage else ""
-        out.print(
-            f"{'Out of memory' if diagnosis.memory else 'Failed'}{where}{steps}", style="bold"
-        )
-    out.print(diagnosis.cause)
+        failure = "Out of memory" if diagnosis.memory else "Failed"
+        render.say(f"{failure}{where}{steps}", style="bold")
+    render.say(diagnosis.cause)
     if diagnosis.evidence:
-        out.print(f"\nLine {diagnosis.line}: {diagnosis.evidence}", style="dim")
-    if diagnosis.changes:
-        out.print("\nWhat to change, the most promising first", style="bold")
-    for change in diagnosis.changes:
-        out.print(f"  - {_VERBS[change.direction]} {change.key} {change.detail}".rstrip())
+        render.say(f"\nLine {diagnosis.line}: {diagnosis.evidence}", style="dim")
+    changes = [f"{_VERBS[each.direction]} {each.key} {each.detail}" for each in diagnosis.changes]
+    render.print_list("What to change, the most promising first", map(str.rstrip, changes))

@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 import msgspec
 
 from vramplan.cli import render
-from vramplan.cli.options import PATH, json_option, overwrite_option, read_assignments, set_option
+from vramplan.cli.options import PATH, json_option, overwrite_option, set_option
 from vramplan.core import Measurement, format_mib, store
 from vramplan.core.errors import InputError, did_you_mean
 from vramplan.core.files import refuse_existing
-
-_HEADER = ("id", "date", "source", "job", "model", "hardware", "outcome", "measured")
 
 
 @click.command("learn")
@@ -32,7 +29,7 @@ def command(
     files: tuple[Path, ...],
     card: str | None,
     model: str | None,
-    assignments: tuple[str, ...],
+    assignments: dict[str, str],
     lists: bool,
     export: Path | None,
     remove: tuple[str, ...],
@@ -53,31 +50,24 @@ def command(
         raise click.UsageError("Give files to import, or one of --list, --export and --remove.")
     if not files and (card or model or assignments):
         raise click.UsageError("--gpu, --model and --set describe files to import; give the files.")
-    if lists:
-        _list(as_json)
-        return
     if files:
-        result, message = _import(files, card, model, read_assignments(assignments))
+        from vramplan.workflow.learn import read_measurements
+
+        result = _import(read_measurements(files, card, model, assignments))
+    elif export:
+        result = _export(export, overwrite)
     else:
-        result, message = _export(export, overwrite) if export else _remove(remove)
-    if as_json:
-        render.print_json(result)
-    else:
-        render.console().print(message)
+        result = _remove(remove) if remove else _list(with_table=not as_json)
+    render.print_result(as_json, *result)
 
 
-def _import(
-    files: Sequence[Path], card: str | None, model: str | None, settings: dict[str, str]
-) -> tuple[dict[str, Any], str]:
-    from vramplan.workflow.learn import read_measurements
-
-    read = read_measurements(files, card, model, settings)
+def _import(read: list[Measurement]) -> tuple[object, str]:
     added = len(store.merge(read))
     known = f" ({len(read) - added:,} known already)" if added < len(read) else ""
     return {"read": len(read), "added": added}, f"Learned {_counted(added)}{known}."
 
 
-def _export(out: Path, overwrite: bool) -> tuple[dict[str, Any], str]:
+def _export(out: Path, overwrite: bool) -> tuple[object, str]:
     refuse_existing(out, overwrite)
     measurements = store.load()
     if not measurements:
@@ -87,7 +77,7 @@ def _export(out: Path, overwrite: bool) -> tuple[dict[str, Any], str]:
     return {"exported": len(measurements), "out": out}, message
 
 
-def _remove(names: Sequence[str]) -> tuple[dict[str, Any], str]:
+def _remove(names: Sequence[str]) -> tuple[object, str]:
     known = {"all"}.union(*map(_names, store.load()))
     for name in names:
         if name not in known:
@@ -99,33 +89,31 @@ def _remove(names: Sequence[str]) -> tuple[dict[str, Any], str]:
     return {"removed": removed}, f"Removed {_counted(removed)}."
 
 
-def _list(as_json: bool) -> None:
-    measurements = store.load()
-    if as_json:
-        rows = [{"id": store.identify(row), **msgspec.structs.asdict(row)} for row in measurements]
-        render.print_json({"path": store.path(), "measurements": rows})
-        return
-    if measurements:
-        render.console().print(render.table(_HEADER, map(_row, measurements)), "")
-    render.console().print(f"{_counted(len(measurements))} in {store.path()}")
+def _list(*, with_table: bool) -> tuple[object, str]:
+    measurements, path = store.load(), store.path()
+    if measurements and with_table:
+        render.say(render.table(list(map(_row, measurements))), "")
+    rows = [{"id": store.identify(row), **msgspec.structs.asdict(row)} for row in measurements]
+    return {"path": path, "measurements": rows}, f"{_counted(len(measurements))} in {path}"
 
 
-def _row(measurement: Measurement) -> list[str]:
+def _row(measurement: Measurement) -> dict[str, str]:
+    """Its cells for --list, with terminal escapes spelled out."""
     sizes = {
         "at least" if measurement.outcome == "memory_failure" else "peak": measurement.peak_mib,
         "KV pool": measurement.kv_cache_mib,
     }
-    cells = (
-        store.identify(measurement),
-        measurement.created[:10],
-        measurement.source,
-        measurement.kind,
-        measurement.model,
-        f"{measurement.hardware.gpu_count} x {measurement.hardware.card.name}",
-        measurement.outcome,
-        ", ".join(f"{name} {format_mib(mib)}" for name, mib in sizes.items() if mib),
-    )
-    return [cell if cell.isprintable() else repr(cell) for cell in cells]  # no terminal escapes
+    cells = {
+        "id": store.identify(measurement),
+        "date": measurement.created[:10],
+        "source": measurement.source,
+        "job": measurement.kind,
+        "model": measurement.model,
+        "hardware": f"{measurement.hardware.gpu_count} x {measurement.hardware.card.name}",
+        "outcome": measurement.outcome,
+        "measured": ", ".join(f"{name} {format_mib(mib)}" for name, mib in sizes.items() if mib),
+    }
+    return {title: cell if cell.isprintable() else repr(cell) for title, cell in cells.items()}
 
 
 def _names(measurement: Measurement) -> set[str]:

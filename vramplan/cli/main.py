@@ -66,7 +66,7 @@ class _Commands(click.Group):
 
 
 class _StderrHandler(logging.Handler):
-    """Looks stderr up for each message, so that a progress bar can take it over."""
+    """A handler that looks stderr up for each message, so that a progress bar can take it over."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""

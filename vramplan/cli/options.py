@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,6 +36,23 @@ _SETTING_FLAGS = {
     "num_workers": (),
 }
 
+
+def read_with(read: Callable[[Any], object]) -> Callable[[click.Context, object, Any], object]:
+    """An option's callback: the command gets what `read` makes of a value that was given."""
+    return lambda _context, _option, value: None if value is None else read(value)
+
+
+def read_assignments(assignments: Iterable[str], option: str = "--set") -> dict[str, str]:
+    """`KEY=VALUE` items as a mapping; the last of a key wins, as in the frameworks."""
+    values = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"{option} {assignment!r} is not of the form KEY=VALUE.")
+        values[key.strip()] = value
+    return values
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 set_option = click.option(
@@ -42,6 +60,7 @@ set_option = click.option(
     "assignments",
     multiple=True,
     metavar="KEY=VALUE",
+    callback=read_with(read_assignments),
     help="Pin a setting, by our name or the framework's. `vramplan settings` lists them.",
 )
 trust_option = click.option(
@@ -56,7 +75,8 @@ framework_option = click.option(
 devices_option = click.option(
     "--devices", metavar="LIST", help="This machine's devices: 0,1 or cpu:2 (two CPU workers)."
 )
-memory_option = click.option("--memory", metavar="SIZE", help="A cap for each device: 2GiB.")
+_size_option = partial(click.option, metavar="SIZE", callback=read_with(parse_size_mib))
+memory_option = _size_option("--memory", "memory_mib", help="A cap for each device: 2GiB.")
 margin_option = click.option(
     "--margin",
     metavar="SIZE",
@@ -66,32 +86,22 @@ margin_option = click.option(
 
 
 def stack(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    def apply(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
+    """One decorator that does what these do when written above each other."""
+    return lambda function: reduce(lambda inner, outer: outer(inner), decorators[::-1], function)
 
 
 def setting_flags(*names: str) -> Callable[[F], F]:
-    """`--lora-rank` and the like. Each arrives as a keyword named after its setting."""
-    return stack(
-        *(
-            click.option(
-                f"--{name.replace('_', '-')}",
-                *_SETTING_FLAGS[name],
-                name,
-                metavar="VALUE",
-                help=DECLARATIONS[name].doc,
-            )
-            for name in names
-        )
-    )
+    """Flags such as `--lora-rank`. Each arrives as a keyword named after its setting."""
+
+    def flag(name: str) -> Callable[[F], F]:
+        spellings = f"--{name.replace('_', '-')}", *_SETTING_FLAGS[name]
+        return click.option(*spellings, name, metavar="VALUE", help=DECLARATIONS[name].doc)
+
+    return stack(*map(flag, names))
 
 
 def planning_options(function: F) -> F:
-    """What `suggest` and `check` share. Collect them with `PlanningOptions.take`."""
+    """Add the options that `suggest` and `check` share, for `PlanningOptions.take`."""
     return stack(
         click.option("--model", metavar="ID|FOLDER", help="A hub id or a model's folder."),
         click.option(
@@ -105,7 +115,7 @@ def planning_options(function: F) -> F:
         click.option("--gpus", metavar="N|auto", help="GPUs on all nodes; auto finds the fewest."),
         click.option("--nodes", type=click.IntRange(1), help="Default: 8 GPUs to a node."),
         click.option("--cpus", type=click.IntRange(1), help="Cores of one target node."),
-        click.option("--host-memory", metavar="SIZE", help="RAM of one target node."),
+        _size_option("--host-memory", "host_memory_mib", help="RAM of one target node."),
         devices_option,
         memory_option,
         margin_option,
@@ -117,31 +127,19 @@ def planning_options(function: F) -> F:
     )(function)
 
 
-def read_assignments(assignments: Iterable[str], option: str = "--set") -> dict[str, str]:
-    """`KEY=VALUE` items as a mapping; the last of a key wins, as in the frameworks."""
-    values = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"{option} {assignment!r} is not of the form KEY=VALUE.")
-        values[key.strip()] = value
-    return values
-
-
-def apply_settings(job: Job, assignments: Iterable[str], **flags: Any) -> Job:
+def apply_settings(job: Job, assignments: dict[str, str], **flags: Any) -> Job:
     """The job with `--set` and the flags that were given; a clash between them is an error."""
-    assigned = read_assignments(assignments)
     flagged = {name: value for name, value in flags.items() if value not in (None, False, ())}
     by_flag = job.replace(**flagged)
-    by_set = job.replace(**assigned)
-    for name in {job.setting_name(key) for key in assigned} & flagged.keys():
+    by_set = job.replace(**assignments)
+    for name in {job.setting_name(key) for key in assignments} & flagged.keys():
         if by_set.given[name] != by_flag.given[name]:
             raise InputError(f"{name} has one value in --set and another in its flag. Keep one.")
     return by_set.replace(**flagged)
 
 
 def with_margin(hardware: Hardware, margin: str | None) -> Hardware:
-    """`--margin` as a size, bare MiB, or a share of the capacity."""
+    """The hardware with `--margin`: a size, bare MiB, or a share of the capacity."""
     if margin is None:
         return hardware
     if percent := re.fullmatch(r"(\d{1,2}(?:\.\d+)?) ?%", margin.strip()):
@@ -149,70 +147,56 @@ def with_margin(hardware: Hardware, margin: str | None) -> Hardware:
     return hardware.replace(margin_mib=parse_size_mib(margin, needs_unit=False))
 
 
-def size_mib(text: str | None) -> int | None:
-    return None if text is None else parse_size_mib(text)
-
-
 @dataclass(frozen=True)
 class PlanningOptions:
     model: str | None
     cards: tuple[str, ...]
-    gpus: str | None
+    gpu_count: int | None
+    fewest: bool
+    """Whether `--gpus auto` asks for the fewest that hold the job."""
     nodes: int | None
     cpus: int | None
-    host_memory: str | None
+    host_memory_mib: int | None
     devices: str | None
-    memory: str | None
+    memory_mib: int | None
     margin: str | None
     data: Path | None
     framework: str | None
-    assignments: tuple[str, ...]
+    assignments: dict[str, str]
     flags: dict[str, Any]
 
     @classmethod
-    def take(cls, options: dict[str, Any]) -> "PlanningOptions":
-        """From click's keywords. `--set gpu_count=4` and `device=` stand for --gpus and --gpu."""
-        own = {field.name: options[field.name] for field in fields(cls) if field.name != "flags"}
-        flags = {name: options[name] for name in (*_SETTING_FLAGS, "trust_remote_code")}
-        assigned = read_assignments(own["assignments"])
-        own["gpus"] = assigned.pop("gpu_count", own["gpus"])
-        own["model"] = assigned.pop("model", own["model"])
-        if "device" in assigned:
-            own["cards"] = (assigned.pop("device"),)
-        own["cards"] = tuple(card for cards in own["cards"] for card in cards.split(","))
-        own["assignments"] = tuple(f"{key}={value}" for key, value in assigned.items())
-        return cls(**own, flags=flags)
-
-    @property
-    def wants_fewest_gpus(self) -> bool:
-        return (self.gpus or "").strip().lower() == "auto"
-
-    @property
-    def gpu_count(self) -> int | None:
-        if self.gpus is None or self.wants_fewest_gpus:
-            return None
+    def take(cls, given: dict[str, Any]) -> "PlanningOptions":
+        """The options from click's keywords. `--set` may stand for --model, --gpu and --gpus."""
+        flags = {name: given.pop(name) for name in (*_SETTING_FLAGS, "trust_remote_code")}
+        assigned = given["assignments"]
+        given["model"] = assigned.pop("model", given["model"])
+        cards = [assigned.pop("device")] if "device" in assigned else given["cards"]
+        given["cards"] = tuple(card for listed in cards for card in listed.split(","))
+        gpus = assigned.pop("gpu_count", given.pop("gpus"))
+        fewest = (gpus or "").strip().lower() == "auto"
         try:
-            return int(self.gpus)
+            gpu_count = None if gpus is None or fewest else int(gpus)
         except ValueError:
-            raise InputError(f"--gpus {self.gpus!r} is not a whole number or `auto`.") from None
+            raise InputError(f"--gpus {gpus!r} is not a whole number or `auto`.") from None
+        return cls(**given, gpu_count=gpu_count, fewest=fewest, flags=flags)
 
     def apply_to(self, job: Job) -> Job:
         return apply_settings(job, self.assignments, **self.flags)
 
+    def adjust(self, hardware: Hardware) -> Hardware:
+        """The hardware with whatever was given of its nodes, cores, memory and margin."""
+        names = ("nodes", "cpus", "host_memory_mib", "memory_mib")
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return with_margin(hardware.replace(**given), self.margin)
+
     def targets(self, kind: str) -> list[Hardware]:
-        """One for each --gpu, else this machine. Its cores and RAM count only in that case."""
+        """The hardware of each --gpu; else this machine, whose cores and RAM count only then."""
         if self.cards and self.devices:
             raise InputError("--gpu names a card and --devices this machine's own. Give one.")
-        described = {
-            "nodes": self.nodes,
-            "cpus": self.cpus,
-            "host_memory_mib": size_mib(self.host_memory),
-            "memory_mib": size_mib(self.memory),
-        }
-        known = {name: value for name, value in described.items() if value is not None}
         count = (self.nodes or 1) if self.gpu_count is None else self.gpu_count
         targets = [Hardware(card, count) for card in self.cards] or [self._this_machine(kind)]
-        return [with_margin(hardware.replace(**known), self.margin) for hardware in targets]
+        return list(map(self.adjust, targets))
 
     def _this_machine(self, kind: str) -> Hardware:
         from vramplan.devices import has_gpu, local_hardware
@@ -222,7 +206,7 @@ class PlanningOptions:
                 f"This machine has no GPU to plan {kind} for. Name the target, as in "
                 "--gpu A100-80GB --gpus 8, or plan for the CPU with --devices cpu."
             )
-        local = local_hardware(self.devices, size_mib(self.memory))
+        local = local_hardware(self.devices, self.memory_mib)
         count = local.gpu_count * (self.nodes or 1) if self.gpu_count is None else self.gpu_count
         if count <= local.gpu_count and (self.nodes or 1) == 1:
             return local.replace(gpu_count=count, devices=local.devices[:count])

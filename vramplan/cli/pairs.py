@@ -1,16 +1,17 @@
-"""`vramplan pairs`"""
+"""`vramplan pairs`: preference pairs from scored completions."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from vramplan.cli.options import PATH, json_option, overwrite_option
-from vramplan.cli.render import print_json
+from vramplan.cli.render import print_result
 from vramplan.core.files import read_text, refuse_existing
 
 
 @click.command("pairs")
-@click.argument("generated", type=PATH)
+@click.argument("rows", metavar="GENERATED", type=PATH)
 @click.option("--out", type=PATH, required=True, help="The JSONL file of pairs to write.")
 @click.option("--all", "every_pair", is_flag=True, help="Every pair, not only best against worst.")
 @click.option(
@@ -25,15 +26,7 @@ from vramplan.core.files import read_text, refuse_existing
 @overwrite_option
 @json_option
 def command(
-    generated: Path,
-    out: Path,
-    every_pair: bool,
-    ranking: str | None,
-    plain: bool,
-    system_file: Path | None,
-    column: str | None,
-    overwrite: bool,
-    as_json: bool,
+    rows: Path, out: Path, system_file: Path | None, overwrite: bool, as_json: bool, **rules: Any
 ) -> None:
     """Make preference pairs from scored or ranked completions.
 
@@ -47,15 +40,11 @@ def command(
     from vramplan.inputs import open_table
     from vramplan.inputs.preferences import PairRules, write_pairs
 
-    table = open_table(generated, column)
+    table = open_table(rows, rules["column"])
     refuse_existing(out, overwrite)
     system = read_text(system_file) if system_file else None
-    counts = write_pairs(table, out, PairRules(every_pair, ranking, plain, column, system))
-    if as_json:
-        print_json({**vars(counts), "out": str(out)})
-    else:
-        click.echo(
-            f"Wrote {counts.pairs:,} pairs from {counts.rows:,} rows to {out} "
-            f"({counts.ties:,} tied, {counts.failed:,} failed)."
-        )
-    click.get_current_context().exit(1 if counts.failed else 0)
+    counts = write_pairs(table, out, PairRules(system=system, **rules))
+    wrote = f"Wrote {counts.pairs:,} pairs from {counts.rows:,} rows to {out}"
+    dropped = f"{counts.ties:,} tied, {counts.failed:,} failed"
+    print_result(as_json, {**vars(counts), "out": out}, f"{wrote} ({dropped}).")
+    raise click.exceptions.Exit(1 if counts.failed else 0)

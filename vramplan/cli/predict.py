@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from vramplan.cli.options import PATH, json_option, overwrite_option, read_assignments, set_option
+from vramplan.cli.options import PATH, json_option, overwrite_option, set_option
 from vramplan.core.cards import find_card
 from vramplan.core.files import refuse_existing
 
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 def command(
     table: Path,
     card: str | None,
-    assignments: tuple[str, ...],
+    assignments: dict[str, str],
     train: Path | None,
     out: Path,
     overwrite: bool,
@@ -48,10 +48,10 @@ def command(
     from vramplan.predictor.batch import predict_table
 
     refuse_existing(out, overwrite)
-    settings, rows = read_assignments(assignments), open_table(table)
+    rows = open_table(table)
     card = card and find_card(card).name
     predictor = Predictor.fit(train) if train else Predictor.load()
-    summary = predict_table(predictor.predict, rows, out, card, settings)
+    summary = predict_table(predictor.predict, rows, out, card, assignments)
     if summary.assumed_lengths:
         logger.info(
             "%d rows give only length caps, so they assume lengths typical of the measured runs. "

@@ -3,16 +3,13 @@
 import signal
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import click
 
+from vramplan.cli import render
 from vramplan.cli.options import json_option
-from vramplan.core import Plan
+from vramplan.core.plan import Confirmation, Plan, Trial
 from vramplan.core.units import format_mib, parse_seconds
-
-if TYPE_CHECKING:
-    from vramplan.prober.confirm import Report
 
 LONGEST_START_UP_SECONDS = 5
 
@@ -38,67 +35,53 @@ def command(
       vramplan probe plan.yaml --budget 20m --attempts 2 -- bash train.sh
     """
     started = time.monotonic() - _start_up_seconds()
-    from vramplan.cli import render
     from vramplan.prober.budget import Budget
-    from vramplan.prober.confirm import run_trials
+    from vramplan.prober.trials import Probe
 
     limits = Budget(parse_seconds(budget), attempts, started)
     plan = Plan.load(plan_path)
     # A scheduler's SIGTERM tidies up as Ctrl-C does.
     usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report = run_trials(plan, limits, trainer, plan_path)
+        probe = Probe(plan, limits, trainer, plan_path).run()
     finally:
         signal.signal(signal.SIGTERM, usual_handler)
-    if report.error:
-        click.echo(report.error, err=True)
-    if as_json:
-        render.print_json(_fields(plan, report, limits.spent_seconds))
-    else:
-        render.console().print(_verdict(plan, report))
-    click.get_current_context().exit(0 if report.confirmed else 1)
+    if probe.error:
+        click.echo(probe.error, err=True)
+    confirmation = plan.confirmed if probe.confirmed else None
+    fields = {
+        "confirmed": probe.confirmed,
+        "seconds": round(limits.spent_seconds, 2),
+        "trials": [_trial_fields(plan, trial) for trial in probe.trials],
+        "earlier_trials": len(probe.earlier),
+        "stop_reason": probe.search.stop_reason,
+        "settings": confirmation and plan.settings,
+        "peak_mib": confirmation and confirmation.peak_mib,
+    }
+    ending = f"Stopped after {len(probe.trials)} new trial(s): {probe.search.stop_reason}."
+    render.print_result(as_json, fields, _verdict(plan, confirmation, ending))
+    raise click.exceptions.Exit(0 if probe.confirmed else 1)
 
 
 def _start_up_seconds() -> float:
-    """An older process did something else first, as a shell that ends in `exec vramplan` does."""
+    """This process's age. Zero for an old one, such as a shell that ended in `exec vramplan`."""
     import psutil
 
     age_seconds = time.time() - psutil.Process().create_time()
     return age_seconds if 0 < age_seconds < LONGEST_START_UP_SECONDS else 0.0
 
 
-def _fields(plan: Plan, report: "Report", seconds: float) -> dict[str, Any]:
-    trials = [
-        {
-            "settings": plan.job_with(trial.tuned).to_dict(),
-            "tuned": trial.tuned,
-            "outcome": trial.outcome,
-            "peak_mib": trial.peak_mib,
-            "seconds": trial.seconds,
-            "message": trial.message,
-        }
-        for trial in report.trials
-    ]
-    confirmation = plan.confirmed if report.confirmed else None
-    return {
-        "confirmed": report.confirmed,
-        "seconds": round(seconds, 2),
-        "trials": trials,
-        "earlier_trials": report.earlier_trials,
-        "stop_reason": report.stop_reason,
-        "settings": confirmation and plan.settings,
-        "peak_mib": confirmation and confirmation.peak_mib,
-    }
+def _trial_fields(plan: Plan, trial: Trial) -> dict[str, object]:
+    shown = ("tuned", "outcome", "peak_mib", "seconds", "message")
+    settings = plan.job_with(trial.tuned).to_dict()
+    return {"settings": settings, **{name: getattr(trial, name) for name in shown}}
 
 
-def _verdict(plan: Plan, report: "Report") -> str:
-    from vramplan.cli.render import assignments
-
-    ending = f"Stopped after {len(report.trials)} new trial(s): {report.stop_reason}."
-    if not report.confirmed or plan.confirmed is None:
+def _verdict(plan: Plan, confirmation: Confirmation | None, ending: str) -> str:
+    if confirmation is None:
         return f"Nothing confirmed. {ending}"
     return (
-        f"Confirmed on {plan.hardware}: peak {format_mib(plan.confirmed.peak_mib)} of "
+        f"Confirmed on {plan.hardware}: peak {format_mib(confirmation.peak_mib)} of "
         f"{format_mib(plan.hardware.capacity_mib)}\n"
-        f"  {assignments(plan.confirmed.tuned) or 'the pinned settings'}\n{ending}"
+        f"  {render.assignments(confirmation.tuned) or 'the pinned settings'}\n{ending}"
     )

@@ -1,6 +1,8 @@
 """What commands print. Everything goes out as plain text, never as rich's markup."""
 
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vramplan.core import Hardware, Prediction
+from vramplan.core import Hardware, Job, Prediction
 from vramplan.core.units import format_chance, format_mib
 
 BAR_CELLS = 36
@@ -21,30 +23,41 @@ _VERDICTS = {
 
 
 def console() -> Console:
-    """On stdout. Prose is left to the terminal to wrap, so that commands can be pasted."""
+    """A console on stdout. It leaves wrapping to the terminal, so that commands can be pasted."""
     out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     if not out.is_terminal:
         out.width = 160
     return out
 
 
+def say(*parts: object, style: str | None = None) -> None:
+    console().print(*parts, style=style)
+
+
 def print_json(result: object) -> None:
-    """Takes dicts, dataclasses and structs."""
     click.echo(msgspec.json.format(msgspec.json.encode(result, enc_hook=str)))
 
 
-def prediction_fields(prediction: Prediction) -> dict[str, Any]:
-    """A prediction for --json: fields without a value are left out."""
-    fields = msgspec.structs.asdict(prediction)
-    return {name: value for name, value in fields.items() if value is not None}
+def print_result(as_json: bool, fields: object, text: str) -> None:
+    if as_json:
+        print_json(fields)
+    else:
+        say(text)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def print_list(title: str, items: Iterable[str]) -> None:
+    if lines := [f"  - {item}" for item in items]:
+        say(f"\n{title}", style="bold")
+        say("\n".join(lines))
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> Table:
+    """A table whose header is the rows' keys."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
-    for title in header:
+    for title in rows[0]:
         grid.add_column(Text(title), overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(str(cell)) for cell in row))
+        grid.add_row(*(Text(str(cell)) for cell in row.values()))
     return grid
 
 
@@ -52,44 +65,80 @@ def assignments(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def print_prediction(prediction: Prediction, hardware: Hardware) -> None:
-    """The verdict, a bar for each stage against the capacity, and the limiting stage."""
-    out = console()
+def probe_command(job: Job, plan_file: Path, script: Path | str = "train.sh") -> str:
+    trainer = [] if job.tool.runs_here else ["--", "bash", str(script)]
+    return shlex.join(["vramplan", "probe", str(plan_file), *trainer])
+
+
+def verdict_fields(job: Job, hardware: Hardware, fits: bool) -> dict[str, Any]:
+    return {
+        "job": job.kind,
+        "framework": job.framework,
+        "model": job.model,
+        "gpu": hardware.card.name,
+        "gpu_count": hardware.gpu_count,
+        "capacity_mib": hardware.capacity_mib,
+        "margin_mib": hardware.margin_mib,
+        "fits": fits,
+    }
+
+
+def prediction_fields(prediction: Prediction) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(prediction)
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def print_cards(
+    cards: Sequence[tuple[Hardware, Prediction, bool]], question: str, *, with_chance: bool
+) -> None:
+    """Compare the cards, if there are several. Each has its answer to `question`."""
+    rows = [
+        {
+            "card": hardware.card.name,
+            "GPUs": hardware.gpu_count,
+            question: "yes" if answer else "no",
+            "peak": format_mib(prediction.peak_mib),
+            "capacity": format_mib(hardware.capacity_mib),
+            **({"chance": format_chance(prediction.p_fit)} if with_chance else {}),
+            "limited by": prediction.limiting_stage,
+        }
+        for hardware, prediction, answer in cards
+    ]
+    if len(rows) > 1:
+        say(table(rows), "")
+
+
+def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> None:
+    """Print the verdict, and a bar for each stage against the capacity."""
+    say(f"{job.title}: {job.model} on {hardware}\n", style="bold")
     verdict, colour = _VERDICTS[prediction.label]
     if prediction.label == "within_margin" and not prediction.approved:
         verdict, colour = "May fit, but is not safe to recommend", "yellow"
-    out.print(
+    say(
         Text(verdict, style=f"bold {colour}")
         + f": peak {format_mib(prediction.peak_mib)} of {format_mib(hardware.capacity_mib)}, "
         f"{format_chance(prediction.p_fit)} chance of fitting"
     )
-    out.print(
+    say(
         f"90% interval {format_mib(prediction.peak_low_mib)} to "
         f"{format_mib(prediction.peak_high_mib)}; basis: {prediction.basis}\n"
     )
     width = max(map(len, prediction.stages), default=0)
     for stage, mib in prediction.stages.items():
         limits = "  <- limits" if stage == prediction.limiting_stage else ""
-        bar = _bar(mib, hardware, ascii_only=out.options.ascii_only)
-        out.print(Text(f"  {stage:<{width}}  ") + bar + f" {format_mib(mib):>9}{limits}")
+        say(Text(f"  {stage:<{width}}  ") + _bar(mib, hardware) + f" {format_mib(mib):>9}{limits}")
     legend = [f"| marks the margin of {format_mib(hardware.margin_mib)}"]
     if (prediction.kv_cache_mib or 0) > 0:
         legend.append(f"KV pool {format_mib(prediction.kv_cache_mib or 0)}")
     if prediction.host_mib and not hardware.is_cpu:
         legend.append(f"host RAM {format_mib(prediction.host_mib)} a node")
-    out.print(f"  {'':<{width}}  {'; '.join(legend)}", style="dim")
+    say(f"  {'':<{width}}  {'; '.join(legend)}", style="dim")
     if prediction.refusal:
-        out.print(f"\n{prediction.refusal}", style="red")
+        say(f"\n{prediction.refusal}", style="red")
 
 
-def print_notes(notes: Iterable[str]) -> None:
-    if unique := list(dict.fromkeys(notes)):
-        console().print("\nNotes", style="bold")
-        console().print("\n".join(f"  - {note}" for note in unique))
-
-
-def _bar(mib: float, hardware: Hardware, *, ascii_only: bool) -> Text:
-    full, empty = "#." if ascii_only else "█░"
+def _bar(mib: float, hardware: Hardware) -> Text:
+    full, empty = "#." if console().options.ascii_only else "█░"
     filled = min(BAR_CELLS, round(BAR_CELLS * mib / hardware.capacity_mib))
     limit = round(BAR_CELLS * hardware.limit_mib / hardware.capacity_mib)
     cells = full * filled + empty * (BAR_CELLS - filled)

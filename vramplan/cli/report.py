@@ -25,7 +25,7 @@ def command(plan_file: Path, out: Path, overwrite: bool, as_json: bool) -> None:
     Example:
       vramplan report plan.yaml --out report.html
     """
-    from vramplan.report import render_page
+    from vramplan.report.page import render_page
 
     plan = Plan.load(plan_file)
     if out.exists() and out.samefile(plan_file):
@@ -34,7 +34,4 @@ def command(plan_file: Path, out: Path, overwrite: bool, as_json: bool) -> None:
     page = render_page(plan, plan_file.name)
     with atomic_path(out) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="xmlcharrefreplace")
-    if as_json:
-        render.print_json({"out": out})
-    else:
-        render.console().print(f"Wrote {out}")
+    render.print_result(as_json, {"out": out}, f"Wrote {out}")

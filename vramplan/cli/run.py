@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
+import sys
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from vramplan.cli import options
+from vramplan.cli import options, render
 from vramplan.core import Hardware, InputError, Job, Plan, format_mib
 from vramplan.core.files import read_text
 from vramplan.core.settings.declare import BUILTIN
@@ -85,18 +87,12 @@ def precompute(**given: Any) -> None:
 
 
 class _PlanOrJob(click.Command):
-    """Its first argument is a plan, unless it names one of the two jobs."""
+    """A command whose first argument is a plan, unless it names one of the two jobs."""
 
-    def make_context(
-        self,
-        info_name: str | None,
-        args: list[str],
-        parent: click.Context | None = None,
-        **extra: Any,
-    ) -> click.Context:
+    def make_context(self, info_name: str | None, args: list[str], *rest: Any, **extra: Any) -> Any:
         if args and (job := {"generate": generate, "precompute": precompute}.get(args[0])):
-            return job.make_context(f"{info_name} {args[0]}", args[1:], parent, **extra)
-        return super().make_context(info_name, args, parent, **extra)
+            return job.make_context(f"{info_name} {args[0]}", args[1:], *rest, **extra)
+        return super().make_context(info_name, args, *rest, **extra)
 
 
 @click.command("run", cls=_PlanOrJob)
@@ -105,14 +101,7 @@ class _PlanOrJob(click.Command):
 @click.option("--out", type=options.PATH, help="The output. Default: named after the input.")
 @_run_options
 def command(
-    plan_file: Path,
-    trainer: tuple[str, ...],
-    out: Path | None,
-    no_probe: bool,
-    budget: str | None,
-    ray: str | None,
-    overwrite: bool,
-    as_json: bool,
+    plan_file: Path, trainer: tuple[str, ...], no_probe: bool, as_json: bool, **how: Any
 ) -> None:
     """Execute a plan; or plan, probe and run generation or precompute in one go.
 
@@ -127,59 +116,28 @@ def command(
       vramplan run generate questions.txt --model Qwen/Qwen2.5-7B-Instruct --out out.jsonl
       vramplan run precompute pairs.jsonl --model Qwen/Qwen2.5-7B-Instruct --out reference
     """
-    from vramplan.workflow.run import run, run_command
+    from vramplan.workflow.run import run
 
     plan = Plan.load(plan_file)
     as_loaded = (plan.last_run, len(plan.trials))
-    if plan.job.kind not in BUILTIN and (out or ray or budget):
+    if plan.job.kind not in BUILTIN and (how["out"] or how["ray"] or how["budget"]):
         raise InputError("--out, --ray and --budget are for generate and precompute. Drop them.")
     try:
-        if plan.job.kind in BUILTIN:
-            result = run(
-                plan,
-                out,
-                command=trainer,
-                overwrite=overwrite,
-                probe=not no_probe,
-                budget=budget,
-                ray=ray,
-            )
-        else:
-            result = run_command(plan, trainer, quiet_stdout=as_json)
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            result = run(plan, command=trainer, probe=not no_probe, **how)
     finally:
         if (plan.last_run, len(plan.trials)) != as_loaded:
             _save(plan, plan_file)
     _finish(result, plan.tuned_job, as_json)
 
 
-def _plan_and_run(
-    kind: str,
-    *,
-    data: Path,
-    model: str,
-    out: Path,
-    assignments: tuple[str, ...],
-    devices: str | None,
-    memory: str | None,
-    margin: str | None,
-    no_probe: bool,
-    budget: str | None,
-    ray: str | None,
-    overwrite: bool,
-    as_json: bool,
-    **flags: Any,
-) -> None:
-    from vramplan.workflow.run import Probing, plan_and_run
+def _plan_and_run(kind: str, model: str, no_probe: bool, as_json: bool, **given: Any) -> None:
+    from vramplan.workflow.run import run_batch
 
-    job = options.apply_settings(Job(kind, model), assignments, **flags)
-    result = plan_and_run(
-        job,
-        data,
-        out,
-        lambda: _start_pool(devices, options.size_mib(memory), margin, ray),
-        overwrite=overwrite,
-        probing=Probing(not no_probe, budget),
-    )
+    where = {name: given.pop(name) for name in ("devices", "memory_mib", "margin", "ray")}
+    how = {name: given.pop(name) for name in ("data", "out", "overwrite", "budget")}
+    job = options.apply_settings(Job(kind, model), **given)
+    result = run_batch(job, start_pool=partial(_start_pool, **where), probe=not no_probe, **how)
     _finish(result, job, as_json)
 
 
@@ -210,9 +168,7 @@ def _save(plan: Plan, plan_file: Path) -> None:
 
 
 def _finish(result: RunResult, job: Job, as_json: bool) -> None:
-    """A launched command owns stdout, so its summary goes to stderr."""
-    from vramplan.cli.render import print_json
-
+    """Print the summary and exit. It goes to stderr where JSON or a command owns stdout."""
     lines = [_summary(result)]
     if job.kind == "precompute" and result.out and result.failed != result.rows:
         from vramplan.handoff import training_hint
@@ -220,18 +176,14 @@ def _finish(result: RunResult, job: Job, as_json: bool) -> None:
         lines.append(training_hint(result.out, job))
     click.echo("\n\n".join(lines), err=as_json or result.out is None)
     if as_json:
-        fields = dataclasses.asdict(result).items()
-        print_json(
-            {name: value for name, value in fields if value is not None or name == "peak_mib"}
-        )
-    click.get_current_context().exit(result.exit_status)
+        known = {name for name, value in vars(result).items() if value is not None} | {"peak_mib"}
+        render.print_json({name: value for name, value in vars(result).items() if name in known})
+    raise click.exceptions.Exit(result.exit_status)
 
 
 def _summary(result: RunResult) -> str:
-    predicted = format_mib(result.predicted_peak_mib)
-    peak = (
-        f"; peak {format_mib(result.peak_mib)} (predicted {predicted})" if result.peak_mib else ""
-    )
+    predicted = f"predicted {format_mib(result.predicted_peak_mib)}"
+    peak = f"; peak {format_mib(result.peak_mib)} ({predicted})" if result.peak_mib else ""
     if result.out is None:
         return f"Ended with status {result.exit_status} after {result.seconds:,.0f} s{peak}."
     failed = f" ({result.failed:,} with an `error`)" if result.failed else ""

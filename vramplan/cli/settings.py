@@ -34,10 +34,9 @@ def command(kind: str, framework: str | None, as_json: bool) -> None:
     if as_json:
         render.print_json({"job": job.kind, "framework": job.framework, "settings": settings})
         return
-    out = render.console()
     for name, setting in settings.items():
         default = "" if setting["default"] in (None, ()) else f" = {setting['default']}"
-        out.print(f"{name}{default}{'  (tunable)' if setting['tunable'] else ''}", style="bold")
-        out.print(f"    {setting['doc']}")
+        render.say(f"{name}{default}{'  (tunable)' if setting['tunable'] else ''}", style="bold")
+        render.say(f"    {setting['doc']}")
         if other_keys := [key for key in keys.get(name, ()) if key != name]:
-            out.print(f"    Also: {', '.join(other_keys)}", style="dim")
+            render.say(f"    Also: {', '.join(other_keys)}", style="dim")

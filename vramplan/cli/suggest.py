@@ -1,31 +1,34 @@
 """`vramplan suggest`: what fits, and the fastest settings that do."""
 
+import math
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from vramplan import planner
-from vramplan.cli import render, render_plan
-from vramplan.cli.options import (
-    PATH,
-    PlanningOptions,
-    json_option,
-    overwrite_option,
-    planning_options,
-)
+from vramplan.cli import options, render
+from vramplan.cli.render import say
 from vramplan.core import InputError, Job, Plan
 from vramplan.core.files import read_text, refuse_existing
+from vramplan.core.plan import Candidate
+from vramplan.core.units import format_chance, format_mib
+from vramplan.core.versions import versions
+from vramplan.launch.command import command_of
+from vramplan.planner.notes import check_arguments
 
 
 @click.command("suggest")
 @click.argument("kind", metavar="JOB")
-@planning_options
-@click.option("--system-file", type=PATH, help="generate: the system message, verbatim.")
-@click.option("--eval", "eval_data", type=PATH, help="precompute: a second input to score.")
-@click.option("--out", type=PATH, metavar="PLAN.yaml", help="Write the plan, for probe and run.")
-@overwrite_option
-@json_option
+@options.planning_options
+@click.option("--system-file", type=options.PATH, help="generate: the system message, verbatim.")
+@click.option("--eval", "eval_data", type=options.PATH, help="precompute: a second input to score.")
+@click.option(
+    "--out", type=options.PATH, metavar="PLAN.yaml", help="Write the plan, for probe and run."
+)
+@options.overwrite_option
+@options.json_option
 def command(
     kind: str,
     system_file: Path | None,
@@ -46,8 +49,8 @@ def command(
       vramplan suggest dpo --model Qwen/Qwen3-8B --gpu A100-80GB --gpu H200 --gpus auto
       vramplan suggest generate --model Qwen/Qwen3-8B --data questions.txt --out plan.yaml
     """
-    options = PlanningOptions.take(shared)
-    job = options.apply_to(Job(kind, options.model or "", options.framework))
+    given = options.PlanningOptions.take(shared)
+    job = given.apply_to(Job(kind, given.model or "", given.framework))
     if not job.model:
         raise InputError("Say which model: --model takes a hub id or a folder.")
     if system_file is not None:
@@ -56,24 +59,115 @@ def command(
         job = job.replace(eval_data=eval_data.absolute())
     if out is not None:
         refuse_existing(out, overwrite)
-        if str(options.data) == "-":
+        if str(given.data) == "-":
             raise InputError("A plan cannot point at standard input. Save the rows to a file.")
 
-    targets = options.targets(job.kind)
-    plans = planner.compare(job, targets, data=options.data, fewest=options.wants_fewest_gpus)
+    plans = planner.compare(job, given.targets(job.kind), data=given.data, fewest=given.fewest)
     plan = min(plans, key=_rank)
     if out is not None:
         plan.save(out)
     if as_json:
-        render.print_json(render_plan.plan_fields(plan, plans))
+        cards = {"cards": list(map(_fields, plans))} if len(plans) > 1 else {}
+        render.print_json(_fields(plan) | cards)
     else:
-        render_plan.print_plan(plan, plans, saved_as=out)
-    if not plan.fits:
-        raise click.exceptions.Exit(1)
+        _print(plan, plans, saved_as=out)
+    raise click.exceptions.Exit(0 if plan.fits else 1)
 
 
 def _rank(plan: Plan) -> tuple[bool, float, float]:
-    """Of several cards: one that fits, on the fewest GPUs, fastest; else the nearest miss."""
+    """The order of cards: those that fit, by fewest GPUs and then speed; then the nearest miss."""
     if not plan.fits:
         return True, plan.best.prediction.shortfall_mib, 0
     return False, plan.hardware.gpu_count, planner.cost(plan.tuned_job, plan.hardware)
+
+
+def _fields(plan: Plan) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        **render.verdict_fields(plan.job, plan.hardware, plan.fits),
+        "candidates": [_candidate_fields(plan, candidate) for candidate in plan.candidates],
+        "ways_out": plan.ways_out,
+        "notes": plan.notes,
+        "versions": versions(plan.tuned_job),
+    }
+    if not plan.job.tool.runs_here:
+        fields["overrides"] = fields["candidates"][0]["overrides"]
+        fields["check_arguments"] = check_arguments(plan.tuned_job)
+    if command := _reuse_command(plan):
+        fields["command"] = command
+    return fields
+
+
+def _candidate_fields(plan: Plan, candidate: Candidate) -> dict[str, Any]:
+    job = plan.job_with(candidate.tuned)
+    fields = render.prediction_fields(candidate.prediction) | {
+        "settings": job.to_dict() | {"gpu_count": plan.hardware.gpu_count},
+        "why": candidate.why,
+    }
+    if not job.tool.runs_here:
+        fields["overrides"] = command_of(job).overrides(job, plan.hardware)
+    return fields
+
+
+def _print(plan: Plan, compared: list[Plan], saved_as: Path | None) -> None:
+    cards = [(each.hardware, each.best.prediction, each.fits) for each in compared]
+    render.print_cards(cards, "fits", with_chance=True)
+    render.print_prediction(plan.job, plan.hardware, plan.best.prediction)
+    _print_candidates(plan)
+    if not plan.fits:
+        say(f"\nNo setting is safe to recommend: at best, {_miss(plan)}. Ways out:", style="bold")
+        say("\n".join(f"  - {way}" for way in plan.ways_out))
+    render.print_list("Notes", dict.fromkeys([*plan.notes, *plan.best.prediction.notes]))
+    if plan.fits:
+        _print_next_steps(plan, saved_as)
+
+
+def _print_candidates(plan: Plan) -> None:
+    """Print a column for each candidate, so that what differs stands out."""
+    candidates = plan.candidates
+    settings = [plan.job_with(each.tuned).to_dict() for each in candidates]
+    names = [name for each in candidates for name in each.tuned]
+    if plan.derived.get("dataloader_num_workers"):
+        names.append("dataloader_num_workers")
+    rows = {name: [each.get(name, "-") for each in settings] for name in names}
+    rows["peak"] = [format_mib(each.prediction.peak_mib) for each in candidates]
+    rows["chance of fitting"] = [format_chance(each.prediction.p_fit) for each in candidates]
+    first = "recommended" if plan.fits else "nearest miss"
+    header = ["", first, *(f"option {number}" for number in range(2, len(candidates) + 1))]
+    say()
+    say(render.table([dict(zip(header, [name, *rows[name]], strict=True)) for name in rows]))
+    if plan.best.why:
+        say(f"\nExpected to be fastest: {plan.best.why}.")
+
+
+def _miss(plan: Plan) -> str:
+    nearest = plan.best.prediction
+    missing_host_mib = (nearest.host_mib or 0) - (plan.hardware.host_memory_mib or math.inf)
+    if nearest.shortfall_mib > 0:
+        return f"{nearest.limiting_stage} is {format_mib(nearest.shortfall_mib)} short"
+    if missing_host_mib > 0:
+        return f"host RAM is {format_mib(missing_host_mib)} short"
+    return f"{nearest.limiting_stage} is too close to its limit"
+
+
+def _print_next_steps(plan: Plan, saved_as: Path | None) -> None:
+    job = plan.tuned_job
+    if command := _reuse_command(plan):
+        say("\nTrain from the precomputed log-probs with:", style="bold")
+        say(command)
+    elif not job.tool.runs_here:
+        say(f"\nFor {job.framework}:", style="bold")
+        say(command_of(job).export.launch_text(job, plan.hardware))
+    if saved_as is not None:
+        probe = render.probe_command(job, saved_as)
+        say(f"\nWrote {saved_as}. Confirm it on the real hardware: {probe}")
+
+
+def _reuse_command(plan: Plan) -> str | None:
+    """The command that trains from stored log-probs, where the data is a precompute folder."""
+    job = plan.tuned_job
+    if plan.data is None or not job.settings.ref_logps_given:
+        return None
+    from vramplan.inputs import train_argv
+
+    overrides = command_of(job).overrides(job, plan.hardware)
+    return shlex.join([*train_argv(plan.data), *overrides])

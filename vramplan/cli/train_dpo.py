@@ -1,4 +1,4 @@
-"""`vramplan train-dpo`"""
+"""`vramplan train-dpo`: TRL's DPO from precomputed log-probs."""
 
 import sys
 from contextlib import redirect_stdout
@@ -12,7 +12,7 @@ from vramplan.cli.render import print_json
 
 @click.command("train-dpo", context_settings={"ignore_unknown_options": True})
 @click.argument("folder", type=PATH)
-@click.argument("trl_arguments", nargs=-1, type=click.UNPROCESSED, metavar="[TRL OPTIONS]...")
+@click.argument("for_trl", nargs=-1, type=click.UNPROCESSED, metavar="[TRL OPTIONS]...")
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False),
@@ -20,9 +20,7 @@ from vramplan.cli.render import print_json
     help="The same file as for `trl dpo --config`.",
 )
 @json_option
-def command(
-    folder: Path, trl_arguments: tuple[str, ...], config: str | None, as_json: bool
-) -> None:
+def command(folder: Path, for_trl: tuple[str, ...], config: str | None, as_json: bool) -> None:
     """Run `trl dpo` on a precompute FOLDER, with no reference model.
 
     It takes the YAML, options and launcher options of `trl dpo`. The folder's rows take the
@@ -34,7 +32,7 @@ def command(
     """
     from vramplan.handoff.script import train
 
-    arguments = [*(["--config", config] if config else []), *trl_arguments]
+    arguments = [*(["--config", config] if config else []), *for_trl]
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         output_dir = train(folder, arguments, ["--json"] if as_json else [])
     if as_json and output_dir:

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from dataclasses import dataclass
 from pathlib import Path
 
 from vramplan.core import CannotJudgeError, Hardware, Job
@@ -12,8 +13,7 @@ from vramplan.predictor import Predictor
 from vramplan.prober.adoption import Adoption
 from vramplan.prober.budget import Budget
 from vramplan.prober.commands import trainer_monitor, trainers_in_tree
-from vramplan.prober.ending import Ending
-from vramplan.prober.observation import Observation
+from vramplan.prober.observation import Ending, Observation
 from vramplan.prober.supervision import supervise
 
 logger = logging.getLogger(__name__)
@@ -22,69 +22,62 @@ _HOST_FAILURES = ("host_oom", "host_allocation")
 _SMALL_POOL_FAILURES = ("empty_kv_pool", "context_too_long")
 
 
+@dataclass
 class CommandTrials:
-    def __init__(
-        self, adoption: Adoption, hardware: Hardware, predictor: Predictor, budget: Budget
-    ) -> None:
+    adoption: Adoption
+    hardware: Hardware
+    predictor: Predictor
+    budget: Budget
+
+    def __post_init__(self) -> None:
+        hardware = self.hardware
         if not trainer_monitor(hardware, enforce=False).sees_devices:
             raise CannotJudgeError(
                 f"The memory of {hardware.card.name} cannot be read from outside a trainer on "
                 "this machine, so a trial could confirm nothing. See `vramplan devices`."
             )
-        self._adoption = adoption
-        self._hardware = hardware
-        self._predictor = predictor
-        self._budget = budget
-        _say_what_is_sampled(hardware)
+        here = f"{', '.join(hardware.devices)} on {socket.gethostname()}"
+        if hardware.nodes == 1:
+            logger.info("Sampling memory of %s.", here)
+        else:
+            logger.warning(
+                f"Sampling memory of {here} only: 1 of {hardware.nodes} nodes. On the others, "
+                "only an out-of-memory error that reaches the log is seen."
+            )
 
     def __call__(self, job: Job, scratch: Path) -> Observation:
-        tool, hardware, log = command_of(job), self._hardware, scratch / "log"
+        tool, hardware, log = command_of(job), self.hardware, scratch / "log"
         trial = tool.trial()
         ending = supervise(
-            self._adoption.arguments(job, hardware, trial.config(job, hardware, scratch)),
+            self.adoption.arguments(job, hardware, trial.config(job, hardware, scratch)),
             {**trainer_env(hardware), **tool.trial_env},
             trainer_monitor(hardware, enforce=True),
-            self._budget,
+            self.budget,
             log,
             None if trial.STEPS else tool.is_ready,
         )
-        ending = ending.with_peak(ending.peak_mib / trainers_in_tree(hardware))
+        ending.peak_mib /= trainers_in_tree(hardware)
         short_job = job
         if job.applies("total_training_steps"):
             short_job = job.replace(total_training_steps=trial.STEPS)
         if ending.out_of_memory:
             return self._out_of_memory(ending, short_job, log)
-        if not ending.finished:
+        if ending.exit_code != 0 and not ending.log.ready:  # A server counts once it is up.
             return ending.unfinished()
         if doubt := trial.doubt(job, log, scratch):
             return ending.error(f"It ended well, but that confirms nothing: {doubt.rstrip('.')}.")
-        return ending.completed(short_job, hardware, self._growth_mib(job, short_job))
+        return ending.measured(short_job, hardware, self._growth_mib(job, short_job))
 
     def _out_of_memory(self, ending: Ending, job: Job, log: Path) -> Observation:
-        """Not every failure of memory says that the device's peak was too high."""
+        """The failure as its log explains it, since not each is a device's peak."""
         diagnosis = logs.diagnose(log)
-        if diagnosis.kind in _HOST_FAILURES and not self._hardware.is_cpu:
+        if diagnosis.kind in _HOST_FAILURES and not self.hardware.is_cpu:
             return ending.error(diagnosis.cause)
         kv_cache_mib = 0.0 if diagnosis.kind in _SMALL_POOL_FAILURES else None
         stage = diagnosis.stage if diagnosis.memory else None
-        return ending.memory_failure(
-            job, self._hardware, failure_stage=stage, kv_cache_mib=kv_cache_mib
-        )
+        return ending.measured(job, self.hardware, failure_stage=stage, kv_cache_mib=kv_cache_mib)
 
     def _growth_mib(self, job: Job, short_job: Job) -> float:
-        """The most of any stage, since sampling from outside does not tell which one peaked."""
-        long, short = (self._predictor.predict(each, self._hardware) for each in (job, short_job))
+        """What a long run adds: the most of any stage, as sampling cannot tell which peaked."""
+        long, short = (self.predictor.predict(each, self.hardware) for each in (job, short_job))
         return max(0.0, *(long.stages[stage] - mib for stage, mib in short.stages.items()))
-
-
-def _say_what_is_sampled(hardware: Hardware) -> None:
-    here = f"{', '.join(hardware.devices)} on {socket.gethostname()}"
-    if hardware.nodes == 1:
-        logger.info("Sampling memory of %s.", here)
-    else:
-        logger.warning(
-            "Sampling memory of %s only: 1 of %d nodes. On the others, only an out-of-memory "
-            "error that reaches the log is seen.",
-            here,
-            hardware.nodes,
-        )

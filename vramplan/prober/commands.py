@@ -56,7 +56,7 @@ def check_command(plan: Plan, command: Sequence[str]) -> None:
 
 
 def trainers_in_tree(hardware: Hardware) -> int:
-    """What a reading is divided by. On the CPU, one process tree holds every worker."""
+    """The number of workers in one reading. On the CPU, one process tree holds them all."""
     return hardware.gpus_per_node if hardware.is_cpu else 1
 
 
@@ -68,7 +68,7 @@ def trainer_monitor(hardware: Hardware, *, enforce: bool) -> Monitor:
 
 
 def _detaching_launcher(command: Sequence[str]) -> str | None:
-    """In the command itself, or in a script that it runs."""
+    """A launcher that detaches the job, in the command itself or in a script that it runs."""
     try:
         calls = [[each.text for each in call.arguments] for call in trace_command(command).calls]
     except InputError:

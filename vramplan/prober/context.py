@@ -68,7 +68,7 @@ def _fingerprint(path: Path) -> list[str]:
 
 
 def _fingerprint_file(path: Path) -> str:
-    """Size, start and end: a copy is the same file, and a huge one costs the budget nothing."""
+    """A digest of size, start and end: a copy has the same, and a huge file costs no time."""
     with contextlib.suppress(OSError):  # Most words of a command name no file.
         if path.is_file():
             size_bytes = path.stat().st_size

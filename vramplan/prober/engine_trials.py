@@ -1,6 +1,5 @@
 """Trials of the built-in engines: one worker, in a fresh process, on the longest real rows."""
 
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -36,31 +35,24 @@ class EngineTrials:
             ending = supervise(find, {}, monitor, self._budget, scratch / "log")
             self._requests = ending.result
             if self._requests is None:
-                return ending.with_peak(0).unfinished()
+                ending.peak_mib = 0
+                return ending.unfinished()
         return self._stress(job, self._requests, scratch)
 
     def _stress(self, job: Job, requests: list[Request], scratch: Path) -> Observation:
-        """Every worker holds the same, so the first stands for all."""
+        """Run the worst case on the first worker, which holds the same as every other."""
         count = job.settings.devices_per_replica
         names = ["cpu"] if self._hardware.is_cpu else [f"cuda:{index}" for index in range(count)]
         used = self._hardware.replace(gpu_count=count, devices=self._hardware.devices[:count])
         env = worker_env(self._hardware, range(count))
         work = partial(_hold_worst_case, job, names, requests)
         ending = supervise(work, env, Monitor(used), self._budget, scratch / "log")
-        held: _Held | None = ending.result
-        if ending.out_of_memory or (held and held.out_of_memory):
-            return ending.memory_failure(job, self._hardware)
-        if held is None:
-            return ending.unfinished()
-        peak_mib = max(ending.peak_mib, held.gpu_peak_mib)
-        return ending.with_peak(peak_mib).completed(job, self._hardware)
-
-
-@dataclass(frozen=True)
-class _Held:
-    out_of_memory: bool = False
-    gpu_peak_mib: float = 0.0
-    """By torch's counters: the only reading of a card that cannot be sampled from outside."""
+        ran_out, gpu_peak_mib = ending.result or (False, 0.0)
+        ending.out_of_memory |= ran_out
+        ending.peak_mib = max(ending.peak_mib, gpu_peak_mib)
+        if ending.out_of_memory or ending.result:
+            return ending.measured(job, self._hardware)
+        return ending.unfinished()
 
 
 def _longest_requests(job: Job, data: Path) -> list[Request]:
@@ -68,7 +60,8 @@ def _longest_requests(job: Job, data: Path) -> list[Request]:
     return [each for path in paths for each in inputs.longest_requests(job, path, LONGEST_ROWS)]
 
 
-def _hold_worst_case(job: Job, devices: list[str], requests: list[Request]) -> _Held:
+def _hold_worst_case(job: Job, devices: list[str], requests: list[Request]) -> tuple[bool, float]:
+    """Whether memory ran out, and torch's own peak: all that some cards tell of their memory."""
     from vramplan import engine
 
     try:
@@ -76,6 +69,6 @@ def _hold_worst_case(job: Job, devices: list[str], requests: list[Request]) -> _
     except Exception as error:
         if not engine.is_out_of_memory(error):
             raise
-        return _Held(out_of_memory=True)
+        return True, 0.0
     peaks_mib = [device_peak_mib(device) for device in devices if device != "cpu"]
-    return _Held(gpu_peak_mib=max(peaks_mib, default=0.0))
+    return False, max(peaks_mib, default=0.0)

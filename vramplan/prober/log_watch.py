@@ -16,7 +16,7 @@ SHOWN_LINE_CHARS = 300
 
 
 class LogWatch:
-    """Notices an out-of-memory line, and a server's line that says it is up."""
+    """A log's reader, which notices an out-of-memory line and a server's word that it is up."""
 
     def __init__(self, is_ready: Callable[[str], bool] | None = None) -> None:
         self._is_ready = is_ready
@@ -28,7 +28,7 @@ class LogWatch:
         self.ready = False
 
     def feed(self, chunk: bytes) -> None:
-        """A line that has no end yet counts too: a process may hang before it writes one."""
+        """Take more output. An unended line counts too: a process may hang before it ends it."""
         lines = (self._open_line + self._decoder.decode(chunk)).split("\n")
         self._open_line = lines[-1][-MAX_LINE_CHARS:]
         self._last_lines.extend(line for line in lines[:-1] if line.strip())
@@ -44,6 +44,6 @@ class LogWatch:
 
 
 def _printable(line: str) -> str:
-    """Without colours and control characters, as it goes into a plan and onto a terminal."""
+    """The line without colours and control characters, fit for a plan and a terminal."""
     plain = click.unstyle(line[: 4 * SHOWN_LINE_CHARS]).expandtabs()
     return "".join(filter(str.isprintable, plain))[:SHOWN_LINE_CHARS].rstrip()

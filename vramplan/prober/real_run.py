@@ -9,45 +9,34 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import IO, TextIO
 
-from vramplan.core import DoesNotFitError, Hardware, InputError, Label, store
-from vramplan.core.measurement import Measurement, now
+from vramplan.core import DoesNotFitError, Hardware, Label
+from vramplan.core.measurement import now
 from vramplan.core.plan import Plan, RunRecord
 from vramplan.devices import trainer_env
 from vramplan.devices.keeper import GROUP_SIGNALS
 from vramplan.devices.process import Supervised
-from vramplan.devices.software import package_versions
 from vramplan.predictor import Predictor
 from vramplan.prober.adoption import adopt
 from vramplan.prober.commands import check_command, trainer_monitor, trainers_in_tree
-from vramplan.prober.confirm import SavePath
 from vramplan.prober.context import hardware_here, is_confirmed_here
 from vramplan.prober.log_watch import CHUNK_BYTES, LogWatch
-from vramplan.prober.observation import finished_label
+from vramplan.runner.records import finished_label, record_run
 
 logger = logging.getLogger(__name__)
 
 SIGNALLED_STATUS = 128
 LEAST_SHARE_OF_PREDICTED = 0.5
-"""A command that ends well below its prediction did something else than the planned job."""
+"""The share of its prediction under which a command did something else than the planned job."""
 
 
-@dataclass(frozen=True)
-class Launched:
-    exit_status: int
-    """The command's own; 128 + N after signal N, as in a shell."""
-    seconds: float
-    peak_mib: float | None
-    """None on a card that cannot be read from outside the trainer."""
-    predicted_peak_mib: float
+def launch(plan: Plan, command: Sequence[str]) -> tuple[int, float, float | None]:
+    """Run the command to its end, never stopping it; return its status, seconds and peak MiB.
 
-
-def launch(
-    plan: Plan, command: Sequence[str], *, save_to: SavePath = None, quiet_stdout: bool = False
-) -> Launched:
-    """Run the command to its end, never stopping it. `quiet_stdout` sends its stdout to stderr."""
+    The status is 128 + N after signal N, as in a shell. There is no peak on a card that cannot
+    be read from outside the trainer.
+    """
     check_command(plan, command)
     hardware = hardware_here(plan)
     adoption = adopt(plan, command, hardware, Predictor.load())
@@ -59,29 +48,15 @@ def launch(
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with Supervised(arguments, env=env, **pipes) as process, _forwarding_signals(process):
             monitor.watch(0, process.pid)
-            exit_code, out_of_memory = _relay_until_exit(process, quiet_stdout)
-    launched = Launched(
-        exit_status=exit_code if exit_code >= 0 else SIGNALLED_STATUS - exit_code,
-        seconds=round(time.monotonic() - started, 2),
-        peak_mib=round(monitor.peak_mib / trainers_in_tree(hardware), 1)
-        if monitor.sees_devices
-        else None,
-        predicted_peak_mib=plan.best.prediction.peak_mib,
-    )
-    _learn(plan, hardware, launched, out_of_memory)
+            exit_code, out_of_memory = _relay_until_exit(process)
+    status = exit_code if exit_code >= 0 else SIGNALLED_STATUS - exit_code
+    seconds = round(time.monotonic() - started, 2)
+    sampled_mib = round(monitor.peak_mib / trainers_in_tree(hardware), 1)
+    peak_mib = sampled_mib if monitor.sees_devices else None
     plan.timeline = monitor.timeline if monitor.sees_devices else None
-    plan.last_run = RunRecord(
-        peak_mib=launched.peak_mib,
-        seconds=launched.seconds,
-        exit_status=launched.exit_status,
-        created=now(),
-    )
-    if save_to is not None:
-        try:
-            plan.save(save_to)
-        except InputError as error:  # The command's exit status matters more.
-            logger.warning("The run was not recorded in the plan. %s", error)
-    return launched
+    plan.last_run = RunRecord(peak_mib=peak_mib, seconds=seconds, exit_status=status, created=now())
+    _learn(plan, hardware, plan.last_run, out_of_memory)
+    return status, seconds, peak_mib
 
 
 def _check_confirmation(plan: Plan, command: Sequence[str]) -> None:
@@ -97,7 +72,7 @@ def _check_confirmation(plan: Plan, command: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _forwarding_signals(process: Supervised) -> Iterator[None]:
-    """The trainer decides what a signal means: it may want to write a checkpoint first."""
+    """Pass signals on to the trainer, which may want to write a checkpoint before it ends."""
     may_handle = threading.current_thread() is threading.main_thread()
     usual = {
         number: signal.signal(number, lambda received, _: process.send_signal(received))
@@ -111,16 +86,12 @@ def _forwarding_signals(process: Supervised) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _relay_until_exit(process: Supervised, quiet_stdout: bool) -> tuple[int, bool]:
+def _relay_until_exit(process: Supervised) -> tuple[int, bool]:
     """The exit code, and whether the output told of running out of memory."""
-    routes = [
-        (process.stdout, sys.stderr if quiet_stdout else sys.stdout),
-        (process.stderr, sys.stderr),
-    ]
-    logs = [LogWatch() for _ in routes]
+    logs = LogWatch(), LogWatch()
     relays = [
-        threading.Thread(target=_relay, args=(*route, log), daemon=True)
-        for route, log in zip(routes, logs, strict=True)
+        threading.Thread(target=_relay, args=route, daemon=True)
+        for route in ((process.stdout, sys.stdout, logs[0]), (process.stderr, sys.stderr, logs[1]))
     ]
     for relay in relays:
         relay.start()
@@ -132,7 +103,7 @@ def _relay_until_exit(process: Supervised, quiet_stdout: bool) -> tuple[int, boo
 
 
 def _relay(source: IO[bytes], target: TextIO, log: LogWatch) -> None:
-    """It reads on when the target is closed: a full pipe would block the trainer for good."""
+    """Copy a pipe to its end, even to a closed target: a full pipe would block the trainer."""
     with source:
         while chunk := os.read(source.fileno(), CHUNK_BYTES):
             log.feed(chunk)
@@ -144,18 +115,17 @@ def _relay(source: IO[bytes], target: TextIO, log: LogWatch) -> None:
                 target.flush()
 
 
-def _learn(plan: Plan, hardware: Hardware, launched: Launched, out_of_memory: bool) -> None:
+def _learn(plan: Plan, hardware: Hardware, run: RunRecord, out_of_memory: bool) -> None:
     label: Label
-    peak_mib = launched.peak_mib
+    peak_mib = run.peak_mib
     least_mib = LEAST_SHARE_OF_PREDICTED * plan.best.prediction.peak_low_mib
-    if out_of_memory and launched.exit_status:
+    if out_of_memory and run.exit_status:
         label = "memory_failure"
-    elif launched.exit_status or out_of_memory or peak_mib is None or peak_mib < least_mib:
+    elif run.exit_status or out_of_memory or peak_mib is None or peak_mib < least_mib:
         return
     else:
         label = finished_label(peak_mib, hardware)
     job = plan.tuned_job
     if job.applies("assume_lengths"):  # A real run's responses are not forced to their cap.
         job = job.replace(assume_lengths="typical")
-    observed = {"peak_mib": peak_mib, "seconds": launched.seconds, "stack": package_versions()}
-    store.append(Measurement.of(job, hardware, label, source="run", **observed))
+    record_run(job, hardware, label, peak_mib=peak_mib, seconds=run.seconds)

@@ -5,50 +5,34 @@ on every GPU, and the predictor knows roughly where before the first one.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
 from vramplan.core import Prediction
 
 PARAMETER = "candidate"
 MIN_CHANCE = 0.05
-"""A candidate less likely than this to fit is ruled out."""
+"""The chance of fitting under which a candidate is ruled out."""
 MIN_CHANCE_TO_IMPROVE = 0.2
 MIN_EXPECTED_SAVING = 0.01
 """The share of the run's time that one more launch must be expected to save."""
 BACK_OFF = 0.9
 
 
-class PredictorSampler(optuna.samplers.BaseSampler):
-    """Picks the index of the candidate to try, or None where no launch is worth it.
+class PredictorSampler(optuna.samplers.RandomSampler):
+    """A sampler that picks the index of the candidate to try, or None if none is worth a launch.
 
     `costs` rises with the index. A complete trial kept the margin; a pruned one did not.
+    Of its base it keeps only that parameters are sampled one by one; nothing is random.
     """
 
     def __init__(self, costs: Sequence[float], predict: Callable[[int], Prediction]) -> None:
+        super().__init__()
         self._costs = costs
         self._predict = predict
 
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
-        return {}
-
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        return {}
-
-    def sample_independent(
-        self,
-        study: optuna.Study,
-        trial: FrozenTrial,
-        param_name: str,
-        param_distribution: BaseDistribution,
-    ) -> int | None:
+    def sample_independent(self, study: optuna.Study, *_: object, **__: object) -> int | None:
         confirmed = _indices(study, TrialState.COMPLETE)
         missed = _indices(study, TrialState.PRUNED)
         untried = [i for i in range(len(self._costs)) if i not in confirmed and i not in missed]
@@ -57,7 +41,7 @@ class PredictorSampler(optuna.samplers.BaseSampler):
         return self._safe_pick(untried, missed)
 
     def _safe_pick(self, untried: list[int], missed: list[int]) -> int | None:
-        """The fastest that the predictor approves, else the likeliest to fit.
+        """The fastest candidate that the predictor approves, else the likeliest to fit.
 
         A failure tells only that the need is above the capacity, not by how much. So from the
         second one on, each step down is twice as long as the last.
@@ -82,7 +66,7 @@ class PredictorSampler(optuna.samplers.BaseSampler):
         return prediction.p_fit, -prediction.peak_mib
 
     def _best_bet(self, untried: list[int], confirmed_cost: float) -> int | None:
-        """Expected improvement: the chance of fitting times the share of time saved."""
+        """The candidate of most expected gain: its chance of fitting times the time saved."""
         choice, highest = None, MIN_EXPECTED_SAVING
         for index in untried:
             saving = 1 - self._costs[index] / confirmed_cost

@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import TrialState
 
 from vramplan import planner
-from vramplan.core import Hardware, Job, Label, Prediction, Tuning
+from vramplan.core import Hardware, Job, Prediction, Tuning
 from vramplan.core.plan import Outcome
 from vramplan.predictor import Predictor
 from vramplan.prober.budget import Budget
@@ -28,7 +28,7 @@ _STATES: dict[Outcome, TrialState] = {
 
 
 class TrialSearch:
-    """Over `tunings` of the job, for the lowest `cost`. Their order breaks ties."""
+    """A search over `tunings` of the job for the lowest `cost`. Their order breaks ties."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class TrialSearch:
         self._tunings = [tunings[index] for index in order]
         self._costs = [costs[index] for index in order]
         self._predictions: dict[int, Prediction] = {}
-        self._labels: dict[int, Label] = {}
+        self._labels: dict[int, Outcome] = {}
         self._space: dict[str, BaseDistribution] = {
             PARAMETER: CategoricalDistribution([*range(len(order)), None])
         }
@@ -60,28 +60,20 @@ class TrialSearch:
         return self._tunings[min(confirmed)] if confirmed else None
 
     def prediction(self, tuned: Tuning) -> Prediction:
-        """Corrected by the trials so far. For a candidate that was tried, its trial decides."""
+        """The prediction, corrected by the trials. A tried candidate has its trial's label."""
         return self._predict(self._tunings.index(tuned))
 
     def queue(self, tuned: Tuning) -> None:
         """Try this candidate before the sampler has a say."""
         self._study.enqueue_trial({PARAMETER: self._tunings.index(tuned)})
 
-    def recall(self, tuned: Tuning, label: Label) -> None:
-        """A trial of an earlier probe. Its measurement is the predictor's to know."""
-        index = self._tunings.index(tuned)
-        self._labels[index] = label
-        self._study.add_trial(
-            optuna.trial.create_trial(
-                state=_STATES[label],
-                value=self._costs[index],
-                params={PARAMETER: index},
-                distributions=self._space,
-            )
-        )
+    def recall(self, tuned: Tuning, outcome: Outcome) -> None:
+        """Take in a trial of an earlier probe, whose measurement the predictor has already."""
+        self.queue(tuned)
+        self._tell(self._study.ask(self._space), Observation(outcome, seconds=0))
 
     def peek(self) -> Tuning | None:
-        """What would be tried next. Not for use while candidates are queued."""
+        """The candidate that would be tried next. Not for use while some are queued."""
         trial = self._study.ask(self._space)
         self._study.tell(trial, state=TrialState.FAIL)
         index = trial.params[PARAMETER]
@@ -90,7 +82,7 @@ class TrialSearch:
     def run(
         self, attempt: Callable[[Tuning], Observation], budget: Budget
     ) -> Iterator[tuple[Tuning, Observation]]:
-        """Each trial as it ends. Afterwards `stop_reason` says why there was no other."""
+        """Yield each trial as it ends. Afterwards `stop_reason` says why there was no other."""
         observations: list[Observation] = []
         while not (reason := _reason_to_stop(observations, budget)):
             trial = self._study.ask(self._space)
@@ -108,7 +100,7 @@ class TrialSearch:
         index, state = trial.params[PARAMETER], _STATES[observation.outcome]
         self._study.tell(trial, self._costs[index] if state == TrialState.COMPLETE else None, state)
         if observation.outcome in LABELS:
-            self._labels[index] = LABELS[observation.outcome]
+            self._labels[index] = observation.outcome
         if observation.measurement is not None:
             self._predictor = self._predictor.with_measurements([observation.measurement])
             self._predictions.clear()
@@ -139,7 +131,7 @@ def _reason_to_stop(observations: list[Observation], budget: Budget) -> str:
 
 
 def _quiet_study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
-    """Optuna announces each new study; the caller's own verbosity is put back."""
+    """A study that Optuna does not announce. The caller's own verbosity is put back."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:

@@ -12,15 +12,15 @@ from vramplan.devices import Monitor
 from vramplan.devices.interpreter import Interpreter
 from vramplan.devices.process import Supervised
 from vramplan.prober.budget import Budget
-from vramplan.prober.ending import Ending
 from vramplan.prober.log_watch import CHUNK_BYTES, LogWatch
+from vramplan.prober.observation import Ending
 
 logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 0.5
 TRACEBACK_SECONDS = 1.0
-"""After an out-of-memory line, for the log to say in which stage. Then the job may hang."""
+"""The wait after an out-of-memory line for the log to name the stage. Then the job may hang."""
 FREEING_SECONDS = 60.0
 
 
@@ -47,8 +47,8 @@ def supervise(
     wait_seconds = min(FREEING_SECONDS, budget.left_seconds)
     if wait_seconds > 0 and not monitor.wait_until_freed(wait_seconds):
         logger.warning("Device memory has not come back. Is another program using the devices?")
-    over_cap = monitor.exceeded(0)
-    return Ending(exit_code, seconds, monitor.peak_mib, monitor.timeline, over_cap, log, result)
+    ran_out = monitor.exceeded(0) or log.memory_line is not None
+    return Ending(exit_code, seconds, monitor.peak_mib, monitor.timeline, ran_out, log, result)
 
 
 def _start(work: Sequence[str] | Callable[[], object], **options: Any) -> Supervised:
@@ -62,7 +62,7 @@ def _start(work: Sequence[str] | Callable[[], object], **options: Any) -> Superv
 def _follow(
     process: Supervised, reader: BinaryIO, log: LogWatch, budget: Budget
 ) -> tuple[int | None, Any]:
-    """(exit code, a function's result), once the log is read. No code if it is still running."""
+    """Read the log, then return the exit code (None if it runs on) and a function's result."""
     while budget.left_seconds > 0 and not log.ready:
         exit_code = process.poll()
         chunk = reader.read(CHUNK_BYTES)

@@ -16,11 +16,11 @@ UTILIZATIONS = tuple(tenths / 10 for tenths in range(1, 10))
 @dataclass(frozen=True)
 class Cell:
     prediction: Prediction | None
-    """None where the framework would refuse these values."""
+    """The prediction, or None where the framework would refuse these values."""
     problem: str
     is_pick: bool
     trials: list[int]
-    """Positions in `plan.trials`."""
+    """The positions in `plan.trials` of those with these values."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _searched(plan: Plan, *names: str | None) -> list[dict[str, Any]]:
 
 
 def _unpinned(job: Job, *names: str) -> Job:
-    """Accumulation follows the micro-batch, so that the effective batch stays."""
+    """The job without these settings or accumulation, which then keeps the effective batch."""
     return job.without([*names, "gradient_accumulation_steps"])
 
 

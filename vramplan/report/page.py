@@ -10,16 +10,15 @@ from vramplan.core.units import format_chance, format_mib
 from vramplan.inputs import train_argv
 from vramplan.launch.command import command_of
 from vramplan.predictor import Predictor
+from vramplan.report.charts import stage_chart, time_chart
 from vramplan.report.fit_map import FitMap, fit_map
-from vramplan.report.over_time import time_chart
-from vramplan.report.stages import stage_chart
 from vramplan.version import __version__
 
 logger = logging.getLogger(__name__)
 
 
 def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
-    """`plan_name` is how the page's commands name the plan's file."""
+    """The plan's page, whose commands name the plan's file as `plan_name`."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -44,7 +43,7 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
 
 
 def _confirms_the_pick(plan: Plan) -> bool:
-    """Not once the user has pinned another value in the file."""
+    """Whether the confirmation is of the pick, which pinning another value in the file ends."""
     pick, confirmed = plan.tuned_job, plan.confirmed
     if confirmed is None:
         return False
@@ -52,7 +51,7 @@ def _confirms_the_pick(plan: Plan) -> bool:
 
 
 def _map_if_possible(plan: Plan) -> FitMap | None:
-    """The rest of the page is in the plan; this alone needs the model's config."""
+    """The map, or None without the model's config, which the rest of the page does not need."""
     try:
         return fit_map(plan, Predictor.load())
     except VramplanError as error:
@@ -76,7 +75,7 @@ def _commands(plan: Plan, plan_name: str) -> dict[str, str]:
 
 
 def _tone(prediction: Prediction) -> str:
-    """A class of the style sheet."""
+    """The prediction's class in the style sheet."""
     is_close = prediction.label == "within_margin" and not prediction.approved
     return "close" if is_close else prediction.label
 

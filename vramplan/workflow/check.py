@@ -23,7 +23,7 @@ class Fix:
     changes: Tuning = field(default_factory=dict)
     diff: str = ""
     prediction: Prediction | None = None
-    """With the changes made."""
+    """The prediction with the changes made."""
     ways_out: list[str] = field(default_factory=list)
     """Where no tuning helps: changes to the job itself, or other cards, that would."""
 
@@ -38,13 +38,12 @@ class Check:
 
     @cached_property
     def job(self) -> Job:
-        """As it would run: with the framework's defaults, and lengths at the cap unless known."""
+        """The job as it would run: with late defaults, and lengths at the cap unless known."""
         late_defaults = self.file.reading.late_defaults
         defaults = late_defaults(self.written, self.hardware) if late_defaults else {}
         # A micro-batch that the file lacks is a problem of its own; judge the rest without it.
         defaults |= dict.fromkeys(self._missing, 1)
-        job = self.written.unless_given(defaults)
-        return planner.prepare(job, self.hardware)
+        return planner.prepare(self.written.unless_given(defaults), self.hardware)
 
     @cached_property
     def prediction(self) -> Prediction:
@@ -65,7 +64,7 @@ class Check:
         return {name: why for name, why in missing.items() if name not in self.written.given}
 
     def on_fewest_gpus(self) -> Check:
-        """On the fewest GPUs where it passes as it is written; unchanged if there are none."""
+        """The check on the fewest GPUs where it passes as written; this one if there are none."""
         resized = (replace(self, hardware=with_gpu_count(self.hardware, n)) for n in GPU_COUNTS)
         return next((check for check in resized if check.passes), self)
 
@@ -73,7 +72,9 @@ class Check:
         if self.passes:
             return Fix()
         changes = self._smallest_changes()
-        job, hardware = self._changed(changes)
+        job = self.job.replace(**{name: changes[name] for name in changes if name != "gpu_count"})
+        count = changes.get("gpu_count")
+        hardware = with_gpu_count(self.hardware, count) if count else self.hardware
         prediction = self.predictor.predict(job, hardware)
         if not prediction.approved or planner.problems(job, hardware):
             return Fix(ways_out=self._ways_out())
@@ -82,7 +83,7 @@ class Check:
         return Fix(changes, diff, prediction)
 
     def _smallest_changes(self) -> Tuning:
-        """Cutting a default that only wastes room counts as tuning."""
+        """The fewest changes that make it fit. Cutting a default that wastes room is one."""
         options = [planner.smallest_fix(self.job, self.hardware, self.predictor)]
         if (shorter := self.job.tool.needless(self.job)) and not self._fits():
             check = replace(self, written=self.written.replace(**shorter))
@@ -99,13 +100,6 @@ class Check:
     def _fits(self) -> bool:
         return self.prediction.approved and not planner.problems(self.job, self.hardware)
 
-    def _changed(self, changes: Tuning) -> tuple[Job, Hardware]:
-        settings = {name: value for name, value in changes.items() if name != "gpu_count"}
-        hardware = self.hardware
-        if "gpu_count" in changes:
-            hardware = with_gpu_count(hardware, changes["gpu_count"])
-        return self.job.replace(**settings), hardware
-
     def versions(self) -> dict[str, VersionUsed]:
         used = versions(self.job)
         of_file = self.file.reading.job().given
@@ -118,7 +112,7 @@ class Check:
         return [*self.file.reading.notes, *self._length_notes(), *self.prediction.notes]
 
     def _length_notes(self) -> list[str]:
-        """A failure that rests on an assumption says so, with the figure without it."""
+        """A note where a failure rests on assumed lengths, with the peak at typical ones."""
         job = self.job
         is_assumed = job.applies("assume_lengths") and job.settings.assume_lengths == "cap"
         if self.prediction.approved or not is_assumed or job.settings.mean_response_length:
@@ -147,9 +141,8 @@ class Check:
         return plan
 
     def _with_tunables_open(self) -> Job:
-        """A tunable that the planner would not search keeps the file's value."""
-        job = self.job
-        job = job.without(job.tool.needless(job).keys() - self.written.given)
+        """The job without the tunables that the planner searches; others keep the file's value."""
+        job = self.job.without(self.job.tool.needless(self.job).keys() - self.written.given)
         tunable = [n for n in job.given if DECLARATIONS[n].tunable and n not in _STRUCTURAL]
         tunings = planner.tunings(job.without(tunable), self.hardware, self.predictor)
         if not tunings:

@@ -29,17 +29,16 @@ class CheckedFile:
     plan: Plan | None = None
 
     def require(self, supplied: Collection[str]) -> None:
-        """Names every value that the file leaves open and the user has not supplied."""
+        """Refuse a file that leaves values open which the user has not supplied, naming each."""
         unresolved = dict(self.reading.unresolved)
         if not self.reading.model:
             unresolved.setdefault("model", "the file names no model")
         lines = []
         for name, why in unresolved.items():
             way = _FLAGS.get(name, f"--set {name}=VALUE" if name in DECLARATIONS else None)
+            hint = f" To set it directly: {way}" if way else ""
             if name not in supplied:
-                lines.append(
-                    f"  - {why.rstrip('.')}." + (f" To set it directly: {way}" if way else "")
-                )
+                lines.append(f"  - {why.rstrip('.')}.{hint}")
         if lines:
             listing = "\n".join(lines)
             raise InputError(f"{self.path} is not run, and leaves these values open:\n{listing}")
@@ -101,7 +100,7 @@ def _plan_reading(plan: Plan) -> Reading:
 
 
 def _plan_changes(before: tuple[Job, Hardware], after: tuple[Job, Hardware]) -> dict[str, Any]:
-    """A pinned setting wins over the candidates, so that is where a fix goes."""
+    """A fix by the keys of a plan's file. Settings are pinned, to win over the candidates."""
     old = before[0].to_dict()
     changes = {f"pinned.{k}": v for k, v in after[0].to_dict().items() if old.get(k) != v}
     if after[1].gpu_count != before[1].gpu_count:

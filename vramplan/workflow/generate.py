@@ -13,7 +13,7 @@ from vramplan.devices import local_hardware
 from vramplan.inputs import rows_of
 from vramplan.runner.local import LocalPool
 from vramplan.runner.outputs import written_fields
-from vramplan.workflow.run import Probing, plan_and_run
+from vramplan.workflow.run import run_batch
 
 Prompt = str | Mapping[str, Any] | list[dict[str, Any]]
 
@@ -44,9 +44,7 @@ def generate(
         data, out = Path(folder, "prompts.jsonl"), Path(folder, "generated.jsonl")
         with data.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row.fields, default=_plain) + "\n" for row in rows)
-        plan_and_run(
-            job, data, out, lambda: (LocalPool(hardware), hardware), probing=Probing(probe)
-        )
+        run_batch(job, data, out, lambda: (LocalPool(hardware), hardware), probe=probe)
         with out.open(encoding="utf-8") as file:
             lines = [json.loads(line) for line in file]
     ours = written_fields(job.settings.system)
@@ -59,5 +57,5 @@ def generate(
 
 
 def _plain(value: Any) -> object:
-    """pandas gives a list of messages as an array."""
+    """A value that JSON can hold. pandas gives a list of messages as an array."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from vramplan.core import InputError, Measurement, VramplanError, store
@@ -19,7 +20,7 @@ _MOST_OVER_CARD = 1.05  # drivers differ in the total that they report
 def read_measurements(
     files: Sequence[Path], card: str | None, model: str | None, settings: Mapping[str, str]
 ) -> list[Measurement]:
-    """`card`, `model` and `settings` supply what a table or a log does not say."""
+    """The files' measurements. The other arguments supply what a table or a log does not say."""
     exports = [file for file in files if _is_export(file)]
     tables = [file for file in files if file not in exports and _is_table(file)]
     logs = [file for file in files if file not in exports + tables]
@@ -29,12 +30,8 @@ def read_measurements(
         found = measurements_from_tables(configs, runs, card=card, settings=given)
         measurements += _usable(found, configs)
     for log in logs:
-        found = [
-            each
-            for tool in commands()
-            for each in tool.measurements_from_log(log, card, model, settings)
-        ]
-        measurements += _usable(found, log)
+        read = (tool.measurements_from_log(log, card, model, settings) for tool in commands())
+        measurements += _usable(list(chain.from_iterable(read)), log)
     return measurements
 
 
@@ -53,7 +50,7 @@ def _is_table(file: Path) -> bool:
 
 
 def _with_their_runs(tables: Sequence[Path]) -> list[tuple[Path, Path | None]]:
-    """A table of runs has no settings: its rows point to those of a table of configurations."""
+    """Each table of configurations, with the table of runs that points to its rows, if any."""
     runs = [table for table in tables if _holds_runs(table)]
     configs = [table for table in tables if table not in runs]
     if runs and (len(runs) > 1 or not configs):
@@ -72,7 +69,7 @@ def _holds_runs(table: Path) -> bool:
 
 
 def _usable(measurements: Sequence[Measurement], file: Path) -> Iterator[Measurement]:
-    """What is kept enters every later prediction, so a row must make sense to the predictor now."""
+    """The measurements, each tried on the predictor now, since it enters every later prediction."""
     if not measurements:
         raise InputError(f"{file} has no row with a result, so there is nothing to learn from it.")
     predictor = Predictor.load()
@@ -86,7 +83,7 @@ def _usable(measurements: Sequence[Measurement], file: Path) -> Iterator[Measure
 
 
 def _check_sizes(measurement: Measurement) -> None:
-    """Catches the usual slip, a figure in GiB or bytes where MiB are meant."""
+    """Refuse the usual slip, a figure in GiB or bytes where MiB are meant."""
     card = measurement.hardware.card
     sizes = {"peak_mib": measurement.peak_mib, "kv_cache_mib": measurement.kv_cache_mib}
     for name, mib in (sizes | measurement.stages).items():

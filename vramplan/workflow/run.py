@@ -9,52 +9,43 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from vramplan.core import DoesNotFitError, Hardware, InputError, Job, Plan
+from vramplan.core import DoesNotFitError, Hardware, InputError, Job
+from vramplan.core.measurement import now
+from vramplan.core.plan import Plan, RunRecord
 from vramplan.core.settings.declare import BUILTIN
 from vramplan.core.units import format_mib, parse_seconds
 from vramplan.runner.batch import BatchRun
 from vramplan.runner.dispatch import Tally
 from vramplan.runner.local import LocalPool
 from vramplan.runner.pool import Pool
-from vramplan.runner.records import record_run
+from vramplan.runner.records import finished_label, record_run
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_ENDINGS = {"generate": ".generated.jsonl", "precompute": ".precomputed"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RunResult:
     """What `vramplan.run` returns. A field that does not apply to the job is None."""
 
     exit_status: int
-    """The command's own; for a built-in job, 1 if some rows failed."""
+    """The command's own status; for a built-in job, 1 if some rows failed."""
     seconds: float
     peak_mib: float | None
     predicted_peak_mib: float
     out: Path | None = None
     rows: int | None = None
-    """In the output, the failed ones and those of an earlier invocation included."""
+    """The rows in the output, failed ones and those of an earlier invocation included."""
     failed: int | None = None
     resumed_rows: int | None = None
     model_tokens: int | None = None
-    """Passed through the model by this invocation."""
+    """The tokens that this invocation passed through the model."""
     generated_tokens: int | None = None
-    """In the output."""
-
-
-@dataclass(frozen=True)
-class Probing:
-    """Whether to confirm a plan before running it, and for how long at most."""
-
-    wanted: bool = True
-    budget: str | float | None = None
-
-    def __post_init__(self) -> None:
-        if self.budget is not None:
-            parse_seconds(self.budget)
+    """The generated tokens in the output."""
 
 
 def run(
@@ -75,66 +66,64 @@ def run(
     Any other plan needs the trainer's `command`, which gets the plan's overrides.
     """
     if plan.job.kind not in BUILTIN:
-        return run_command(plan, command or ())
+        return _launch(plan, command or ())
     if command:
         raise InputError(f"A {plan.job.kind} plan runs by itself and takes no command. Drop it.")
     if plan.data is None:
         raise InputError(
             "The plan has no input. Make it again with `vramplan suggest --data FILE`."
         )
-    started, probing = time.monotonic(), Probing(probe, budget)
     if out is None:
         out = plan.data.name.partition(".")[0] + _DEFAULT_ENDINGS[plan.job.kind]
-    with BatchRun(plan.tuned_job, plan.data, Path(out), overwrite=overwrite) as batch:
-        pool, hardware = _pool_for(plan, ray)
-        with closing(pool):
-            if hardware.card.name != plan.hardware.card.name:
-                _plan_again(plan, hardware)
-            return _execute(plan, hardware, batch, pool, probing, started)
+    start_pool = partial(_pool_for, plan, ray)
+    return run_batch(
+        plan.tuned_job, plan.data, Path(out), start_pool, plan, overwrite, probe, budget
+    )
 
 
-def run_command(plan: Plan, command: Sequence[str], *, quiet_stdout: bool = False) -> RunResult:
-    """Launch the user's own trainer or server. `quiet_stdout` sends its stdout to stderr."""
+def _launch(plan: Plan, command: Sequence[str]) -> RunResult:
     if not command:
         raise InputError(
             f"A {plan.job.kind} plan runs through your own command: "
             "`vramplan run PLAN.yaml -- bash train.sh`."
         )
 
-    from vramplan.prober import launch
+    from vramplan.prober.real_run import launch
 
-    launched = launch(plan, command, quiet_stdout=quiet_stdout)
-    return RunResult(
-        exit_status=launched.exit_status,
-        seconds=round(launched.seconds, 2),
-        peak_mib=launched.peak_mib,
-        predicted_peak_mib=launched.predicted_peak_mib,
-    )
+    exit_status, seconds, peak_mib = launch(plan, command)
+    return RunResult(exit_status, seconds, peak_mib, plan.best.prediction.peak_mib)
 
 
-def plan_and_run(
+def run_batch(
     job: Job,
     data: Path,
     out: Path,
     start_pool: Callable[[], tuple[Pool, Hardware]],
-    *,
+    plan: Plan | None = None,
     overwrite: bool = False,
-    probing: Probing,
+    probe: bool = True,
+    budget: str | float | None = None,
 ) -> RunResult:
-    """All three steps. The workers start first, so that they import while this process plans."""
+    """Plan a built-in job unless it has a plan for this card, probe it, and run it.
+
+    The workers start first, so that they import while this process plans.
+    """
     started = time.monotonic()
+    budget_seconds = None if budget is None else parse_seconds(budget)
     with BatchRun(job, data, out, overwrite=overwrite) as batch:
         pool, hardware = start_pool()
         with closing(pool):
-            from vramplan.planner import suggest
-
-            plan = suggest(job, hardware, data=batch.tables[0].path)
-            return _execute(plan, hardware, batch, pool, probing, started)
+            plan = _plan_for(hardware, plan, job, batch.tables[0].path)
+            _refuse_what_cannot_fit(plan)
+            rows_left = batch.resume(_job_to_run(plan, hardware))
+            if rows_left and probe:
+                _probe(plan, hardware, rows_left, budget_seconds)
+            return _execute(plan, hardware, batch, pool, rows_left, started)
 
 
 def _pool_for(plan: Plan, ray: str | None) -> tuple[Pool, Hardware]:
     if ray is None:
-        from vramplan.prober import hardware_here
+        from vramplan.prober.context import hardware_here
 
         hardware = hardware_here(plan)
         return LocalPool(hardware, plan.tuned_job.settings.devices_per_replica), hardware
@@ -142,35 +131,36 @@ def _pool_for(plan: Plan, ray: str | None) -> tuple[Pool, Hardware]:
     from vramplan.runner.cluster import join_cluster
 
     planned = plan.hardware
-    pool, node = join_cluster(
-        ray, planned.gpu_count if planned.is_cpu else None, planned.memory_mib
-    )
+    cpu_workers = planned.gpu_count if planned.is_cpu else None
+    pool, node = join_cluster(ray, cpu_workers, planned.memory_mib)
     return pool, node.replace(margin_mib=planned.to_spec().margin_mib)
 
 
-def _plan_again(plan: Plan, hardware: Hardware) -> None:
+def _plan_for(hardware: Hardware, plan: Plan | None, job: Job, data: Path) -> Plan:
     from vramplan.planner import suggest
 
-    logger.warning("The plan was made for %s; planning again for %s.", plan.hardware, hardware)
-    fresh = suggest(plan.base_job, hardware)
-    plan.hardware, plan.candidates, plan.ways_out = hardware, fresh.candidates, fresh.ways_out
-    plan.confirmed = None
+    if plan is None:
+        return suggest(job, hardware, data=data)
+    if hardware.card.name != plan.hardware.card.name:
+        logger.warning("The plan was made for %s; planning again for %s.", plan.hardware, hardware)
+        fresh = suggest(plan.base_job, hardware)
+        plan.hardware, plan.candidates, plan.ways_out = hardware, fresh.candidates, fresh.ways_out
+        plan.confirmed = None
+    return plan
+
+
+def _probe(plan: Plan, hardware: Hardware, rows: int, budget_seconds: float | None) -> None:
+    if hardware.devices:
+        from vramplan.prober import probe_before_run
+
+        probe_before_run(plan, rows, budget_seconds)
+    elif plan.confirmed is None:
+        logger.info("No probe on a cluster: `vramplan probe` on one of its nodes confirms a plan.")
 
 
 def _execute(
-    plan: Plan, hardware: Hardware, batch: BatchRun, pool: Pool, probing: Probing, started: float
+    plan: Plan, hardware: Hardware, batch: BatchRun, pool: Pool, rows_left: int, started: float
 ) -> RunResult:
-    _refuse_what_cannot_fit(plan)
-    rows_left = batch.resume(_job_to_run(plan, hardware))
-    if rows_left and probing.wanted:
-        if hardware.devices:
-            from vramplan.prober import probe_before_run
-
-            probe_before_run(plan, rows_left, probing.budget)
-        elif plan.confirmed is None:
-            logger.info(
-                "No probe on a cluster: `vramplan probe` on one of its nodes confirms a plan."
-            )
     job = _job_to_run(plan, hardware)
     tally = Tally(job, rows_left)
     if rows_left:
@@ -180,8 +170,17 @@ def _execute(
     failed, generated_tokens = batch.write(job)
     seconds = round(time.monotonic() - started, 2)
     peak_mib = round(max(pool.memory.peaks_mib), 1) if rows_left else None
-    if rows_left:
-        record_run(plan, hardware, tally, pool.memory, seconds, rows=batch.rows, failed=failed)
+    if peak_mib is not None:
+        plan.timeline = pool.memory.timeline
+        plan.last_run = RunRecord(
+            peak_mib=peak_mib, seconds=seconds, created=now(), rows=batch.rows, failed=failed
+        )
+        for too_large in tally.out_of_memory:
+            record_run(too_large, hardware, "memory_failure")
+        # After a shrink the peak is that of the settings that failed, not of those that finished.
+        if tally.model_tokens and not tally.out_of_memory:
+            label = finished_label(peak_mib, hardware)
+            record_run(tally.job, hardware, label, peak_mib=peak_mib, seconds=seconds)
     return RunResult(
         exit_status=int(failed > 0),
         seconds=seconds,
@@ -197,7 +196,7 @@ def _execute(
 
 
 def _job_to_run(plan: Plan, hardware: Hardware) -> Job:
-    """With the precision spelled out, since the journal and the output must record it."""
+    """The tuned job with its precision spelled out, which the journal and the output record."""
     job = plan.tuned_job
     if job.settings.dtype != "auto":
         return job
@@ -206,7 +205,7 @@ def _job_to_run(plan: Plan, hardware: Hardware) -> Job:
 
 
 def _refuse_what_cannot_fit(plan: Plan) -> None:
-    """A close call runs: workers that run out of memory shrink their batch."""
+    """Refuse a predicted failure. A close call runs, since workers can shrink their batch."""
     prediction = plan.best.prediction
     if prediction.label == "memory_failure" and plan.confirmed is None:
         need = f"about {format_mib(prediction.peak_mib)} for {prediction.limiting_stage}"

@@ -1,42 +1,93 @@
-"""A plan's side of a search: earlier trials go into it, and each new one comes back out."""
+"""One probe of a plan: earlier trials go into the search, and each new one back into the plan."""
 
 import logging
-from collections.abc import Sequence
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import msgspec
 
 from vramplan import devices, planner
-from vramplan.core import Hardware, InputError, Tuning, store
+from vramplan.core import InputError, Job, Tuning, store
 from vramplan.core.measurement import now
 from vramplan.core.plan import Candidate, Confirmation, Plan, Trial
 from vramplan.predictor import Predictor
-from vramplan.prober.context import context_digest
+from vramplan.prober.adoption import adopt
+from vramplan.prober.budget import Budget, warn_if_too_short
+from vramplan.prober.command_trials import CommandTrials
+from vramplan.prober.commands import check_command
+from vramplan.prober.context import context_digest, hardware_here
+from vramplan.prober.engine_trials import EngineTrials
 from vramplan.prober.observation import LABELS, Observation
 from vramplan.prober.search import TrialSearch
 
 logger = logging.getLogger(__name__)
 
 MAX_TRIALS = 100
-"""In one plan, which must stay under its size limit. The oldest go first."""
+"""The most that a plan keeps, to stay under its size limit. The oldest go first."""
 MAX_CANDIDATES = 8
 CONFIRMED = "The fastest setting that a trial confirmed."
 UNTRIED = "The likeliest choice after the trials so far; not confirmed."
 
 
-class Records:
+class Probe:
+    """A plan bound to this machine. It resumes the `earlier` trials, and adds its own `trials`."""
+
     def __init__(
-        self, plan: Plan, hardware: Hardware, predictor: Predictor, command: Sequence[str]
+        self,
+        plan: Plan,
+        budget: Budget,
+        command: Sequence[str] = (),
+        save_to: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._plan = plan
-        self._hardware = hardware
+        if command or not plan.job.tool.runs_here:
+            check_command(plan, command)
+        hardware, predictor = hardware_here(plan), Predictor.load()
+        if hardware.card.name != plan.hardware.card.name:
+            logger.warning(f"The plan was made for {plan.hardware}; it is probed for {hardware}.")
+        self._try_job: Callable[[Job, Path], Observation] = (
+            CommandTrials(adopt(plan, command, hardware, predictor), hardware, predictor, budget)
+            if command
+            else EngineTrials(plan, hardware, budget)
+        )
+        self._plan, self._hardware, self._budget, self._save_to = plan, hardware, budget, save_to
         self._context = context_digest(plan, hardware, command)
         self.earlier = [trial for trial in plan.trials if trial.context == self._context]
         self.trials: list[Trial] = []
         self.search = self._resumed_search(predictor)
-        if self.search.best is not None:
-            self._update_plan()
 
-    def add(self, tuned: Tuning, observation: Observation) -> None:
+    @property
+    def confirmed(self) -> bool:
+        return self.search.best is not None
+
+    @property
+    def error(self) -> str | None:
+        return next((trial.message for trial in self.trials if trial.outcome == "error"), None)
+
+    def run(self) -> "Probe":
+        if self.confirmed:
+            self._update_plan()
+        self._save()  # A plan that cannot be written is better found before a launch.
+        for tuned, observation in self.search.run(self._attempt, self._budget):
+            self._record(tuned, observation)
+            self._save()
+            logger.info("  %s", observation.summary())
+        return self
+
+    def _save(self) -> None:
+        if self._save_to is not None:
+            self._plan.save(self._save_to)
+
+    def _attempt(self, tuned: Tuning) -> Observation:
+        if not self.trials:
+            warn_if_too_short(self._plan.job, self._budget, self.earlier)
+        settings = ", ".join(f"{name}={value}" for name, value in tuned.items())
+        logger.info("Trial %d: %s", len(self.trials) + 1, settings or "the pinned settings")
+        with tempfile.TemporaryDirectory(prefix="vramplan-", ignore_cleanup_errors=True) as scratch:
+            return self._try_job(self._plan.job_with(tuned), Path(scratch))
+
+    def _record(self, tuned: Tuning, observation: Observation) -> None:
         trial = Trial(
             tuned=tuned,
             outcome=observation.outcome,
@@ -56,7 +107,10 @@ class Records:
             self._plan.timeline = observation.timeline
 
     def _resumed_search(self, predictor: Predictor) -> TrialSearch:
-        """Where earlier trials ruled everything out, it starts over: a neighbour may have left."""
+        """The search after the earlier trials; a new one if they ruled everything out.
+
+        A neighbour that held memory then may have left.
+        """
         job, hardware = self._plan.base_job, self._hardware
         judged = [trial for trial in self.earlier if trial.outcome in LABELS]
         listed = [candidate.tuned for candidate in self._valid_candidates()]
@@ -70,7 +124,7 @@ class Records:
         if judged:
             search = TrialSearch(job, hardware, tunings, predictor)
             for trial in judged:
-                search.recall(trial.tuned, LABELS[trial.outcome])
+                search.recall(trial.tuned, trial.outcome)
             if search.best is not None or search.peek() is not None:
                 logger.info("Resuming after %d earlier trial(s).", len(judged))
                 return search
@@ -82,7 +136,7 @@ class Records:
         return search
 
     def _update_plan(self) -> None:
-        """The confirmed setting goes first; failing that, the one that would be tried next."""
+        """Put the confirmed setting first; failing that, the one that would be tried next."""
         plan, best = self._plan, self.search.best
         leader = self.search.peek() if best is None else best
         choices = [
@@ -116,12 +170,10 @@ class Records:
         )
 
     def _valid_candidates(self) -> list[Candidate]:
-        """The user may have pinned a setting since they were written."""
+        """The plan's candidates that can run, without the settings that were pinned since."""
         plan, valid = self._plan, []
         for each in plan.candidates:
-            tuned = {
-                name: value for name, value in each.tuned.items() if name not in plan.job.given
-            }
+            tuned = {name: each.tuned[name] for name in each.tuned if name not in plan.job.given}
             if not planner.problems(plan.job_with(tuned), self._hardware):
                 valid.append(msgspec.structs.replace(each, tuned=tuned))
         return valid
