@@ -35,8 +35,7 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--out", type=options.PATH, metavar="PLAN.yaml", help="Write the job as a plan to probe."
 )
-@options.overwrite_option
-@options.json_option
+@options.output_options
 def command(
     path: Path, env: list[str], out: Path | None, overwrite: bool, as_json: bool, **shared: Any
 ) -> None:

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from vramplan.cli import render
-from vramplan.cli.options import PATH, json_option, overwrite_option, set_option
+from vramplan.cli.options import PATH, output_options, set_option
 from vramplan.core import Measurement, format_mib, store
 from vramplan.core.errors import InputError, did_you_mean
 from vramplan.core.files import refuse_existing
@@ -23,8 +23,7 @@ from vramplan.core.files import refuse_existing
 @click.option(
     "--remove", multiple=True, metavar="ID|SOURCE|all", help="Delete some, as --list names them."
 )
-@overwrite_option
-@json_option
+@output_options
 def command(
     files: tuple[Path, ...],
     card: str | None,

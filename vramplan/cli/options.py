@@ -54,7 +54,6 @@ def read_assignments(assignments: Iterable[str], option: str = "--set") -> dict[
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-overwrite_option = click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 set_option = click.option(
     "--set",
     "assignments",
@@ -100,31 +99,33 @@ def setting_flags(*names: str) -> Callable[[F], F]:
     return stack(*map(flag, names))
 
 
-def planning_options(function: F) -> F:
-    """Add the options that `suggest` and `check` share, for `PlanningOptions.take`."""
-    return stack(
-        click.option("--model", metavar="ID|FOLDER", help="A hub id or a model's folder."),
-        click.option(
-            "--gpu",
-            "cards",
-            multiple=True,
-            metavar="CARD",
-            help="A card (A100-40GB) or a size (24GiB); several are compared. Default: this "
-            "machine's GPUs.",
-        ),
-        click.option("--gpus", metavar="N|auto", help="GPUs on all nodes; auto finds the fewest."),
-        click.option("--nodes", type=click.IntRange(1), help="Default: 8 GPUs to a node."),
-        click.option("--cpus", type=click.IntRange(1), help="Cores of one target node."),
-        _size_option("--host-memory", "host_memory_mib", help="RAM of one target node."),
-        devices_option,
-        memory_option,
-        margin_option,
-        click.option("--data", type=PATH, help="The job's input, to measure real token lengths."),
-        framework_option,
-        set_option,
-        setting_flags(*_SETTING_FLAGS),
-        trust_option,
-    )(function)
+output_options = stack(
+    click.option("--overwrite", is_flag=True, help="Replace an existing output."), json_option
+)
+# What `suggest` and `check` share. `PlanningOptions.take` collects them.
+planning_options = stack(
+    click.option("--model", metavar="ID|FOLDER", help="A hub id or a model's folder."),
+    click.option(
+        "--gpu",
+        "cards",
+        multiple=True,
+        metavar="CARD",
+        help="A card (A100-40GB) or a size (24GiB); several are compared. Default: this "
+        "machine's GPUs.",
+    ),
+    click.option("--gpus", metavar="N|auto", help="GPUs on all nodes; auto finds the fewest."),
+    click.option("--nodes", type=click.IntRange(1), help="Default: 8 GPUs to a node."),
+    click.option("--cpus", type=click.IntRange(1), help="Cores of one target node."),
+    _size_option("--host-memory", "host_memory_mib", help="RAM of one target node."),
+    devices_option,
+    memory_option,
+    margin_option,
+    click.option("--data", type=PATH, help="The job's input, to measure real token lengths."),
+    framework_option,
+    set_option,
+    setting_flags(*_SETTING_FLAGS),
+    trust_option,
+)
 
 
 def apply_settings(job: Job, assignments: dict[str, str], **flags: Any) -> Job:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from vramplan.cli.options import PATH, json_option, overwrite_option
+from vramplan.cli.options import PATH, output_options
 from vramplan.cli.render import print_result
 from vramplan.core.files import read_text, refuse_existing
 
@@ -23,8 +23,7 @@ from vramplan.core.files import read_text, refuse_existing
 @click.option("--plain", is_flag=True, help="Plain text, for a model without a chat template.")
 @click.option("--system-file", type=PATH, help="The system message. Default: each row's own.")
 @click.option("--column", help="The column that holds the prompt. Default: the usual names.")
-@overwrite_option
-@json_option
+@output_options
 def command(
     rows: Path, out: Path, system_file: Path | None, overwrite: bool, as_json: bool, **rules: Any
 ) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from vramplan.cli.options import PATH, json_option, overwrite_option, set_option
+from vramplan.cli.options import PATH, output_options, set_option
 from vramplan.core.cards import find_card
 from vramplan.core.files import refuse_existing
 
@@ -23,8 +23,7 @@ logger = logging.getLogger(__name__)
     help="Fit on this folder's configs.csv and runs.csv alone.",
 )
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="The CSV to write.")
-@overwrite_option
-@json_option
+@output_options
 def command(
     table: Path,
     card: str | None,

@@ -43,7 +43,7 @@ def command(
     # A scheduler's SIGTERM tidies up as Ctrl-C does.
     usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        probe = Probe(plan, limits, trainer, plan_path).run()
+        probe = Probe(plan, limits, trainer).run(lambda: plan.save(plan_path))
     finally:
         signal.signal(signal.SIGTERM, usual_handler)
     if probe.error:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from vramplan.cli import render
-from vramplan.cli.options import PATH, json_option, overwrite_option
+from vramplan.cli.options import PATH, output_options
 from vramplan.core import InputError, Plan
 from vramplan.core.files import atomic_path, refuse_existing
 
@@ -13,8 +13,7 @@ from vramplan.core.files import atomic_path, refuse_existing
 @click.command("report")
 @click.argument("plan_file", metavar="PLAN.yaml", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="FILE.html", help="The page to write.")
-@overwrite_option
-@json_option
+@output_options
 def command(plan_file: Path, out: Path, overwrite: bool, as_json: bool) -> None:
     """Write a plan as one self-contained web page.
 

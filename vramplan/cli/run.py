@@ -28,8 +28,7 @@ _run_options = options.stack(
         "--budget", metavar="TIME", help="For the probe: 90s, 5m. Default: 10% of the run's time."
     ),
     click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT or auto."),
-    options.overwrite_option,
-    options.json_option,
+    options.output_options,
 )
 _job_options = options.stack(
     options.setting_flags("dtype", "adapter", "column", "num_workers"),
@@ -127,7 +126,10 @@ def command(
             result = run(plan, command=trainer, probe=not no_probe, **how)
     finally:
         if (plan.last_run, len(plan.trials)) != as_loaded:
-            _save(plan, plan_file)
+            try:
+                plan.save(plan_file)
+            except InputError as error:  # The run's own result matters more.
+                logger.warning("The run is not recorded in the plan. %s", error)
     _finish(result, plan.tuned_job, as_json)
 
 
@@ -158,13 +160,6 @@ def _start_pool(
     cpu_workers = None if devices is None else local_hardware(devices).gpu_count
     pool, node = join_cluster(ray, cpu_workers, memory_mib)
     return pool, options.with_margin(node, margin)
-
-
-def _save(plan: Plan, plan_file: Path) -> None:
-    try:
-        plan.save(plan_file)
-    except InputError as error:
-        logger.warning("The run is not recorded in the plan. %s", error)
 
 
 def _finish(result: RunResult, job: Job, as_json: bool) -> None:

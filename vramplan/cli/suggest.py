@@ -27,8 +27,7 @@ from vramplan.planner.notes import check_arguments
 @click.option(
     "--out", type=options.PATH, metavar="PLAN.yaml", help="Write the plan, for probe and run."
 )
-@options.overwrite_option
-@options.json_option
+@options.output_options
 def command(
     kind: str,
     system_file: Path | None,

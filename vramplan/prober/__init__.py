@@ -35,7 +35,8 @@ def probe(
     """
     from vramplan.prober.trials import Probe
 
-    done = Probe(plan, Budget(parse_seconds(budget), attempts), command or (), save_to).run()
+    done = Probe(plan, Budget(parse_seconds(budget), attempts), command or ())
+    done.run(lambda: None if save_to is None else plan.save(save_to))
     if done.error and not done.confirmed:
         raise RunError(f"A trial failed, and not for lack of device memory. {done.error}")
     return plan

@@ -59,11 +59,8 @@ class PredictorSampler(optuna.samplers.RandomSampler):
             # One miss cannot tell which term was wrong, so it never rules out the smallest setting.
             miss_mib = self._predict(missed[0]).peak_mib
             possible = [index for index in untried if self._predict(index).peak_mib < miss_mib]
-        return max(possible, key=self._safety, default=None)
-
-    def _safety(self, index: int) -> tuple[float, float]:
-        prediction = self._predict(index)
-        return prediction.p_fit, -prediction.peak_mib
+        safety = {i: (self._predict(i).p_fit, -self._predict(i).peak_mib) for i in possible}
+        return max(safety, key=safety.__getitem__, default=None)
 
     def _best_bet(self, untried: list[int], confirmed_cost: float) -> int | None:
         """The candidate of most expected gain: its chance of fitting times the time saved."""

@@ -1,7 +1,6 @@
 """One probe of a plan: earlier trials go into the search, and each new one back into the plan."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,13 +33,7 @@ UNTRIED = "The likeliest choice after the trials so far; not confirmed."
 class Probe:
     """A plan bound to this machine. It resumes the `earlier` trials, and adds its own `trials`."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        budget: Budget,
-        command: Sequence[str] = (),
-        save_to: str | os.PathLike[str] | None = None,
-    ) -> None:
+    def __init__(self, plan: Plan, budget: Budget, command: Sequence[str] = ()) -> None:
         if command or not plan.job.tool.runs_here:
             check_command(plan, command)
         hardware, predictor = hardware_here(plan), Predictor.load()
@@ -51,7 +44,7 @@ class Probe:
             if command
             else EngineTrials(plan, hardware, budget)
         )
-        self._plan, self._hardware, self._budget, self._save_to = plan, hardware, budget, save_to
+        self._plan, self._hardware, self._budget = plan, hardware, budget
         self._context = context_digest(plan, hardware, command)
         self.earlier = [trial for trial in plan.trials if trial.context == self._context]
         self.trials: list[Trial] = []
@@ -65,19 +58,16 @@ class Probe:
     def error(self) -> str | None:
         return next((trial.message for trial in self.trials if trial.outcome == "error"), None)
 
-    def run(self) -> "Probe":
+    def run(self, save: Callable[[], None] = lambda: None) -> "Probe":
+        """Try candidates until the search stops. `save` is called whenever the plan changes."""
         if self.confirmed:
             self._update_plan()
-        self._save()  # A plan that cannot be written is better found before a launch.
+        save()  # A plan that cannot be written is better found before a launch.
         for tuned, observation in self.search.run(self._attempt, self._budget):
             self._record(tuned, observation)
-            self._save()
+            save()
             logger.info("  %s", observation.summary())
         return self
-
-    def _save(self) -> None:
-        if self._save_to is not None:
-            self._plan.save(self._save_to)
 
     def _attempt(self, tuned: Tuning) -> Observation:
         if not self.trials:
