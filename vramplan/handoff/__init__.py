@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from vramplan.handoff.folder import training_hint, write_provenance
-from vramplan.handoff.split import write_split
+from vramplan.handoff.folder import training_hint, write_provenance, write_split
 from vramplan.inputs.provenance import PROVENANCE_FILE
 
 if TYPE_CHECKING:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -54,14 +55,10 @@ def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
         evaluation = open_table(job.settings.eval_data, job.settings.column)
         largest += evaluation.largest(LARGEST_ROWS)
         row_count += evaluation.count()
-    measure = functools.partial(
-        _measure_all, make_encoder(job), job.kind, job.tool.runs_here, job.tool.templates_text
-    )
-    results = [
-        result
-        for _, chunk in with_tokenizer(job, measure, chunks_of(sample + largest))
-        for result in chunk
-    ]
+    tool = job.tool
+    measure = partial(_measure, make_encoder(job), job.kind, tool.runs_here, tool.templates_text)
+    chunks = with_tokenizer(job, partial(_measure_all, measure), chunks_of(sample + largest))
+    results = [result for _, chunk in chunks for result in chunk]
     usable = [result for result in results if isinstance(result, _Lengths)]
     if not usable:
         raise _nothing_usable(table, sample[0], str(results[0]))
@@ -134,14 +131,12 @@ def _cap_tokens(job: Job, table: Table, sample: list[_Lengths]) -> float:
     return cap
 
 
-def _measure_all(
-    encoder: Encoder, kind: str, runs_here: bool, templates_text: bool, rows: list[Row]
-) -> list[Any]:
+def _measure_all(measure: Callable[[Row], _Lengths], rows: list[Row]) -> list[_Lengths | str]:
     """For each row its lengths, or why it cannot be used."""
     results: list[_Lengths | str] = []
     for row in rows:
         try:
-            results.append(row.error or _measure(encoder, kind, runs_here, templates_text, row))
+            results.append(row.error or measure(row))
         except BadRowError as error:
             results.append(str(error))
     return results
