@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vramplan.devices import discovery, nvml, torch_counters
+from vramplan.devices.discovery import select_visible
 from vramplan.devices.gpu import Gpu
-from vramplan.devices.visibility import select_visible
 
 A, B, C = "GPU-aa11", "GPU-aa22", "GPU-cc33"
 

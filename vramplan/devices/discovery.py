@@ -2,11 +2,12 @@
 
 import functools
 import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from vramplan.devices import nvml, torch_counters
 from vramplan.devices.gpu import Gpu
-from vramplan.devices.visibility import select_visible
 
 # AMD, NVIDIA, WSL and Jetson. Without one of these there is no need to start torch and ask.
 DRIVER_NODES = tuple(map(Path, ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg", "/dev/nvmap")))
@@ -16,7 +17,7 @@ ORDER_VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
 )
-
+LEADING_NUMBER = re.compile(r"\+?([0-9]{1,9})(?![0-9])")  # CUDA reads "1gpu" as 1
 
 _last_seen: dict[tuple[str | None, ...], list[Gpu]] = {}
 
@@ -67,3 +68,40 @@ def _cuda_may_reorder(cards: list[list[Gpu]]) -> bool:
 def _torch_gpus(_under_variables: tuple[str | None, ...]) -> list[Gpu]:
     """torch's devices, cached: asking takes seconds, and only those variables change them."""
     return torch_counters.listed_gpus()
+
+
+def select_visible(cards: Sequence[Sequence[Gpu]], variable: str | None) -> list[Gpu]:
+    """The devices that CUDA_VISIBLE_DEVICES names, as CUDA reads it. NVML itself ignores it.
+
+    An entry that names nothing (a negative index, an ambiguous prefix) ends the list, and a
+    repeated one voids it. A partitioned card stands for all of its MIG instances.
+    """
+    if variable is None:
+        return [gpu for card in cards for gpu in card]
+    visible: list[Gpu] = []
+    for entry in variable.split(","):
+        named = _named_by(entry.strip(), cards)
+        if not named:
+            break
+        if any(gpu in visible for gpu in named):
+            return []
+        visible += named
+    return visible
+
+
+def _named_by(entry: str, cards: Sequence[Sequence[Gpu]]) -> Sequence[Gpu]:
+    if number := LEADING_NUMBER.match(entry):
+        return cards[int(number[1])] if int(number[1]) < len(cards) else []
+    matches: list[Sequence[Gpu]] = []
+    if entry.startswith("GPU-"):
+        matches = [
+            card for card in cards if (card[0].mig_path or card[0].selector).startswith(entry)
+        ]
+    elif entry.startswith("MIG-"):
+        matches = [
+            [gpu]
+            for card in cards
+            for gpu in card
+            if gpu.selector.startswith(entry) or (gpu.mig_path and entry == f"MIG-{gpu.mig_path}")
+        ]
+    return matches[0] if len(matches) == 1 else []

@@ -20,7 +20,7 @@ CPU_SAMPLE_SECONDS = 0.1  # Chosen.
 FREED_TOLERANCE_MIB = 128  # less than any CUDA context
 
 
-class Monitor:
+class Monitor(History):
     """The memory of `hardware.devices`, by index, sampled in the background in a `with` block.
 
     A GPU is read whole, other programs included, since they take the same memory. A CPU device is
@@ -38,11 +38,8 @@ class Monitor:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._sample_until_stopped, daemon=True)
         self._resources = contextlib.ExitStack()
-        self._started = time.monotonic()
         self.baseline_mib = self._read_gpus() or [0.0] * hardware.gpu_count
-        self.current_mib = list(self.baseline_mib)
-        self.peaks_mib = list(self.baseline_mib)
-        self._history = History(self.baseline_mib)
+        super().__init__(self.baseline_mib)
 
     def __enter__(self) -> "Monitor":
         self._resources.enter_context(self._driver())
@@ -64,7 +61,7 @@ class Monitor:
     @property
     def timeline(self) -> Timeline:
         with self._lock:
-            return self._history.timeline()
+            return super().timeline
 
     @property
     def sees_devices(self) -> bool:
@@ -93,9 +90,7 @@ class Monitor:
         """Read every device now: worth doing just before a worker is told to exit."""
         with self._lock:
             read = self._sample_tree if self._is_cpu else self._sample_gpu
-            highest_mib = [read(index) for index in range(len(self.current_mib))]
-            self.peaks_mib = list(map(max, self.peaks_mib, highest_mib))
-            self._history.add(time.monotonic() - self._started, highest_mib)
+            self.add([read(index) for index in range(len(self.current_mib))])
 
     def wait_until_freed(self, timeout_seconds: float) -> bool:
         """Wait for every device to be back at its baseline; a driver frees some time after exit."""

@@ -11,7 +11,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vramplan.core import Hardware, InputError, Job, RunError
-from vramplan.core.plan import Timeline
 from vramplan.core.work import Request
 from vramplan.devices import local_hardware
 from vramplan.devices.history import History
@@ -39,23 +38,6 @@ class _RayNode:
     def placement(self) -> Any:
         """Ray's rule for this node: strict, so that its actors fail when it is lost, not wait."""
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
-
-
-class _ReportedMemory:
-    def __init__(self, devices: int) -> None:
-        self.current_mib = [0.0] * devices
-        self.peaks_mib = [0.0] * devices
-        self._history = History(self.current_mib)
-        self._started = time.monotonic()
-
-    @property
-    def timeline(self) -> Timeline:
-        return self._history.timeline()
-
-    def update(self, first_device: int, levels_mib: list[float]) -> None:
-        self.current_mib[first_device : first_device + len(levels_mib)] = levels_mib
-        self.peaks_mib = list(map(max, self.peaks_mib, self.current_mib))
-        self._history.add(time.monotonic() - self._started, self.current_mib)
 
 
 class RayPool:
@@ -126,7 +108,7 @@ class RayPool:
             starts = range(0, node.devices - devices_per_replica + 1, devices_per_replica)
             self._seats += [(node, first_device + start) for start in starts]
             first_device += node.devices
-        self.memory = _ReportedMemory(first_device)
+        self.memory = History([0.0] * first_device)
         return len(self._seats)
 
     def load(self, worker: int, job: Job) -> None:
@@ -159,14 +141,18 @@ class RayPool:
         node, first_device = self._seats[worker]
         try:
             event, levels_mib = ray.get(call)
-            self.memory.update(first_device, levels_mib)
+            self._take_levels(first_device, levels_mib)
         except ray.exceptions.RayError as error:
             is_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
             event = Death(f"on {node.address}: {_last_line(error)}", out_of_memory=is_memory)
         if isinstance(event, Death):
             ray.kill(self._actors.pop(worker))
-            self.memory.update(first_device, [0.0] * self._devices_per_replica)
+            self._take_levels(first_device, [0.0] * self._devices_per_replica)
         return worker, event
+
+    def _take_levels(self, first_device: int, levels_mib: list[float]) -> None:
+        self.memory.current_mib[first_device : first_device + len(levels_mib)] = levels_mib
+        self.memory.add(self.memory.current_mib)
 
 
 def join_cluster(

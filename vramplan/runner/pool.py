@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from vramplan.core import Job, VramplanError
-from vramplan.core.plan import Timeline
 from vramplan.core.work import Request, Result
+from vramplan.devices.history import History
 
 
 @dataclass
@@ -37,23 +37,13 @@ class Death:
 Event = Reply | Death
 
 
-class Memory(Protocol):
-    """The memory of a pool's devices. Lists have an item for each device."""
-
-    current_mib: list[float]
-    peaks_mib: list[float]
-
-    @property
-    def timeline(self) -> Timeline: ...
-
-
 class Pool(Protocol):
     """Workers numbered from 0. Each takes one call at a time and answers it with one event."""
 
     device_names: list[str]
 
     @property
-    def memory(self) -> Memory: ...
+    def memory(self) -> History: ...
 
     def arrange(self, devices_per_replica: int) -> int:
         """Share the devices out, begin to watch them, and return the number of workers."""
