@@ -116,16 +116,14 @@ def _relay(source: IO[bytes], target: TextIO, log: LogWatch) -> None:
 
 
 def _learn(plan: Plan, hardware: Hardware, run: RunRecord, out_of_memory: bool) -> None:
-    label: Label
-    peak_mib = run.peak_mib
     least_mib = LEAST_SHARE_OF_PREDICTED * plan.best.prediction.peak_low_mib
     if out_of_memory and run.exit_status:
-        label = "memory_failure"
-    elif run.exit_status or out_of_memory or peak_mib is None or peak_mib < least_mib:
+        label: Label = "memory_failure"
+    elif run.exit_status or out_of_memory or run.peak_mib is None or run.peak_mib < least_mib:
         return
     else:
-        label = finished_label(peak_mib, hardware)
+        label = finished_label(run.peak_mib, hardware)
     job = plan.tuned_job
     if job.applies("assume_lengths"):  # A real run's responses are not forced to their cap.
         job = job.replace(assume_lengths="typical")
-    record_run(job, hardware, label, peak_mib=peak_mib, seconds=run.seconds)
+    record_run(job, hardware, label, peak_mib=run.peak_mib, seconds=run.seconds)

@@ -116,18 +116,13 @@ def time_chart(plan: Plan) -> TimeChart | None:
     step_seconds, all_mib = plan.timeline.step_seconds, plan.timeline.device_mib
     time = time_axis(step_seconds * max(map(len, all_mib)))
     memory = memory_axis(max(plan.hardware.capacity_mib, *map(max, filter(None, all_mib))))
+    is_cpu, named = plan.hardware.is_cpu, dict(enumerate(plan.hardware.devices))
     lines = []
     for index, levels_mib in enumerate(all_mib):
         steps = "".join(
             f"V{100 - memory.percent(mib):.2f}H{time.percent((step + 1) * step_seconds)}"
             for step, mib in enumerate(levels_mib)
         )
-        lines.append(Line(_device_name(plan, index), max(levels_mib, default=0), f"M0 100{steps}"))
+        device = f"worker {index}" if is_cpu else named.get(index, f"GPU {index}")
+        lines.append(Line(device, max(levels_mib, default=0), f"M0 100{steps}"))
     return TimeChart(time, memory, lines)
-
-
-def _device_name(plan: Plan, index: int) -> str:
-    if plan.hardware.is_cpu:
-        return f"worker {index}"
-    devices = plan.hardware.devices
-    return devices[index] if index < len(devices) else f"GPU {index}"
