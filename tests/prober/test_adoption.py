@@ -95,6 +95,8 @@ def test_meeting_a_command_twice_changes_nothing_and_another_replaces_it():
             f"python fork.py {JOB} actor_rollout_ref.rollout.n=2 new.key=1",
             "8 in the plan and 2",
         ),
+        (Job("dpo", QWEN), "my-trainer", "Pin it in the plan"),
+        (Job("grpo", QWEN, train_batch_size=64), VERL, "own values, the plan cannot run.*256"),
         (Job("dpo", QWEN), VERL, "starts grpo in verl"),
         (
             Job("dpo", QWEN, train_batch_size=64),
@@ -126,7 +128,7 @@ def test_a_conflict_stops_it(job, script, said):
         bound(job, script)
 
 
-@pytest.mark.parametrize("program", [TRL, "python train.py", "my-trainer"])
+@pytest.mark.parametrize("program", [TRL, "python train.py", "./train.py"])
 def test_trl_keeps_the_commands_effective_batch(program):
     own = "--per_device_train_batch_size 2 --gradient_accumulation_steps 24 --use_peft --lora_r 64"
     plan, appended = bound(Job("dpo", QWEN, use_peft=True), f"{program} {own} --max_length 512")

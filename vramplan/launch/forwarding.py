@@ -27,18 +27,19 @@ def trace_command(command: Sequence[str], env: Mapping[str, str] = os.environ) -
 def receivers(command: Sequence[str], job: Job, env: Mapping[str, str]) -> Sequence[Launch]:
     """The trainers that the command starts.
 
-    A program that no framework recognises is taken for the job's, if it gets appended arguments.
+    A Python program that none recognises is taken for the job's, if it gets appended arguments.
     """
     calls = trace_command(command, env).calls
     if trainers := main_launches(find_launches(calls)):
         return trainers
     marked = trace_command([*command, *_APPENDED], env).calls
-    forwarded = [call for call, other in zip(calls, marked, strict=False) if _forwards(other)]
-    for call in forwarded[-1:]:
-        for at, (previous, text) in enumerate(pairwise(["", *call.texts])):
-            if text.endswith(".py") or previous in ("-m", "-c"):
-                return [Launch(command_of(job), job.kind, text, call, at + 1)]
-    return [Launch(command_of(job), job.kind, call.texts[0], call, 1) for call in forwarded[-1:]]
+    return [
+        Launch(command_of(job), job.kind, text, call, at + 1)
+        for call, with_marks in zip(calls, marked, strict=False)
+        for at, (previous, text) in enumerate(pairwise(["", *call.texts]))
+        if _forwards(with_marks) and (text.endswith(".py") or previous in ("-m", "-c"))
+        if _runs_python(call) or at == 0
+    ][-1:]
 
 
 def refusal(command: Sequence[str]) -> str | None:

@@ -244,8 +244,13 @@ def _judge_again(plan: Plan, job: Job, hardware: Hardware, predictor: Predictor)
     if holds and (best.prediction.kv_cache_mib or not kept[0].prediction.kv_cache_mib):
         plan.candidates, plan.ways_out = kept, []
     else:
+        try:
+            fresh = planner.suggest(job, hardware, predictor=predictor)
+        except InputError as error:
+            raise InputError(
+                f"With the command's own values, the plan cannot run. {error}"
+            ) from error
         logger.warning("With the command's values the pick does not hold, so it is planned again.")
-        fresh = planner.suggest(job, hardware, predictor=predictor)
         plan.candidates, plan.ways_out = fresh.candidates, fresh.ways_out
     plan.derived = derived
     plan.notes = [note for note in plan.notes if not note.startswith("Assumed ")]
