@@ -2,8 +2,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.gpu.__main__ import CHECKOUT, run_step
 from vramplan.devices import local_hardware
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_runs_small_on_the_cpu_and_its_measurements_can_be_learned(cli, tmp_path):

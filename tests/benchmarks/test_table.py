@@ -9,6 +9,8 @@ from benchmarks.__main__ import main
 from benchmarks.harness import Result
 from benchmarks.table import overall_score, row_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_scores_are_ratios_to_the_target_in_a_geometric_mean():
     rows = [

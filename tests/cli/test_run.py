@@ -8,6 +8,8 @@ import pytest
 from vramplan.core import store
 from vramplan.core.plan import Plan
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):

@@ -20,6 +20,8 @@ from vramplan import Hardware, InputError, Job, planner
 from vramplan.core.settings import DECLARATIONS
 from vramplan.planner.notes import check_arguments, check_notes
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_setting_is_tried():
     assert VALUES.keys() == DECLARATIONS.keys()

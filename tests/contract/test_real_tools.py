@@ -13,6 +13,8 @@ from tests.contract.cases import HARDWARE, LAUNCHED_JOBS, changes, plans
 from tests.frameworks.nemo_rl.examples import REQUIRED_FOR_LORA, applied
 from vramplan import Hardware, Job, planner
 
+pytestmark = pytest.mark.slow
+
 
 def words_of(script):
     """As bash hands them to the program."""

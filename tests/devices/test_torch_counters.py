@@ -6,6 +6,8 @@ import torch
 from vramplan.core.units import MIB
 from vramplan.devices import torch_counters
 
+pytestmark = pytest.mark.slow
+
 TORCH_WITH_TWO_CARDS = """
 from types import SimpleNamespace as Names
 

@@ -17,6 +17,8 @@ from tests.tiny import save_tiny_model, tiny_tokenizer
 from vramplan.core.errors import InputError
 from vramplan.frameworks.builtin.layout import PACKED_MODEL_TYPES
 
+pytestmark = pytest.mark.slow
+
 # Every feature is set so that ignoring it changes the result.
 WINDOW = {"sliding_window": 20}
 SOME_LAYERS_SLIDE = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}

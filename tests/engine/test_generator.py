@@ -23,6 +23,8 @@ from vramplan.core.work import Completions, PromptRequest, RowError
 from vramplan.engine.generator import Generator
 from vramplan.engine.loading import load_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def generator(tiny_model):

@@ -16,6 +16,8 @@ from vramplan.core.work import PairRequest
 from vramplan.engine import loading, sampling
 from vramplan.engine.loading import split_evenly
 
+pytestmark = pytest.mark.slow
+
 # Their results, or the shapes of their results, are known only when the device has caught up.
 WAITING_METHODS = {"cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 WAITING_KERNELS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}

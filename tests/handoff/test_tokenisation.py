@@ -17,6 +17,8 @@ from vramplan.inputs import encode_rows, rows_of
 from vramplan.inputs.examples import pair_of
 from vramplan.inputs.rows import BadRowError
 
+pytestmark = pytest.mark.slow
+
 MAX_LENGTH = 48
 # Prompt and answer render differently around the join, as with models that think.
 TEMPLATE = (

@@ -16,6 +16,8 @@ from vramplan import InputError, Job
 from vramplan.handoff import PROVENANCE_FILE, DPOTrainer, training_hint
 from vramplan.inputs import read_provenance
 
+pytestmark = pytest.mark.slow
+
 LN_2 = pytest.approx(math.log(2), abs=1e-4)
 SAMPLE = Path(__file__).parents[1] / "samples" / "precompute-v1"
 

@@ -24,6 +24,8 @@ from vramplan.inputs import (
     rows_of,
 )
 
+pytestmark = pytest.mark.slow
+
 USER = {"role": "user", "content": "Why?"}
 
 

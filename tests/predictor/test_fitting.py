@@ -9,6 +9,8 @@ from benchmarks.harness import Options
 from vramplan import Hardware, InputError, Job, Measurement, Predictor
 from vramplan.predictor.calibration import SHIPPED_FIT, read_fit
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = Path(__file__).parents[1] / "samples" / "fit-v1.json"
 A100 = Hardware("A100-40GB", 4)
 

@@ -14,6 +14,8 @@ from vramplan import prober
 from vramplan.core import store
 from vramplan.prober.budget import Budget
 
+pytestmark = pytest.mark.slow
+
 
 def outcomes(result):
     return [trial["outcome"] for trial in result.json["trials"]]

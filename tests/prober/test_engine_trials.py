@@ -11,6 +11,8 @@ from vramplan import prober
 from vramplan.core import store
 from vramplan.prober import engine_trials
 
+pytestmark = pytest.mark.slow
+
 
 def make_plan(folder, kind, model, rows, memory_mib=2048, **settings):
     data = folder / "rows.jsonl"

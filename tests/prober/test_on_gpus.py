@@ -11,6 +11,8 @@ from vramplan.core import store
 from vramplan.core.units import MIB
 from vramplan.devices import nvml
 
+pytestmark = pytest.mark.slow
+
 JOB = vramplan.Job(
     "grpo", "Qwen/Qwen2.5-3B-Instruct", lora_rank=64, train_batch_size=32, rollout_n=2
 )

@@ -4,8 +4,12 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 import vramplan
 from vramplan.core import store
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_launches_the_confirmed_overrides_and_records_the_peak(space, capfd, caplog):

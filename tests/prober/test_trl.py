@@ -4,8 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 import vramplan
 from vramplan.core import store
+
+pytestmark = pytest.mark.slow
 
 PAIRS = 16
 

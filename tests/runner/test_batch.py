@@ -25,6 +25,8 @@ from vramplan.core.job import Job
 from vramplan.core.work import Completions
 from vramplan.runner.batch import BatchRun
 
+pytestmark = pytest.mark.slow
+
 SLOWLY = ("--set", "max_num_seqs=2")
 
 

@@ -18,6 +18,8 @@ from tests.runner.running import (
 )
 from vramplan.devices.process import Supervised
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("ray")
 
 

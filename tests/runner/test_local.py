@@ -1,11 +1,15 @@
 from contextlib import closing
 
+import pytest
+
 from tests.tiny import save_tiny_model
 from vramplan.core.job import Job
 from vramplan.core.work import PairLogps, PairRequest
 from vramplan.devices import local_hardware
 from vramplan.runner.dispatch import Dispatcher, Tally
 from vramplan.runner.local import LocalPool
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_worker_that_passes_the_cap_is_stopped_and_comes_back_smaller(tmp_path, caplog):

@@ -2,7 +2,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 import vramplan
+
+pytestmark = pytest.mark.slow
 
 UNGUARDED_SCRIPT = """
 import datetime, json, sys, vramplan

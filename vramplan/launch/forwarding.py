@@ -38,7 +38,7 @@ def receivers(command: Sequence[str], job: Job, env: Mapping[str, str]) -> Seque
         for call, with_marks in zip(calls, marked, strict=False)
         for at, (previous, text) in enumerate(pairwise(["", *call.texts]))
         if _forwards(with_marks) and (text.endswith(".py") or previous in ("-m", "-c"))
-        if _runs_python(call) or at == 0
+        if at == 0 or any(map(_PYTHON.search, call.texts))
     ][-1:]
 
 

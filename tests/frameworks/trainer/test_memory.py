@@ -6,6 +6,8 @@ from vramplan.core.units import MIB
 from vramplan.frameworks.nemo_rl import memory as nemo_rl
 from vramplan.frameworks.trl import memory as trl
 
+pytestmark = pytest.mark.slow
+
 QWEN = "Qwen/Qwen2.5-7B-Instruct"
 PARAMETERS_MIB = 7_615_616_512 / MIB
 ONE, EIGHT = Hardware("H100-80GB"), Hardware("H100-80GB", 8)

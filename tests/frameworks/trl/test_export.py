@@ -20,6 +20,8 @@ from vramplan.frameworks.trainer.batch import pin_batch
 from vramplan.frameworks.trl.fields import fields_by_kind
 from vramplan.frameworks.trl.settings import COMMANDS
 
+pytestmark = pytest.mark.slow
+
 QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 A100S = Hardware("A100-80GB", 4)
 PAIRS = [{"prompt": f"{n} + 1 =", "chosen": f" {n + 1}", "rejected": " no"} for n in range(16)]
