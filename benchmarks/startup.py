@@ -16,7 +16,7 @@ def measure(options: Options) -> Iterator[Result]:
     # The first round fills the file cache, and is left out.
     pairs = [(_seconds(ours), _seconds(peer)) for _ in range(1 + rounds)][1:]
     ratios = tuple(own / other for own, other in pairs)
-    yield Result("suggest time", ratios, "x import torch", target=0.6, higher_is_better=False)
+    yield Result("suggest time", ratios, "x import torch", target=0.3, higher_is_better=False)
     yield Result("import torch", tuple(other for _, other in pairs), "s")
 
 

@@ -10,6 +10,8 @@ import pytest
 from tests.interface import interface
 from vramplan.core.paths import DATA_DIR
 
+pytestmark = pytest.mark.slow
+
 RELEASES = sorted(Path(__file__).with_name("samples").glob("interface-*.json"))
 
 

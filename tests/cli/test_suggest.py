@@ -7,6 +7,8 @@ import pytest
 from vramplan import Plan
 from vramplan.cli.main import COMMANDS
 
+pytestmark = pytest.mark.slow
+
 GRPO = shlex.split("suggest grpo --model Qwen/Qwen2.5-7B-Instruct --gpu A100-40GB --gpus 4")
 LORA = [*GRPO, "--set", "lora_rank=64"]
 PREDICTION_FIELDS = {

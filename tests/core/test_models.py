@@ -109,6 +109,7 @@ def test_the_hubs_refusals_say_what_to_do(monkeypatch, tmp_path, status, code, m
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         with pytest.raises(InputError, match=message):
             models.load_shape(f"example/{code}")
         server.shutdown()

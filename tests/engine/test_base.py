@@ -14,6 +14,8 @@ from vramplan.core.job import Job
 from vramplan.core.work import Completions, RowError
 from vramplan.engine import is_out_of_memory, load_engine
 
+pytestmark = pytest.mark.slow
+
 
 def run_out_when(engine, condition):
     """Makes torch's real allocator fail in the last layer, given the pass's number of tokens."""

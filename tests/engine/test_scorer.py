@@ -12,6 +12,8 @@ from vramplan.engine import backend, head
 from vramplan.engine.loading import load_model
 from vramplan.engine.scorer import Scorer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tiny_model):

@@ -1,7 +1,11 @@
 import re
 
+import pytest
+
 import vramplan
 from vramplan import Hardware, Job, Predictor, planner
+
+pytestmark = pytest.mark.slow
 
 QWEN_7B = "Qwen/Qwen2.5-7B-Instruct"
 FOUR_A100 = Hardware("A100-40GB", 4)

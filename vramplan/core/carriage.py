@@ -1,6 +1,9 @@
 """Which of a job's settings its launch carries, so that what is predicted is what is launched."""
 
+from functools import cache
+
 from vramplan.core import spelling
+from vramplan.core.framework import framework_named
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.settings import DECLARATIONS, Tuning
@@ -19,14 +22,19 @@ def carries(job: Job, name: str) -> bool:
 
 def left_behind(job: Job) -> Tuning:
     """The given settings that differ from their default and that no key carries."""
-    if job.tool.runs_here:
-        return {}
     usual = spelling.defaults(job.kind, job.framework)
-    return {
-        name: value
-        for name, value in job.given.items()
-        if value != usual[name] and not carries(job, name)
+    doubtful = filter(_not_always_carried(job.kind, job.framework).__contains__, job.given)
+    return {n: job.given[n] for n in doubtful if job.given[n] != usual[n] and not carries(job, n)}
+
+
+@cache
+def _not_always_carried(kind: str, framework: str) -> set[str]:
+    sure = {
+        name
+        for name, key in spelling.keys(kind, framework).items()
+        if not (key.values or key.since)
     }
+    return set() if framework_named(framework).runs_here else DECLARATIONS.keys() - sure
 
 
 def described(job: Job) -> Tuning:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vramplan.core import ModelShape
+from vramplan.memory.layers import logits_bytes
 from vramplan.memory.passes import Trainer
 from vramplan.memory.weights import FP32
 
@@ -12,14 +12,6 @@ _TILE_COLUMNS = 32768
 # Without Triton a tile is folded with whole-tile operations: fp32 temporaries and boolean masks.
 _TORCH_FORWARD_BYTES = 4 * FP32 + 2
 _TORCH_BACKWARD_BYTES = 7 * FP32 + 1
-
-
-def logits_bytes(shape: ModelShape, rows: float, *copies: int) -> float:
-    """Tensors of one value for each row and each entry of the vocabulary.
-
-    `copies` has the element size of each such tensor that is alive at once.
-    """
-    return rows * shape.vocab_size * sum(copies)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from vramplan.core import MIB, Hardware, Job, ModelShape, format_mib
 from vramplan.core.footprint import Admission
 from vramplan.core.versions import Releases, release, version_of
 from vramplan.memory import weights
-from vramplan.memory.heads import logits_bytes
-from vramplan.memory.layers import plain_layer
+from vramplan.memory.layers import logits_bytes, plain_layer
 from vramplan.memory.runtime import CONTEXT_MIB, CUBLAS_MIB
 from vramplan.memory.weights import BF16, FP32
 

@@ -1,4 +1,4 @@
-"""What one decoder layer holds for each token, in training and without gradients.
+"""What a decoder layer holds for each token, in training and without gradients, and the logits.
 
 Checked against transformers 5.27 and peft 0.22 by benchmarks/trl_memory.py.
 """
@@ -243,3 +243,11 @@ def plain_layer(
         tensor_parallel=tensor_parallel,
         fused_experts=fused_experts,
     )
+
+
+def logits_bytes(shape: ModelShape, rows: float, *copies: int) -> float:
+    """Tensors of one value for each row and each entry of the vocabulary.
+
+    `copies` has the element size of each such tensor that is alive at once.
+    """
+    return rows * shape.vocab_size * sum(copies)

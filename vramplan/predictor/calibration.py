@@ -10,7 +10,7 @@ import msgspec
 
 from vramplan.core import Hardware, InputError, Job, migrations
 from vramplan.core.files import atomic_path, check_version, read_text
-from vramplan.core.footprint import Footprint, Prior
+from vramplan.core.footprint import Footprint, Prior, Terms
 from vramplan.core.framework import Framework
 from vramplan.core.paths import DATA_DIR
 from vramplan.core.prediction import Basis
@@ -55,12 +55,12 @@ class BackendFit(msgspec.Struct, frozen=True, kw_only=True):
     measured: frozenset[int] = frozenset()
     """The `fingerprint` of each setting fitted on. It decides `basis` and no figure."""
 
-    def factor(self, term: str, framework: Framework) -> Prior:
-        """A term's coefficient and deviation. One that the fit has not met has its prior."""
-        prior = prior_of(term, framework)
-        return Prior(
-            self.coefficients.get(term, prior.mean), self.deviations.get(term, prior.deviation)
-        )
+    def factors(self, terms: Iterable[str], framework: Framework) -> tuple[Terms, Terms]:
+        """Coefficients and deviations, by term. One that the fit has not met has its prior."""
+        known = self.coefficients.keys() & self.deviations.keys()
+        unmet = {name: prior_of(name, framework) for name in terms if name not in known}
+        means = {name: prior.mean for name, prior in unmet.items()} | self.coefficients
+        return means, {name: prior.deviation for name, prior in unmet.items()} | self.deviations
 
 
 UNFITTED = BackendFit(coefficients={}, deviations={})
@@ -113,14 +113,14 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
     missing_share = min(_MOST_MISSING, _MISSING_PER_DOUBLING * distance)
     # Until runs of several models have sized the error, the formula's own stated one holds.
     least_share = 0 if job.tool.priors or fit.is_calibrated else footprint.relative_error
+    coefficients, deviations = fit.factors(set().union(*footprint.terms.values()), job.tool)
     terms, deviations_mib = {}, {}
     for stage, nominal in footprint.terms.items():
-        factors = {name: fit.factor(name, job.tool) for name in nominal}
-        terms[stage] = {name: factors[name].mean * mib for name, mib in nominal.items()}
+        terms[stage] = {name: coefficients[name] * mib for name, mib in nominal.items()}
         if residual_mib := fit.residuals_mib.get(stage):
             terms[stage]["residual"] = residual_mib
-        errors_mib = [factors[name].deviation * mib for name, mib in nominal.items()]
-        modelled_mib = sum(mib for name, mib in nominal.items() if factors[name].deviation)
+        errors_mib = [deviations[name] * mib for name, mib in nominal.items()]
+        modelled_mib = sum(mib for name, mib in nominal.items() if deviations[name])
         fitted_mib = math.hypot(
             scale * math.hypot(fit.noise_mib, *errors_mib), missing_share * modelled_mib
         )

@@ -8,6 +8,7 @@ carries over to other settings as far as they hold those terms.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from statistics import NormalDist
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from vramplan.core import Footprint
 from vramplan.core.framework import Framework
 from vramplan.predictor.bounds import REPEAT_ERROR
-from vramplan.predictor.calibration import KNOWN_EXACTLY, BackendFit
+from vramplan.predictor.calibration import KNOWN_EXACTLY, BackendFit, prior_of
 from vramplan.predictor.estimate import Estimate
 from vramplan.predictor.evidence import Bracket, Case
 
@@ -43,7 +44,7 @@ class Correction:
         framework: Framework,
         fit: BackendFit | None,
     ) -> None:
-        self._framework, self._fit = framework, fit
+        self._prior, self._fit = partial(prior_of, framework=framework), fit
         footprints = [case.footprint for case in (*others, *own)]
         stages = {stage: None for each in footprints for stage in each.terms}
         names = {n: None for each in footprints for terms in each.terms.values() for n in terms}
@@ -173,10 +174,10 @@ class Correction:
         return residual_mib + sum(self._coefficient(name) * mib for name, mib in terms.items())
 
     def _coefficient(self, name: str) -> float:
-        return self._fit.factor(name, self._framework).mean if self._fit else 1.0
+        return self._fit.coefficients.get(name, self._prior(name).mean) if self._fit else 1.0
 
     def _deviation(self, name: str) -> float:
         if self._fit:
-            return self._fit.factor(name, self._framework).deviation
+            return self._fit.deviations.get(name, self._prior(name).deviation)
         # Several terms share a formula's stated error, so each is allowed more than that.
         return 0.0 if name in KNOWN_EXACTLY else 1.5 * self._relative_error

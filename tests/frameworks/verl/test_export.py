@@ -13,6 +13,8 @@ from vramplan.frameworks.verl.settings import ACTOR, MODEL, REF, ROLLOUT
 from vramplan.launch.hydra import parse_value, split_override
 from vramplan.launch.scripts import read_script
 
+pytestmark = pytest.mark.slow
+
 QWEN = "Qwen/Qwen2.5-3B-Instruct"
 A100S = Hardware("A100-80GB", 4)
 JOBS = {

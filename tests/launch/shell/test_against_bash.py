@@ -12,6 +12,8 @@ from vramplan.launch.shell.syntax import SourceText
 from vramplan.launch.shell.trace import trace
 from vramplan.launch.shell.unknowns import is_known
 
+pytestmark = pytest.mark.slow
+
 BASH = shutil.which("bash")
 pytestmark = pytest.mark.skipif(BASH is None, reason="needs bash")
 

@@ -18,7 +18,10 @@ Tuning = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(BuiltinSettings, TrainerSettings, ServingSettings, RlSettings, CommonSettings):
-    """A job's settings with defaults filled in. Those of other kinds of job go unused."""
+    """A job's settings with defaults filled in. Those of other kinds of job go unused.
+
+    Its bases only declare: generating their methods too would slow every start.
+    """
 
 
 DECLARATIONS = {

@@ -9,7 +9,7 @@ _builtin = partial(setting, jobs=BUILTIN)
 _generate = partial(setting, jobs={"generate"})
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class BuiltinSettings:
     adapter: str | None = _builtin(None, text, "A PEFT adapter to apply: a hub id or a folder.")
     column: str | None = setting(

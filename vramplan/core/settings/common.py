@@ -31,7 +31,7 @@ _training = partial(setting, jobs=TRAINING)
 _fact = partial(setting, describes=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class CommonSettings:
     dtype: str = setting(
         "auto",

@@ -11,7 +11,7 @@ _tuned = partial(_keyed, tunable=True)
 _critic_tuned = partial(_critic, tunable=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class RlSettings:
     verl_version: str | None = _keyed(
         None, version, "verl's version. Default: the installed one, else 0.9.1.", describes=True

@@ -8,7 +8,7 @@ from vramplan.core.settings.declare import WITH_VLLM, choice, flag, number, sett
 _vllm = partial(setting, jobs=WITH_VLLM)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class ServingSettings:
     vllm_version: str | None = _vllm(
         None,

@@ -50,7 +50,7 @@ ATTENTION_KERNELS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class TrainerSettings:
     trl_version: str | None = _version("TRL's version. Default: the installed one, else 1.20.0.")
     transformers_version: str | None = _version(

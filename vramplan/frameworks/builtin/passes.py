@@ -3,8 +3,7 @@
 from vramplan.core import Job, Terms
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
-from vramplan.memory.heads import logits_bytes
-from vramplan.memory.layers import plain_layer
+from vramplan.memory.layers import logits_bytes, plain_layer
 from vramplan.memory.weights import FP32
 
 # Sorting: the weights and their sorted copy, int64 indices, the running sums, and a workspace.

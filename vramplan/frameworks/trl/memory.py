@@ -8,7 +8,8 @@ from vramplan.frameworks.trainer import process, recipe, rollout
 from vramplan.frameworks.trainer.batch import generated_completions
 from vramplan.frameworks.trainer.model import build_trainer
 from vramplan.frameworks.trl.settings import BATCHED_TOKENS
-from vramplan.memory.heads import ChunkedHead, FullLogitsHead, ScoreHead, logits_bytes
+from vramplan.memory.heads import ChunkedHead, FullLogitsHead, ScoreHead
+from vramplan.memory.layers import logits_bytes
 from vramplan.memory.passes import Head, Trainer, highest
 from vramplan.memory.runtime import CONTEXT_MIB
 from vramplan.memory.weights import FP32

@@ -12,7 +12,7 @@ from vramplan.frameworks.verl import model, tokens
 from vramplan.frameworks.verl.model import ShardedModel
 from vramplan.frameworks.verl.settings import of_critic
 from vramplan.memory import inference
-from vramplan.memory.heads import logits_bytes
+from vramplan.memory.layers import logits_bytes
 from vramplan.memory.runtime import CONTEXT_MIB, driver_reserve_mib
 from vramplan.memory.weights import BF16, FP32
 

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from vramplan.core import DTYPE_BYTES, MIB, Job, ModelShape, Settings, Terms
 from vramplan.core.versions import version_of
 from vramplan.memory.allocator import BuildOverhead, build_overhead
-from vramplan.memory.heads import logits_bytes
-from vramplan.memory.layers import Adapter, Layer
+from vramplan.memory.layers import Adapter, Layer, logits_bytes
 from vramplan.memory.sharding import Weights, fsdp_state
 from vramplan.memory.weights import BF16
 
