@@ -1,6 +1,5 @@
 from vramplan.launch.hydra import override
-from vramplan.launch.keys import written
-from vramplan.launch.text import shell_text
+from vramplan.launch.keys import shell_text, written
 
 MODEL_KEYS = ("model",)
 

@@ -1,6 +1,7 @@
-"""A framework's table of keys, applied: settings written as its keys, and read back from them."""
+"""Settings written as a framework's keys and as a command, and read back from those keys."""
 
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,3 +68,17 @@ def read(
         except InputError as error:
             found.unresolved[name] = str(error)
     return found
+
+
+def shell_text(head: Sequence[str], arguments: Sequence[str]) -> str:
+    """The command with one argument a line; a value stays on the line of its `--flag`."""
+    lines = [shlex.join(head)]
+    previous = ""
+    for argument in arguments:
+        follows_flag = previous.startswith("--") and "=" not in previous
+        if follows_flag and not argument.startswith("--"):
+            lines[-1] += f" {shlex.quote(argument)}"
+        else:
+            lines.append(shlex.quote(argument))
+        previous = argument
+    return " \\\n    ".join(lines)

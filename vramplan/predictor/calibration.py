@@ -126,15 +126,9 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
         )
         deviations_mib[stage] = max(fitted_mib, least_share * sum(terms[stage].values()))
     basis, notes = _basis(fit, job, hardware, footprint, distances)
-    return Estimate(
-        terms=terms,
-        deviations_mib=deviations_mib,
-        basis=basis,
-        admissions=footprint.admissions,
-        kv_cache_mib=footprint.kv_cache_mib,
-        host_mib=footprint.host_mib,
-        notes=footprint.notes + notes,
-    )
+    estimate = Estimate.of(footprint, terms, deviations_mib, basis)
+    estimate.notes += notes
+    return estimate
 
 
 def _basis(

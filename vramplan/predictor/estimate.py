@@ -1,11 +1,14 @@
 """A job's stages with their uncertainty, and the verdict that follows from them."""
 
+import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from vramplan.core import Hardware, format_mib
-from vramplan.core.footprint import Admission, Footprint
+from vramplan.core import Footprint, Hardware, Job, format_mib
+from vramplan.core.carriage import as_launched
+from vramplan.core.footprint import Admission, Stages, Terms
 from vramplan.core.prediction import Basis, Label, Prediction
+from vramplan.core.versions import version_notes
 
 NORMAL_90 = 1.645
 """Standard deviations in half of a 90% interval."""
@@ -19,20 +22,27 @@ _ABOVE_MARGIN_COST = 2
 _P_REPEATS = 0.99
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Estimate:
     """Filled in step by step: by the physics, the fit, then the user's measurements."""
 
-    terms: dict[str, dict[str, float]]
+    terms: Stages
     deviations_mib: dict[str, float]
     """One standard deviation of each stage."""
     basis: Basis
     admissions: tuple[Admission, ...]
     kv_cache_mib: float | None
     host_mib: float | None
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
     seen: Label | None = None
     """The label that a measurement proves, whatever the figures say."""
+
+    @classmethod
+    def of(
+        cls, footprint: Footprint, terms: Stages, deviations_mib: Terms, basis: Basis
+    ) -> "Estimate":
+        shared = (footprint.admissions, footprint.kv_cache_mib, footprint.host_mib)
+        return cls(terms, deviations_mib, basis, *shared, list(footprint.notes))
 
     def stages(self) -> dict[str, float]:
         return {stage: sum(terms.values()) for stage, terms in self.terms.items()}
@@ -45,18 +55,9 @@ class Estimate:
 
 def analytic(footprint: Footprint) -> Estimate:
     """An unfitted formula, with the error that its author states."""
-    return Estimate(
-        terms=dict(footprint.terms),
-        deviations_mib={
-            stage: footprint.relative_error * sum(terms.values())
-            for stage, terms in footprint.terms.items()
-        },
-        basis="analytic",
-        admissions=footprint.admissions,
-        kv_cache_mib=footprint.kv_cache_mib,
-        host_mib=footprint.host_mib,
-        notes=list(footprint.notes),
-    )
+    error, stages = footprint.relative_error, footprint.terms
+    deviations_mib = {stage: error * sum(terms.values()) for stage, terms in stages.items()}
+    return Estimate.of(footprint, dict(stages), deviations_mib, "analytic")
 
 
 def judge(estimate: Estimate, hardware: Hardware, *, offloads: bool) -> Prediction:
@@ -144,3 +145,15 @@ def _p_below(mib: float, bound_mib: float, deviation_mib: float) -> float:
 
 def _excess_mib(admission: Admission) -> float:
     return admission.need_mib - admission.available_mib
+
+
+def footprint(job: Job, hardware: Hardware) -> Footprint:
+    """Of the job as its command would launch it."""
+    launched, notes = as_launched(job)
+    own = job.tool.memory.footprint(launched, hardware)
+    others = {"other_processes": float(hardware.occupied_mib)} if hardware.occupied_mib else {}
+    return dataclasses.replace(
+        own,
+        terms={stage: each | others for stage, each in own.terms.items()},
+        notes=[*notes, *version_notes(job), *own.notes],
+    )

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from vramplan.core import Hardware, Job, Measurement
 from vramplan.core.footprint import Footprint, Stages
-from vramplan.predictor.estimate import p_admitted
-from vramplan.predictor.footprints import footprint
+from vramplan.predictor.estimate import footprint, p_admitted
 
 # This close to a GPU's capacity the allocator gives cache back, so a reading understates demand.
 _SATURATED_SHARE = 0.997

@@ -13,8 +13,7 @@ import msgspec
 from vramplan.core import Hardware, Job, Measurement, Prediction, store
 from vramplan.core.carriage import precision_problem
 from vramplan.predictor.calibration import SHIPPED_FIT, Fit, calibrated, read_fit, write_fit
-from vramplan.predictor.estimate import analytic, judge
-from vramplan.predictor.footprints import footprint
+from vramplan.predictor.estimate import analytic, footprint, judge
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -14,7 +14,7 @@ from vramplan.frameworks.nemo_rl.settings import (
 from vramplan.frameworks.trainer import batch, recipe
 from vramplan.launch import keys
 from vramplan.launch.hydra import override
-from vramplan.launch.text import shell_text
+from vramplan.launch.keys import shell_text
 
 _TOKENIZER = "policy.tokenizer.name"
 MODEL_KEYS = ("policy.model_name", _TOKENIZER)

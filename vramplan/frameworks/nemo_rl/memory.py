@@ -6,7 +6,7 @@ GRPO moves the whole trainer off the GPU while vLLM, a process of its own, gener
 """
 
 from vramplan.core import MIB, Footprint, Hardware, Job, Terms
-from vramplan.frameworks.trainer import process, recipe, rollout
+from vramplan.frameworks.trainer import process, recipe
 from vramplan.frameworks.trainer.model import build_trainer
 from vramplan.memory import inference as vllm
 from vramplan.memory.heads import FullLogitsHead, ScoreHead
@@ -37,7 +37,7 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
             relative_error=_RELATIVE_ERROR,
             notes=[_NOTE],
         )
-    engine = rollout.colocated_engine(job, hardware)
+    engine = process.colocated_engine(job, hardware)
     # The trainer goes to the host for generation, and vLLM's weights for training.
     host_bytes += sum(state.resident.values()) + engine.weights_mib * MIB
     return Footprint(
@@ -70,7 +70,7 @@ def _with_engine(
     hardware: Hardware, trainer: Trainer, stages: dict[str, Terms], engine: vllm.EngineShare
 ) -> dict[str, Terms]:
     context = {"vllm_context": float(CONTEXT_MIB)}
-    asleep = context | rollout.asleep_mib(engine)
+    asleep = context | process.asleep_mib(engine)
     shards = {"weights": trainer.state.resident["weights"]}
     refit = process.device_mib(hardware, shards) | asleep
     refit["vllm_weights"] = engine.weights_mib
@@ -79,6 +79,6 @@ def _with_engine(
     offloaded = process.device_mib(hardware, {})
     return {
         "refit": refit,
-        "generation": offloaded | context | rollout.generating_mib(engine),
+        "generation": offloaded | context | process.generating_mib(engine),
         **{name: terms | asleep for name, terms in stages.items()},
     }

@@ -1,6 +1,8 @@
-"""From a trainer's tensors to what its device shows: the runtime's own memory, and the host's."""
+"""What a trainer's device shows beside its tensors: the runtime, and a vLLM that shares it."""
 
 from vramplan.core import MIB, Hardware, Job, Terms
+from vramplan.frameworks.trainer import recipe
+from vramplan.memory import inference as vllm
 from vramplan.memory import runtime
 
 # Resident sizes with torch 2.13 for the CPU: the trainer, and the `trl` command that waits for it.
@@ -44,3 +46,25 @@ def host_mib(job: Job, hardware: Hardware, process_bytes: float) -> float:
     """One node's RAM, given the bytes of tensors that each GPU's process keeps there."""
     workers_mib = (job.settings.dataloader_num_workers or 0) * _DATALOADER_WORKER_MIB
     return hardware.gpus_per_node * (_HOST_PROCESS_MIB + workers_mib + process_bytes / MIB)
+
+
+def colocated_engine(job: Job, hardware: Hardware) -> vllm.EngineShare:
+    """Adapters are merged before they are sent, so the engine serves none."""
+    settings = job.settings
+    request_tokens = settings.max_model_len or recipe.sequence_tokens(job)
+    job = job.replace(max_model_len=request_tokens, quantization=recipe.quantization(job))
+    return vllm.engine(job, hardware)
+
+
+def asleep_mib(engine: vllm.EngineShare) -> dict[str, float]:
+    return {"vllm_buffers": engine.buffers_mib, "cuda_graphs": engine.graphs_mib}
+
+
+def idle_mib(engine: vllm.EngineShare) -> dict[str, float]:
+    """Awake, and not generating."""
+    held = {"vllm_weights": engine.weights_mib, "kv_cache": max(0.0, engine.kv_cache_mib)}
+    return held | asleep_mib(engine)
+
+
+def generating_mib(engine: vllm.EngineShare) -> dict[str, float]:
+    return idle_mib(engine) | {"vllm_activations": engine.activations_mib}

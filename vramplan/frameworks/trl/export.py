@@ -10,7 +10,7 @@ from vramplan.frameworks.trainer import batch, recipe
 from vramplan.frameworks.trl.memory import adapts_experts
 from vramplan.frameworks.trl.settings import COMMANDS, NEW_FIELDS_TRANSFORMERS
 from vramplan.launch import keys
-from vramplan.launch.text import shell_text
+from vramplan.launch.keys import shell_text
 
 MODEL_KEYS = ("model_name_or_path",)
 

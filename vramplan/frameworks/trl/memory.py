@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vramplan.core import DTYPE_BYTES, MIB, Footprint, Hardware, Job, Terms
 from vramplan.core.versions import release, version_of
-from vramplan.frameworks.trainer import process, recipe, rollout
+from vramplan.frameworks.trainer import process, recipe
 from vramplan.frameworks.trainer.batch import generated_completions
 from vramplan.frameworks.trainer.model import build_trainer
 from vramplan.frameworks.trl.settings import BATCHED_TOKENS
@@ -97,15 +97,15 @@ def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprin
         "max_num_seqs": sequences,
         "max_num_batched_tokens": min(BATCHED_TOKENS, sequences * request_tokens),
     }
-    engine = rollout.colocated_engine(job.replace(**limits), hardware)
+    engine = process.colocated_engine(job.replace(**limits), hardware)
     sleeps = job.settings.free_cache_engine
-    beside = rollout.asleep_mib(engine) if sleeps else rollout.idle_mib(engine)
+    beside = process.asleep_mib(engine) if sleeps else process.idle_mib(engine)
     reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
     syncing = process.device_mib(hardware, trainer.idle() | reference)
     if not sleeps:
         # Nothing empties torch's cache then, so training's blocks stay reserved.
         syncing = highest(*alone.terms.values())
-    stages = {"generation": syncing | rollout.generating_mib(engine)}
+    stages = {"generation": syncing | process.generating_mib(engine)}
     stages |= {name: terms | beside for name, terms in alone.terms.items()}
     loaded_mib = (trainer.state.resident["weights"] + sum(reference.values())) / MIB
     return replace(

@@ -18,8 +18,7 @@ from vramplan.frameworks.verl.settings import (
     of_critic,
 )
 from vramplan.launch.hydra import override
-from vramplan.launch.keys import written
-from vramplan.launch.text import shell_text
+from vramplan.launch.keys import shell_text, written
 
 MODEL_KEYS = (keys.MODEL_PATH,)
 

@@ -23,16 +23,9 @@ _LOG_LONGEST_MEASURED_RUN = math.log(100)
 _RETAINED_SMALL_BLOCKS_MIB = 1024
 _HOST_PROCESSES_MIB = 8 * GIB / MIB  # an upper guess for Ray on a node, and for each GPU's two
 
-_FROM_FIRST_UPDATE = frozenset(
-    {
-        "optimizer_state",
-        "critic_optimizer_state",
-        "retained_logits",
-        "retained_activations",
-        "retained_small_blocks",
-        "retained_weights",
-    }
-)
+_MOMENTS = {"optimizer_state", "critic_optimizer_state"}
+_PINNED = {"retained_logits", "retained_activations", "retained_small_blocks", "retained_weights"}
+_FROM_FIRST_UPDATE = _MOMENTS | _PINNED
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vramplan.core import Hardware, Job
-from vramplan.launch.keys import written
-from vramplan.launch.text import shell_text
+from vramplan.launch.keys import shell_text, written
 
 MODEL_KEYS = ()
 

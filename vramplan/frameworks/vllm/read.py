@@ -65,10 +65,8 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         framework="vllm",
         kind="serve",
         model=str(values["model"]) if "model" in values else None,
-        settings=settings,
-        stated=found.stated,
+        **vars(found),
         gpu_count=None if "rollout_tp_size" in unresolved else gpu_count,
-        unresolved=unresolved,
         late_defaults=server_defaults,
         unmodelled=[
             f"{_dashed(key)}={values.get(key, '?')}"
