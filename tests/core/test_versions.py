@@ -6,6 +6,7 @@ import pytest
 
 from vramplan import Hardware, Job, Measurement, Plan, Predictor
 from vramplan.core import store, versions
+from vramplan.predictor.tables import measurements_from_tables
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 QWEN, H100S = "Qwen/Qwen2.5-7B-Instruct", Hardware("H100-80GB", 8)
@@ -99,3 +100,15 @@ def test_the_samples_of_format_2_open():
 
     assert measured.job().settings.verl_version == job.settings.verl_version == "0.9.0"
     assert fitted.terms["training"]["residual"] == 50
+
+
+def test_an_old_table_of_results_keeps_its_meaning_and_is_not_learned_twice(cli, tmp_path):
+    table = tmp_path / "runs.csv"
+    table.write_text(
+        f"algorithm,model,device,gpu_count,vllm_version,peak_mib\ngrpo,{QWEN},H100-80GB,8,0.18.0,7e4\n"
+    )
+    store.merge(store.read_export(SAMPLES / "measurements-v1-verl.jsonl"))
+    (imported,) = measurements_from_tables(table)
+
+    assert imported.job().settings.verl_version == "0.9.0"
+    assert cli("learn", table, "--json").json["added"] == 0

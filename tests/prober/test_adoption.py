@@ -1,5 +1,6 @@
 """An assumed value never overrides the user's own."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -15,6 +16,7 @@ QWEN, GPUS = "Qwen/Qwen2.5-1.5B-Instruct", Hardware("A100-80GB", 2)
 JOB = f"algorithm.adv_estimator=grpo actor_rollout_ref.model.path={QWEN}"
 VERL = f"python -m verl.trainer.main_ppo {JOB}"
 MINI_BATCH = "actor_rollout_ref.actor.ppo_mini_batch_size"
+ROLLOUT = "actor_rollout_ref.rollout"
 TRL = f"trl dpo --model_name_or_path {QWEN}"
 
 
@@ -97,6 +99,18 @@ def test_meeting_a_command_twice_changes_nothing_and_another_replaces_it():
         ),
         (Job("dpo", QWEN), "my-trainer", "Pin it in the plan"),
         (Job("grpo", QWEN, train_batch_size=64), VERL, "own values, the plan cannot run.*256"),
+        (Job("grpo", QWEN), "python -m verl.trainer.main_ppo critic.optim.lr=1e-5", "starts ppo"),
+        (
+            Job("grpo", QWEN, n=8),
+            f"{VERL} {ROLLOUT}.name=sglang {ROLLOUT}.n=2",
+            "8 in the plan and 2",
+        ),
+        (Job("dpo", QWEN), "python train.py --config_file dpo.yaml", "Pin it in the plan"),
+        (Job("dpo", QWEN), f"echo 'max_steps: 9' > new.yaml; {TRL} --config new.yaml", "Pin it"),
+        (Job("grpo", QWEN, "trl"), "trl grpo --generation_batch_size $(cat size)", "Pin it"),
+        (Job("grpo", QWEN, "trl", train_batch_size=16), "trl grpo --config $(ls)", "rollout_n=N"),
+        (Job("dpo", QWEN), f'trl sft "$@"; {TRL}', "trl sft and trl dpo"),
+        (Job("dpo", QWEN), "deepspeed --num_gpus 8 train.py", "starts 8 processes"),
         (Job("dpo", QWEN), VERL, "starts grpo in verl"),
         (
             Job("dpo", QWEN, train_batch_size=64),
@@ -168,7 +182,7 @@ def test_a_server_keeps_its_context():
     assert "--max-model-len" not in appended
 
 
-def test_a_command_that_cannot_be_read_gets_only_what_is_pinned_or_tunable(caplog):
+def test_another_back_end_gets_only_what_is_pinned_or_tunable(caplog):
     _, appended = bound(
         Job("grpo", QWEN, rollout_n=4), f"{VERL} actor_rollout_ref.rollout.name=sglang"
     )
@@ -178,7 +192,7 @@ def test_a_command_that_cannot_be_read_gets_only_what_is_pinned_or_tunable(caplo
     assert keys.isdisjoint(
         {"train_batch_size", "adv_estimator", "max_model_len", "use_kl_loss", "name"}
     )
-    assert "cannot be read" in caplog.text
+    assert "not modelled" in caplog.text
 
 
 def test_suggest_lists_what_it_assumed():
@@ -191,3 +205,59 @@ def test_suggest_lists_what_it_assumed():
     ):
         assert assumed in note
     assert "rollout_n" not in note
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"{VERL} data.max_response_length=$(cat length)",
+        f'for n in 1024 8192; do {VERL} data.max_response_length=$n "$@"; done; :',
+        "python -m verl.trainer.main_ppo --config-name mine",
+        "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=$(ls -d checkpoint-*)",
+    ],
+)
+def test_nothing_is_filled_in_beside_what_is_not_known(script, caplog):
+    _, appended = bound(Job("grpo", QWEN), script)
+    keys = {key.rpartition(".")[2] for key in overrides(appended)}
+
+    assert keys.isdisjoint({"max_model_len", "max_response_length", "adv_estimator", "path"})
+    assert "Not known from the command" in caplog.text
+
+
+def test_an_unknown_value_is_no_conflict():
+    script = f"{TRL} --gradient_accumulation_steps $(cat steps) --use_peft --lora_r $(cat rank)"
+    ours = flags(bound(Job("dpo", QWEN, train_batch_size=128, lora_rank=8), script)[1])
+
+    assert int(ours["per_device_train_batch_size"]) * int(ours["gradient_accumulation_steps"]) == 64
+    assert "lora_r" not in ours
+
+
+def test_an_unread_command_gets_no_value_that_nobody_gave():
+    job = Job("grpo", QWEN, "trl", train_batch_size=16, rollout_n=4, use_kl_reference=True)
+    assert (
+        flags(bound(job, "trl grpo --config $(ls)")[1])
+        .keys()
+        .isdisjoint({"beta", "model_name_or_path"})
+    )
+
+
+def test_a_deepspeed_config_keeps_its_offload_and_its_micro_batch():
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    Path("ds.json").write_text(
+        json.dumps({"zero_optimization": zero, "gradient_accumulation_steps": 16})
+    )
+    own = "--deepspeed ds.json --per_device_train_batch_size 2 --gradient_accumulation_steps 16"
+    plan, appended = bound(Job("dpo", QWEN), f"{TRL} {own}")
+
+    assert "deepspeed" not in flags(appended)
+    assert (plan.settings["optimizer_offload"], plan.settings["actor_micro_batch"]) == (True, 2)
+
+
+def test_a_launchers_own_sharding_gets_none_on_top():
+    script = "accelerate launch --use_deepspeed --zero_stage 3 -m trl.scripts.sft"
+    assert "fsdp" not in flags(bound(Job("sft", QWEN, strategy="fsdp2"), script)[1])
+
+
+def test_a_servers_replicas_are_the_plans():
+    _, appended = bound(Job("serve", QWEN, rollout_tp_size=2), f"vllm serve {QWEN} -dp 2")
+    assert flags(appended)["data-parallel-size"] == "1"

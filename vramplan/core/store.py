@@ -36,6 +36,14 @@ def identify(measurement: Measurement) -> str:
     return hashlib.sha256(msgspec.json.encode(observed, order="sorted")).hexdigest()[:ID_LENGTH]
 
 
+def _run_id(measurement: Measurement) -> str:
+    """The id without the versions among the settings, which format 1 did not keep."""
+    settings = {
+        k: v for k, v in measurement.settings.items() if not k.endswith(("_version", "_v1"))
+    }
+    return identify(msgspec.structs.replace(measurement, settings=settings))
+
+
 def load() -> list[Measurement]:
     """Oldest first. What cannot be read is left out with a warning, and stays in the file."""
     try:
@@ -61,9 +69,9 @@ def merge(measurements: Iterable[Measurement]) -> list[Measurement]:
     """Add those that are not there yet, all or none, and return them."""
     added = []
     with _editing() as lines:
-        known = {identify(row) for row in _parse(lines, path()) if isinstance(row, Measurement)}
+        known = {_run_id(row) for row in _parse(lines, path()) if isinstance(row, Measurement)}
         for measurement in measurements:
-            if (digest := identify(measurement)) not in known:
+            if (digest := _run_id(measurement)) not in known:
                 known.add(digest)
                 added.append(measurement)
         lines += map(_line, added)

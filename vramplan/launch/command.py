@@ -74,7 +74,7 @@ class Command(Framework, Protocol):
     log_signs: tuple[bytes, ...]
     """Text in a log that gives it away."""
     backend_keys: tuple[str, ...] = ()
-    """Those that choose a back end, which a command that cannot be read keeps."""
+    """Those that choose a back end or a layout. A command that is not wholly read keeps its own."""
     trial_env: Mapping[str, str] = {}
 
     def reader(self) -> ReadPart: ...

@@ -1,5 +1,6 @@
 """Whether arguments appended to a command reach the trainer that it starts."""
 
+import logging
 import os
 import re
 import shlex
@@ -14,9 +15,12 @@ from vramplan.launch.shell.syntax import SourceText
 from vramplan.launch.shell.trace import Call, Trace, trace
 from vramplan.launch.shell.unknowns import without_marks
 
+logger = logging.getLogger(__name__)
+
 # Several, so that a script which takes its own `$1` and shifts is seen to swallow one.
 _APPENDED = ("vramplan.first=1", "vramplan.last=1")
-_PYTHON = re.compile(r"(?:^|/)(?:python|torchrun|accelerate|deepspeed)[^/]*$")
+_PYTHON = re.compile(r"(?:^|/)(?:python|torchrun|accelerate|deepspeed)[^/]*$|\.py$")
+_YAML = re.compile(r"^(?!--config=).*\.ya?ml$")
 
 
 def trace_command(command: Sequence[str], env: Mapping[str, str] = os.environ) -> Trace:
@@ -27,19 +31,33 @@ def trace_command(command: Sequence[str], env: Mapping[str, str] = os.environ) -
 def receivers(command: Sequence[str], job: Job, env: Mapping[str, str]) -> Sequence[Launch]:
     """The trainers that the command starts.
 
-    A Python program that none recognises is taken for the job's, if it gets appended arguments.
+    A Python program that none recognises is taken for the job's, if it gets appended arguments
+    and no YAML that it reads in a way of its own.
     """
     calls = trace_command(command, env).calls
     if trainers := main_launches(find_launches(calls)):
         return trainers
     marked = trace_command([*command, *_APPENDED], env).calls
-    return [
-        Launch(command_of(job), job.kind, text, call, at + 1)
-        for call, with_marks in zip(calls, marked, strict=False)
-        for at, (previous, text) in enumerate(pairwise(["", *call.texts]))
-        if _forwards(with_marks) and (text.endswith(".py") or previous in ("-m", "-c"))
-        if at == 0 or any(map(_PYTHON.search, call.texts))
-    ][-1:]
+    for call, with_marks in reversed(list(zip(calls, marked, strict=False))):
+        words = list(pairwise(["", *call.texts]))
+        programs = [
+            at
+            for at, (flag, word) in enumerate(words)
+            if word.endswith(".py") or flag in ("-m", "-c")
+        ]
+        if (
+            _forwards(with_marks)
+            and programs
+            and any(map(_PYTHON.search, call.texts[: programs[0] + 1]))
+        ):
+            at = programs[0]
+            if any(_YAML.search(word) and flag != "--config" for flag, word in words[at:]):
+                return []
+            logger.warning(
+                "What %s sets in its code, such as a batch, is not seen.", call.texts[at][:60]
+            )
+            return [Launch(command_of(job), job.kind, call.texts[at], call, at + 1)]
+    return []
 
 
 def refusal(command: Sequence[str]) -> str | None:

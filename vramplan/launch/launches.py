@@ -60,7 +60,14 @@ class Launch:
         """The file that `--config` names, which is taken out of the command's `values`."""
         if "config" in doubts:
             raise InputError(f"{self.span}: --config is not known: {doubts['config']}.")
-        return self.find(str(values.pop("config"))) if "config" in values else None
+        name, before = str(values.pop("config", "")), self.span.source.text[: self.span.start]
+        if name and re.search(
+            rf"(?m)^[^#\n]*(?:>|\btee |\bsed -i.* )[ \"']*{re.escape(name)}", before
+        ):
+            raise InputError(
+                f"{self.span}: the script writes {name} itself. Check the file that it makes."
+            )
+        return self.find(name) if name else None
 
     def find(self, name: str) -> Path:
         """A file that the command names: from its working folder, else from the script's."""

@@ -1,6 +1,6 @@
 """What reading a user's file yields."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +17,9 @@ class Reading:
     model: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """By vramplan's names. What the file leaves out has the framework's default, not ours."""
-    stated: Collection[str] = ()
+    stated: Set[str] = frozenset()
     """The settings that the file spells out."""
-    kept: Collection[str] = ()
+    kept: Set[str] = frozenset()
     """Tunable settings that no appended argument can undo."""
     least_versions: dict[str, str] = field(default_factory=dict)
     """Version settings, each with the first release that has the keys which the file uses."""

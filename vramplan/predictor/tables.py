@@ -8,6 +8,7 @@ from typing import Any, get_args
 import pandas as pd
 
 from vramplan.core import InputError, Label, Measurement, VramplanError
+from vramplan.core.migrations import settings_from_v1
 from vramplan.core.versions import package_of
 from vramplan.inputs import Row, Table, column_key, open_table
 from vramplan.predictor.estimate import label_of
@@ -80,6 +81,7 @@ def named_measurements(
         job, name = known.pop("job"), known.pop("config")
         stages = {stage: round(known.pop(stage), 1) for stage in _MEASURED_STAGES if stage in known}
         stack = {package_of(n): job.given[n] for n in job.tool.releases if n in job.given}
+        job = job.unless_given(settings_from_v1(job.framework, job.given))
         yield name, Measurement.of(job, **known, stages=stages, stack=stack, source=configs.name)
 
 

@@ -6,34 +6,25 @@ A setting decides the result if it has a key and is not tunable. Of such a setti
     pinned, and the command is silent               it is appended
     not pinned                                      the command's value, or else the framework's
                                                     default, replaces the one that was assumed
+    the command's value is not known               nothing is appended
 """
 
 import logging
-import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from vramplan import planner
-from vramplan.core import DECLARATIONS, CannotJudgeError, Hardware, InputError, Job, Plan
-from vramplan.core.models import load_shape
+from vramplan.core import DECLARATIONS, Hardware, InputError, Job, Plan
 from vramplan.core.plan import Candidate
-from vramplan.devices import trainer_env
 from vramplan.launch.command import command_of
-from vramplan.launch.forwarding import receivers
-from vramplan.launch.launches import Launch
 from vramplan.launch.reading import Reading
-from vramplan.launch.scripts import agreed
 from vramplan.planner.preparation import with_data
 from vramplan.predictor import Predictor
+from vramplan.prober.inspection import BATCH_FACTORS, GENERATION_FACTORS, inspect
 
 logger = logging.getLogger(__name__)
 
-_BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
-# Written from the command's own batch, so that a tuned micro-batch does not move it.
-_RESTATED = ("generation_batch_size", "steps_per_generation")
 _CAPS = ("max_length", "max_prompt_length")
 
 
@@ -54,124 +45,67 @@ class Adoption:
 def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Predictor) -> Adoption:
     """Take the command's values into the plan, and judge the plan again with them."""
     tool, pinned = command_of(plan.job), _pinned(plan)
-    reading = _read(pinned, command, hardware)
-    if reading is not None:
-        _refuse_another_job(pinned, reading)
-    if pinned.applies("gradient_accumulation_steps"):
-        _refuse_unknown_batch(pinned, reading, hardware)
-    if reading is None:
-        return Adoption(command, {*_withheld(pinned, stated=None), *tool.backend_keys})
-    job = _merged(plan, _commands_job(pinned, reading, hardware), reading)
+    if (reading := inspect(pinned, command, hardware)) is None:
+        # Without a key of its own, a setting is written with a value that nobody gave.
+        keyless = [name for name, key in pinned.keys.items() if not (key.names or key.values)]
+        withheld = _withheld(pinned, keyless, fills_in=False)
+        return Adoption(command, {*withheld, *tool.backend_keys, *tool.export.MODEL_KEYS})
+    unknown = [
+        name
+        for name in reading.unresolved.keys() - {"gpu_count", *GENERATION_FACTORS}
+        if name not in pinned.keys or _decides(pinned, name) or name == "strategy"
+    ]
+    if unknown:
+        logger.warning(
+            "Not known from the command, left to it, and predicted as planned: %s.",
+            ", ".join(sorted(unknown)),
+        )
+    job = _merged(plan, _commands_job(pinned, reading, hardware, not unknown), reading)
     if job.to_dict() != plan.base_job.to_dict():
         _judge_again(plan, job, hardware, predictor)
-    unknown = sorted(
-        name for name in reading.unresolved.keys() - pinned.given if _decides(job, name)
-    )
-    if unknown:
-        logger.warning("The command's %s is not known: the plan's is assumed.", ", ".join(unknown))
-    model_keys = tool.export.MODEL_KEYS if reading.model else ()
-    return Adoption(command, {*_withheld(pinned, {*reading.stated, *unknown}), *model_keys})
+    withheld = _withheld(pinned, {*reading.stated, *unknown}, fills_in=not unknown)
+    withheld.update(tool.export.MODEL_KEYS if reading.model or unknown else ())
+    withheld.update(tool.backend_keys if "defaults" in unknown or "strategy" in unknown else ())
+    return Adoption(command, withheld)
 
 
 def _pinned(plan: Plan) -> Job:
     """The user's settings, and the derived ones that those or stored log-probs dictate."""
-    fixed = ["train_batch_size"] if plan.job.given.keys() >= _BATCH_FACTORS else []
+    fixed = ["train_batch_size"] if plan.job.given.keys() >= BATCH_FACTORS else []
     fixed += ["ref_logps_given", "max_length"] if plan.derived.get("ref_logps_given") else []
     return plan.job.unless_given({name: plan.derived.get(name) for name in fixed})
-
-
-def _read(job: Job, command: Sequence[str], hardware: Hardware) -> Reading | None:
-    """The command's job. None, with a warning, where it cannot be read."""
-    env = {**os.environ, **(trainer_env(hardware) if hardware.devices else {})}
-    try:
-        if launches := receivers(command, job, env):
-            alike = (each for each in launches if each.entry == launches[-1].entry)
-            return agreed(
-                [_read_launch(replace(each, kind=each.kind or job.kind), env) for each in alike]
-            )
-        cause = "It starts no program that vramplan can follow."
-    except (InputError, CannotJudgeError) as error:
-        cause = str(error)
-    logger.warning(
-        "The command's own settings cannot be read. %s Only pinned and tunable settings are "
-        "appended; the prediction holds only if the command has the values that the plan assumed.",
-        cause,
-    )
-    return None
-
-
-def _read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
-    """Of a fork or another version, the keys are read as if it were the modelled one."""
-    try:
-        return launch.tool.reader().read_launch(launch, env)
-    except CannotJudgeError as error:
-        reading = launch.tool.reader().read_launch(replace(launch, is_lenient=True), env)
-        logger.warning(
-            "%s Its keys are read as %s's, so the prediction may be off.", error, reading.framework
-        )
-        return reading
 
 
 def _decides(job: Job, name: str) -> bool:
     return name in job.keys and not DECLARATIONS[name].tunable
 
 
-def _withheld(pinned: Job, stated: Collection[str] | None) -> set[str]:
-    """The keys that are the command's to say. `stated` is None where it cannot be read."""
+def _withheld(pinned: Job, stated: Collection[str], fills_in: bool) -> set[str]:
+    """The keys that are the command's to say.
+
+    The generation batch is written from the command's own, so that the micro-batch cannot move it.
+    """
     theirs, ours = set[str](), set[str]()
     for name, key in pinned.keys.items():
-        is_ours = name in pinned.given or (key.fills_in and stated is not None)
-        is_appended = not _decides(pinned, name) or (is_ours and name not in (stated or ()))
-        (ours if is_appended or name in _RESTATED else theirs).update(key.names, key.followers)
+        is_ours = name not in stated and (name in pinned.given or (key.fills_in and fills_in))
+        is_appended = is_ours or name in GENERATION_FACTORS or not _decides(pinned, name)
+        (ours if is_appended else theirs).update(key.names, key.followers)
     return theirs - ours
 
 
-def _refuse_unknown_batch(job: Job, reading: Reading | None, hardware: Hardware) -> None:
-    """Where accumulation makes up the batch, it cannot be set without knowing the batch."""
-    if reading and reading.gpu_count not in (None, hardware.gpu_count) and not hardware.is_cpu:
-        raise InputError(
-            f"The command starts {reading.gpu_count} processes, and the plan is for "
-            f"{hardware.gpu_count}. The effective batch depends on that: make them agree."
-        )
-    is_unknown = reading is None or reading.unresolved.keys() & _BATCH_FACTORS
-    if is_unknown and "train_batch_size" not in job.given:
-        raise InputError(
-            "The command's effective batch cannot be read, and tuning the micro-batch would "
-            "change it. Pin it in the plan: `vramplan suggest ... --train-batch-size N`."
-        )
-
-
-def _refuse_another_job(job: Job, reading: Reading) -> None:
-    if (reading.framework, reading.kind) != (job.framework, job.kind):
-        raise InputError(
-            f"The plan is for {job.title}, and the command starts {reading.kind} in "
-            f"{reading.framework}. Make a plan for it with `vramplan check SCRIPT --out`."
-        )
-    if reading.model and not _is_same_model(job, reading.model):
-        raise InputError(
-            f"The plan is for the model {job.model}, and the command loads {reading.model}. "
-            "Make them agree, or make a plan with `vramplan check SCRIPT --out`."
-        )
-
-
-def _is_same_model(job: Job, model: str) -> bool:
-    """A folder counts as a copy of any model of its shape."""
-    with suppress(InputError):
-        if any(Path(each).expanduser().is_dir() for each in (model, job.model)):
-            return load_shape(model, job.settings.trust_remote_code) == job.shape
-    return model.lower() == job.model.lower()
-
-
-def _commands_job(pinned: Job, reading: Reading, hardware: Hardware) -> Job:
+def _commands_job(pinned: Job, reading: Reading, hardware: Hardware, fills_in: bool) -> Job:
     """The command's own job, with the pinned settings that it is silent on. Conflicts stop here."""
     own = reading.job(pinned.model)
-    silent = pinned.given.keys() - reading.stated
+    known = reading.stated - reading.unresolved.keys()
+    silent = pinned.given.keys() - known
     job = own.replace(
         **{name: pinned.given[name] for name in silent if not DECLARATIONS[name].tunable}
     )
     job = job.unless_given(reading.late_defaults(job, hardware) if reading.late_defaults else {})
     left_open = job.given.keys() - reading.stated - pinned.given.keys()
-    job = job.without(name for name, key in job.keys.items() if key.fills_in and name in left_open)
+    job = job.without(
+        n for n, key in job.keys.items() if fills_in and key.fills_in and n in left_open
+    )
     if job.applies("train_batch_size"):
         job = job.tool.with_fixed_batch(job, hardware)
     conflicts = []
@@ -180,10 +114,10 @@ def _commands_job(pinned: Job, reading: Reading, hardware: Hardware) -> Job:
         is_alias = name not in pinned.given
         ours, theirs = (
             _value(pinned, name),
-            _value(own if is_alias and name in reading.stated else job, name),
+            _value(own if is_alias and name in known else job, name),
         )
         differs = bool(ours) != bool(theirs) if is_alias else theirs not in (ours, None)
-        if differs and (_decides(job, name) or name in reading.kept):
+        if differs and (_decides(job, name) or name in reading.kept & own.given.keys()):
             conflicts.append(f"{name} is {ours} in the plan and {theirs} in the command")
     if conflicts:
         raise InputError(

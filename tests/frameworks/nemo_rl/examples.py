@@ -38,7 +38,7 @@ checkpointing: {{enabled: true, checkpoint_dir: results}}
 logger: {{log_dir: logs}}
 cluster: {{gpus_per_node: 1, num_nodes: 1}}
 """
-SCHEDULE = "max_num_steps: 150, val_period: 25, val_at_start: true"
+SCHEDULE = "max_num_steps: 150, val_period: 25, val_at_start: true, val_global_batch_size: 8"
 
 
 def base_text(kind):

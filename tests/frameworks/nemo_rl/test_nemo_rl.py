@@ -150,3 +150,11 @@ def test_defaults_that_cannot_be_followed(base, said, tmp_path):
     (tmp_path / "self.yaml").write_text(f"defaults: {base}")
     with pytest.raises(InputError, match=said):
         nemo_rl.read(tmp_path / "self.yaml", {})
+
+
+def test_the_examples_validation_batch_is_raised_to_split_over_the_gpus():
+    config = applied(
+        base_text("dpo"),
+        launching.overrides(Job("dpo", QWEN, "nemo-rl"), H100S.replace(gpu_count=16)),
+    )
+    assert config.dpo.val_global_batch_size == 16

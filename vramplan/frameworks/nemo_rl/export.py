@@ -1,5 +1,6 @@
 """NeMo RL (v0.7.0): a job as overrides of its example configs. NeMo RL itself was never run."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +20,8 @@ from vramplan.launch.keys import shell_text
 _TOKENIZER = "policy.tokenizer.name"
 MODEL_KEYS = ("policy.model_name", _TOKENIZER)
 
-_EXAMPLES = {"dpo": "dpo", "rm": "rm", "sft": "sft", "grpo": "grpo_math_1B"}
+EXAMPLES = {"dpo": "dpo", "rm": "rm", "sft": "sft", "grpo": "grpo_math_1B"}
+_VALIDATION_BATCH_OF_EXAMPLES = {"dpo": 8, "rm": 32, "sft": 32}
 _KL_PENALTY_OF_EXAMPLE = 0.01
 _MAY_BE_ABSENT = (LORA, PACKING, VLLM_ARGUMENTS, _TOKENIZER, "policy.dtensor_cfg._v2", "logger.")
 
@@ -43,6 +45,8 @@ def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     }
     for name in job.given.keys() & {"train_mb_tokens", "logprob_mb_tokens"}:
         written |= {f"{PACKING}.enabled": True, f"{PACKING}.{name}": job.given[name]}
+    if (rows := _VALIDATION_BATCH_OF_EXAMPLES.get(job.kind, 0)) % hardware.gpu_count:
+        written[f"{job.kind}.val_global_batch_size"] = math.lcm(rows, hardware.gpu_count)
     if "use_kl_reference" in job.given:
         written[KL_PENALTY] = _KL_PENALTY_OF_EXAMPLE if settings.use_kl_reference else 0.0
     precision = recipe.mixed_precision(job, hardware)
@@ -61,7 +65,7 @@ def prefixed(key: str) -> str:
 
 
 def launch_text(job: Job, hardware: Hardware) -> str:
-    example = f"examples/configs/{_EXAMPLES[job.kind]}.yaml"
+    example = f"examples/configs/{EXAMPLES[job.kind]}.yaml"
     head = ["python", f"examples/run_{job.kind}.py", "--config", example]
     return shell_text(head, arguments(config(job, hardware)))
 

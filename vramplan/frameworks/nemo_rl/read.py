@@ -9,7 +9,7 @@ from typing import Any
 from vramplan.core import CannotJudgeError, InputError, spelling
 from vramplan.core.settings import DECLARATIONS, declare
 from vramplan.frameworks.nemo_rl.config import NemoConfig, UnresolvedError
-from vramplan.frameworks.nemo_rl.export import prefixed
+from vramplan.frameworks.nemo_rl.export import EXAMPLES, prefixed
 from vramplan.frameworks.nemo_rl.settings import KL_PENALTY, LORA
 from vramplan.launch import keys
 from vramplan.launch.edits import hydra_edit
@@ -88,7 +88,11 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
             texts[parts[1]] = parts[2]
     values = {key: parse_value(text) for key, text in texts.items() if is_known(text)}
     doubts = {key: str(first_unknown(text)) for key, text in texts.items() if key not in values}
-    if (path := launch.config_file(values, doubts)) is None:
+    example = launch.find(f"{Path(launch.entry).parent}/configs/{EXAMPLES[launch.kind or '']}.yaml")
+    path = launch.config_file(values, doubts) or example  # the script's own default
+    if path is example and not (
+        example.is_file() and launch.entry.endswith(f"run_{launch.kind}.py")
+    ):
         raise InputError(f"{launch.span} names no YAML. Add the --config that NeMo RL should use.")
     reading = read(path, env, values, launch.kind)
     names = _DECISIVE | dict(spelling.spellings(reading.kind, "nemo-rl"))

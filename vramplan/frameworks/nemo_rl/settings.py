@@ -37,7 +37,6 @@ _KEYS = {
     "bf16": _precision,
     "fp16": _precision,
     "sequence_parallel_size": Key(),
-    "train_batch_size": _always("policy.train_global_batch_size"),
     "max_length": _always(LENGTH),
     "train_mb_tokens": _by_code(f"{PACKING}.train_mb_tokens", followers=(f"{PACKING}.enabled",)),
 }
@@ -64,7 +63,9 @@ _GRPO_KEYS = {
 def keys(kind: str) -> dict[str, Key]:
     """There is none for `dtype`, as DTensor always loads in fp32, nor for an fp8 KV cache."""
     steps = {"total_training_steps": Key(f"{kind}.max_num_steps")}
-    return _KEYS | steps | (_GRPO_KEYS if kind == "grpo" else {})
+    # The examples' validation batch must split over the GPUs as well.
+    batch = _always("policy.train_global_batch_size", followers=(f"{kind}.val_global_batch_size",))
+    return _KEYS | steps | (_GRPO_KEYS if kind == "grpo" else {"train_batch_size": batch})
 
 
 def defaults(kind: str) -> dict[str, Value]:

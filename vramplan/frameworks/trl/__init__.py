@@ -28,6 +28,7 @@ class Trl(Command):
     cuts_prompts = False
     templates_text = False
     entry_points = "trl dpo|grpo|sft|reward"
+    backend_keys = ("fsdp", "fsdp_config", "deepspeed", "accelerator_config")
     log_signs = (b"/trl/",)
 
     def reader(self) -> ReadPart:

@@ -21,7 +21,14 @@ _MOST_UNKNOWN_KEYS_NAMED = 10
 # The `trl` command hands keys that are not its own to torchrun or `accelerate launch`.
 _LAUNCHER_KEYS = {
     *("env", "accelerate_config", "config_file", "mixed_precision", "multi_gpu", "gpu_ids"),
-    *("num_processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port"),
+    *(
+        "num_processes",
+        "num_gpus",
+        "num_machines",
+        "machine_rank",
+        "main_process_ip",
+        "main_process_port",
+    ),
     *("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "standalone"),
     *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "max_restarts", "dynamo_backend"),
 }

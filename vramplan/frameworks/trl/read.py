@@ -29,13 +29,21 @@ _DPO_LOSSES = {"sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"}
 
 _KIND_OF_COMMAND = {command: kind for kind, command in COMMANDS.items()}
 _SCRIPT = re.compile(r"(?:^|/)trl[./]scripts[./](\w+?)(?:\.py)?$")
-_LAUNCHER_FLAGS = ("num_processes", "num_machines", "nproc_per_node", "nnodes", "config_file")
+_OF_SHARDING = {"strategy", "parameter_offload", "optimizer_offload"}
+_LAUNCHER_FLAGS = (
+    "num_gpus",
+    "num_processes",
+    "num_machines",
+    "nproc_per_node",
+    "nnodes",
+    "config_file",
+)
 _BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
 # Fields that are no key of a setting and that bear on memory, each with what it leaves open.
 _DECISIVE = {
     "model_name_or_path": "model",
     **dict.fromkeys(("num_processes", "nproc_per_node", "nnodes"), "gpu_count"),
-    **{key: key for key in ("deepspeed", "fsdp", "fsdp_config")},
+    **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config"), "strategy"),
 }
 _UNCAPPED = {"max_length": "max_length", "max_completion_length": "max_response_length"}
 
@@ -62,6 +70,8 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     reading = read(launch.config_file(values, doubts), values, launch.kind, launch.is_lenient)
     names = _DECISIVE | dict(spelling.spellings(launch.kind, "trl"))
     unknown = {names[key]: f"{key}: {why}" for key, why in doubts.items() if key in names}
+    if flags := {"--use_deepspeed", "--use_fsdp"}.intersection(launch.call.texts):
+        unknown["strategy"] = f"accelerate's {flags.pop()} and the flags beside it are not read"
     # `trl` starts a process for each visible GPU.
     devices = launch.call.visible_devices
     visible = len(devices.split(",")) if devices and is_known(devices) else None
@@ -111,7 +121,8 @@ def read(
         model=str(model) if model else None,
         settings=settings,
         stated=found.stated | (layout.settings.keys() if is_sharded else set()),
-        kept=layout.settings.keys() & {"strategy"} if is_sharded else (),
+        kept=(_OF_SHARDING if is_sharded else set())
+        | (_BATCH_FACTORS if layout.fixes_batch else set()),
         least_versions={"transformers_version": NEW_FIELDS_TRANSFORMERS}
         if "activation_checkpointing" in fields.values
         else {},

@@ -33,6 +33,8 @@ class Layout:
     nodes: int | None = None
     unmodelled: list[str] = field(default_factory=list)
     unresolved: dict[str, str] = field(default_factory=dict)
+    fixes_batch: bool = False
+    """Whether a DeepSpeed config has numbers for it, which transformers' must then equal."""
 
 
 def read_layout(fields: Fields) -> Layout:
@@ -50,7 +52,11 @@ def read_layout(fields: Fields) -> Layout:
     layout.nodes = fields.count("nnodes") or fields.count("num_machines") or launched.nodes
     is_counted = fields.get("nproc_per_node") not in ("auto", "gpu")
     per_node = fields.count("nproc_per_node") if is_counted else None
-    gpus = per_node * (layout.nodes or 1) if per_node else fields.count("num_processes")
+    gpus = (
+        per_node * (layout.nodes or 1)
+        if per_node
+        else fields.count("num_processes") or fields.count("num_gpus")
+    )
     layout.gpu_count = gpus or launched.gpu_count
     return layout
 
@@ -114,6 +120,8 @@ def _deepspeed(fields: Fields, key: str) -> Layout:
     zero = fields.mapping(key).mapping("zero_optimization")
     devices = (zero.mapping(f"offload_{part}").get("device") for part in _OFFLOADED)
     layout = _zero(zero.number("stage", 0), *devices)
+    sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    layout.fixes_batch = any(fields.mapping(key).get(name, "auto") != "auto" for name in sizes)
     for name, value in zero.values.items():
         if any(word in str(name) for word in _ZERO_BUFFERS):
             layout.unmodelled.append(f"zero_optimization.{name}={value}")

@@ -45,7 +45,7 @@ def compose(launch: Launch) -> Composed:
         _interpolate(composed, key)
     for key, (modelled, what) in keys.REQUIRED_VALUES.items():
         value = composed.values.get(key)
-        if value is not None and value not in modelled:
+        if value is not None and value not in modelled and not launch.is_lenient:
             raise CannotJudgeError(f"The script sets {key}={value}, and {what} are not modelled.")
     if composed.foreign_keys and not launch.is_lenient:
         _refuse_foreign(*dict.fromkeys(composed.foreign_keys))
@@ -59,7 +59,7 @@ def _without_hydra_flags(launch: Launch) -> list[Argument]:
         if flag in (*_CONFIG_NAME_FLAGS, *_FOLDER_FLAGS) and not equals:
             value = next(remaining, Argument("")).text
         value = without_marks(value, "...")
-        if flag in _CONFIG_NAME_FLAGS and "megatron" in value:
+        if flag in _CONFIG_NAME_FLAGS and "megatron" in value and not launch.is_lenient:
             raise CannotJudgeError(f"{flag}={value} trains with Megatron; only FSDP is modelled.")
         is_own_name = flag in _CONFIG_NAME_FLAGS and value.removesuffix(".yaml") != "ppo_trainer"
         is_own_folder = flag in _FOLDER_FLAGS and not re.search(r"(^|trainer/)config/?$", value)

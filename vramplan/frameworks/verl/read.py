@@ -42,18 +42,18 @@ def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> R
 
 
 def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
-    """The launch's own `kind`, if it has one, holds where the command does not say."""
+    """The launch's own `kind`, if it has one, holds where it names no estimator or critic."""
     composed = compose(launch)
     kind = "ppo" if composed.get("algorithm.adv_estimator") == "gae" else "grpo"
     if (has_critic := composed.get("critic.enable")) is not None:
         kind = "ppo" if has_critic else "grpo"
-    elif "algorithm.adv_estimator" not in composed.values:
+    elif not any(key.startswith(("algorithm.adv_estimator", "critic.")) for key in composed.values):
         kind = launch.kind or kind
     found = _settings(composed, kind)
     settings, unresolved = found.settings, found.unresolved
     gpu_count, nodes = _gpus(composed, unresolved)
     micro_batches = _needed_micro_batches(settings, kind)
-    problems, repairs = _broken_rules(composed, settings, micro_batches)
+    problems, repairs = _broken_rules(composed, settings, micro_batches, launch.is_lenient)
     model, data = composed.get(keys.MODEL_PATH), composed.get("data.train_files")
     table = spelling.keys(kind, "verl")
     since = [version for name in found.stated if (version := table[name].since)]
@@ -134,7 +134,7 @@ def _needed_micro_batches(settings: dict[str, Any], kind: str) -> dict[str, str]
 
 
 def _broken_rules(
-    composed: Composed, settings: dict[str, Any], micro_batches: dict[str, str]
+    composed: Composed, settings: dict[str, Any], micro_batches: dict[str, str], is_lenient: bool
 ) -> tuple[list[str], dict[str, Any]]:
     """Rules on keys that are not settings; `planner.problems` has those on settings."""
     broken: list[tuple[str, str, Any]] = []
@@ -142,7 +142,7 @@ def _broken_rules(
         old_key = key.removesuffix("_per_gpu")
         if composed.get(old_key) is None:
             continue
-        if composed.get(key) is None and key not in composed.doubts:
+        if composed.get(key) is None and key not in composed.doubts and not is_lenient:
             raise CannotJudgeError(
                 f"{old_key} counts over all GPUs, as in older versions of verl; {VERSION} "
                 f"needs {key}. Divide it by the GPU count and rename it."

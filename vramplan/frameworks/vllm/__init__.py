@@ -22,6 +22,7 @@ class Vllm(Command):
     releases = {"vllm_version": inference.RELEASES}
     start_up_seconds = 60
     entry_points = "vllm serve"
+    backend_keys = ("tensor_parallel_size", "data_parallel_size")
     log_signs = (b"/vllm/", b"(APIServer", b"(EngineCore")
 
     def reader(self) -> ReadPart:

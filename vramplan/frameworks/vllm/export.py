@@ -12,9 +12,9 @@ MODEL_KEYS = ()
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     # A quantised checkpoint names its own method.
     flags = written(job, {} if job.shape.quantization == "none" else {"quantization": None})
-    if (replicas := hardware.gpu_count // job.settings.rollout_tp_size) > 1:
-        flags["data_parallel_size"] = replicas
-    return flags
+    return flags | {
+        "data_parallel_size": max(1, hardware.gpu_count // job.settings.rollout_tp_size)
+    }
 
 
 def arguments(values: Mapping[str, Any]) -> list[str]:
@@ -30,4 +30,5 @@ def arguments(values: Mapping[str, Any]) -> list[str]:
 
 
 def launch_text(job: Job, hardware: Hardware) -> str:
-    return shell_text(["vllm", "serve", job.model], arguments(config(job, hardware)))
+    flags = {k: v for k, v in config(job, hardware).items() if (k, v) != ("data_parallel_size", 1)}
+    return shell_text(["vllm", "serve", job.model], arguments(flags))

@@ -44,7 +44,7 @@ def edit(launch: Launch, key: str, value: Any) -> tuple[Span | None, str]:
 
 def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     values, doubts = _flags(launch)
-    if str(values.get("pipeline_parallel_size", 1)) != "1":
+    if str(values.get("pipeline_parallel_size", 1)) != "1" and not launch.is_lenient:
         raise CannotJudgeError(
             "The script splits layers over GPUs (pipeline parallelism), which is not modelled."
         )
