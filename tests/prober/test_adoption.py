@@ -110,7 +110,7 @@ def test_meeting_a_command_twice_changes_nothing_and_another_replaces_it():
         (Job("grpo", QWEN, "trl"), "trl grpo --generation_batch_size $(cat size)", "Pin it"),
         (Job("grpo", QWEN, "trl", train_batch_size=16), "trl grpo --config $(ls)", "rollout_n=N"),
         (Job("dpo", QWEN), f'trl sft "$@"; {TRL}', "trl sft and trl dpo"),
-        (Job("dpo", QWEN), "deepspeed --num_gpus 8 train.py", "starts 8 processes"),
+        (Job("dpo", QWEN), "deepspeed --num_gpus 8 train.py", "is for 8 GPUs"),
         (Job("dpo", QWEN), VERL, "starts grpo in verl"),
         (
             Job("dpo", QWEN, train_batch_size=64),
@@ -129,7 +129,7 @@ def test_meeting_a_command_twice_changes_nothing_and_another_replaces_it():
             "trl grpo --beta 0",
             "True in the plan and False",
         ),
-        (Job("dpo", QWEN), f"{TRL} --nproc_per_node 4", "starts 4 processes"),
+        (Job("dpo", QWEN), f"{TRL} --nproc_per_node 4", "is for 4 GPUs"),
         (
             Job("dpo", QWEN),
             f"{TRL} --per_device_train_batch_size $(cat size)",

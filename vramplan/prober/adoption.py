@@ -65,7 +65,7 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
         _judge_again(plan, job, hardware, predictor)
     withheld = _withheld(pinned, {*reading.stated, *unknown}, fills_in=not unknown)
     withheld.update(tool.export.MODEL_KEYS if reading.model or unknown else ())
-    withheld.update(tool.backend_keys if "defaults" in unknown or "strategy" in unknown else ())
+    withheld.update(tool.backend_keys if {"its defaults", "strategy"} & set(unknown) else ())
     return Adoption(command, withheld)
 
 

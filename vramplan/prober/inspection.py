@@ -38,7 +38,8 @@ def inspect(pinned: Job, command: Sequence[str], hardware: Hardware) -> Reading 
         )
     else:
         _refuse_another_job(pinned, reading)
-        _compare_gpus(pinned, reading, hardware)
+        if not hardware.is_cpu:
+            _compare_gpus(pinned, reading, hardware)
         for problem in reading.problems:
             logger.warning("%s", problem)
     return _with_known_batch(pinned, reading) if _accumulates(pinned) else reading
@@ -59,7 +60,7 @@ def _read(launch: Launch, job: Job, env: Mapping[str, str]) -> Reading:
     settings = {
         n: v for n, v in reading.settings.items() if n in reading.stated or n not in defaults
     }
-    return replace(reading, settings=settings, unresolved=reading.unresolved | {"defaults": ""})
+    return replace(reading, settings=settings, unresolved=reading.unresolved | {"its defaults": ""})
 
 
 def _accumulates(job: Job) -> bool:
@@ -87,17 +88,14 @@ def _refuse_another_job(job: Job, reading: Reading) -> None:
 
 
 def _compare_gpus(job: Job, reading: Reading, hardware: Hardware) -> None:
-    is_implied = reading.gpu_count is None and _accumulates(job) and hardware.devices
-    if hardware.is_cpu or not (
-        count := local_hardware().gpu_count if is_implied else reading.gpu_count
-    ):
-        return
-    difference = f"On its own the command starts {count} processes; the plan is for {hardware}."
-    if count != hardware.gpu_count and _accumulates(job) and not is_implied:
-        raise InputError(f"{difference} The effective batch depends on that: make them agree.")
-    if count != hardware.gpus_per_node if is_implied else count != hardware.gpu_count:
-        effect = " The effective batch is counted for those." if is_implied else ""
-        logger.warning("%s It runs on the plan's.%s", difference, effect)
+    if reading.gpu_count not in (None, hardware.gpu_count):
+        difference = f"The command is for {reading.gpu_count} GPUs, and the plan for {hardware}."
+        if _accumulates(job):
+            raise InputError(f"{difference} The effective batch depends on that: make them agree.")
+        logger.warning("%s The plan's are appended.", difference)
+    is_implied = _accumulates(job) and "train_batch_size" not in job.given and hardware.devices
+    if is_implied and (count := local_hardware().gpu_count) > hardware.gpus_per_node:
+        logger.warning("The effective batch is counted for %s, of the %d here.", hardware, count)
 
 
 def _with_known_batch(pinned: Job, reading: Reading | None) -> Reading | None:
