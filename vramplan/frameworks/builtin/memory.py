@@ -33,7 +33,7 @@ def dtype_bytes(job: Job, hardware: Hardware) -> int:
 
 
 def weight_bytes(job: Job, hardware: Hardware) -> float:
-    """On the fullest device of a replica: its layers, and the embedding or the head."""
+    """The weights on a replica's fullest device: its layers, and the embedding or the head."""
     shape, element_bytes = job.shape, dtype_bytes(job, hardware)
     quantization = job.settings.quantization or shape.quantization
     layer_bytes = weights.in_layers(shape) * weights.element_bytes(quantization, element_bytes)
@@ -80,7 +80,7 @@ def _runtime_mib(hardware: Hardware) -> float:
 
 @cache
 def _torch_is_a_cuda_build() -> bool:
-    """Without importing it."""
+    """Whether torch has its CUDA library, found without importing it."""
     spec = find_spec("torch")
     origin = spec.origin if spec else None
     return origin is not None and (Path(origin).parent / "lib" / "libtorch_cuda.so").exists()
@@ -120,9 +120,8 @@ def _admissions(job: Job, hardware: Hardware) -> tuple[Admission, ...]:
     if wanted <= available:
         return ()
     message = f"devices_per_replica={wanted} needs as many GPUs in one node. Lower it."
-    return (
-        Admission("load", wanted * hardware.limit_mib, available * hardware.limit_mib, message),
-    )
+    each_mib = hardware.limit_mib
+    return (Admission("load", wanted * each_mib, available * each_mib, message),)
 
 
 def _notes(job: Job, is_packed: bool) -> list[str]:

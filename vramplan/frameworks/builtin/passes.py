@@ -4,6 +4,7 @@ from vramplan.core import Job, Terms
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
 from vramplan.memory.layers import logits_bytes, plain_layer
+from vramplan.memory.passes import highest
 from vramplan.memory.weights import FP32
 
 # Sorting: the weights and their sorted copy, int64 indices, the running sums, and a workspace.
@@ -45,23 +46,15 @@ class Passes:
     def _plain_generate(self) -> dict[str, Terms]:
         sequences = self._settings.max_num_seqs
         length = layout.longest_prompt_tokens(self._settings) + self._settings.max_response_length
-        return {
-            "prefill": {
-                "activations": self._activations(sequences * length),
-                "attention": sequences * self._full_square(length),
-                "logits": 2 * self._logits(sequences),
-            }
-        }
+        logits = {"logits": 2 * self._logits(sequences)}
+        return {"prefill": self._plain_forward(sequences, length) | logits}
 
     def _plain_precompute(self) -> dict[str, Terms]:
         length = layout.longest_sequence_tokens(self._settings)
         chunk_rows = min(length, self._head_rows)
         head_output = logits_bytes(self._shape, length, self._element_bytes)
         return {
-            "forward": {
-                "activations": self._activations(length),
-                "attention": self._full_square(length),
-            },
+            "forward": self._plain_forward(1, length),
             "output head": {"logits": head_output + 2 * self._logits(chunk_rows)},
         }
 
@@ -88,33 +81,30 @@ class Passes:
         sorted_elements = samples * min(self._chunks.sort_elements, sequences * shape.vocab_size)
         sampling_bytes = self._logits(sequences) + sorted_elements * _SORT_BYTES
         # Attention's tensors are freed before the output head runs.
-        larger = (
-            {"attention": attention_bytes}
-            if attention_bytes > sampling_bytes
-            else {"logits": sampling_bytes}
-        )
+        larger = highest({"logits": sampling_bytes}, {"attention": attention_bytes})
         return {"activations": self._activations(sequences), **larger}
 
     def _decode_attention(self, cache: layout.CacheLayout) -> float:
         """Partial results of all pools, and the queries, scores and weights of the largest."""
         readers = min(self._settings.rollout_n, cache.sequences)
-        visits_and_page_tokens = (
+        pools = (
             (cache.sequences, cache.shared_tokens),
             (cache.prompt_pages * readers, PAGE_TOKENS),
             (cache.completion_pages, PAGE_TOKENS),
         )
         head_bytes = self._shape.head_dim * self._element_bytes
-        results = sum(visits * head_bytes for visits, _ in visits_and_page_tokens)
+        results = sum(visits * head_bytes for visits, _ in pools)
         largest = max(
-            visits * (head_bytes + 2 * tokens * FP32) for visits, tokens in visits_and_page_tokens
+            visits * (head_bytes + 2 * page_tokens * FP32) for visits, page_tokens in pools
         )
         return self._shape.attention_heads * (results + largest)
 
     def _logits(self, rows: int) -> float:
-        """In the model's precision and, where that is another, in fp32."""
+        """Logits in the model's precision and, where that is another, in fp32."""
         upcast_bytes = FP32 if self._element_bytes != FP32 else 0
         return logits_bytes(self._shape, rows, self._element_bytes, upcast_bytes)
 
-    def _full_square(self, length: int) -> float:
-        """Eager attention's scores and weights, which an unknown architecture may well hold."""
-        return length * length * self._shape.attention_heads * (self._element_bytes + FP32)
+    def _plain_forward(self, rows: int, length: int) -> Terms:
+        """A pass with eager attention's scores and weights, as an unknown model may hold them."""
+        square = length * length * self._shape.attention_heads * (self._element_bytes + FP32)
+        return {"activations": self._activations(rows * length), "attention": rows * square}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from vramplan.core import Hardware, Job, Tuning
-from vramplan.frameworks.axes import unpinned
+from vramplan.frameworks.axes import grid, unpinned
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.memory import dtype_bytes, weight_bytes
 
@@ -21,12 +21,10 @@ _LAYER_SECONDS = 0.0007
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     """One for each count of devices that a replica can be split over, the fewest first."""
-    splits = range(1, min(hardware.gpus_per_node, job.shape.layers) + 1)
-    if "devices_per_replica" in job.given or hardware.is_cpu:
-        splits = range(job.settings.devices_per_replica, job.settings.devices_per_replica + 1)
+    most = 1 if hardware.is_cpu else min(hardware.gpus_per_node, job.shape.layers)
     return [
         unpinned(job, (spread | rung for rung in _batches(job.replace(**spread), hardware)))
-        for spread in ({"devices_per_replica": split} for split in splits)
+        for spread in grid(job, devices_per_replica=range(1, most + 1))
     ]
 
 
@@ -61,25 +59,18 @@ def why(job: Job, hardware: Hardware) -> str:
 
 
 def _batches(job: Job, hardware: Hardware) -> list[Tuning]:
-    settings, is_cpu = job.settings, hardware.is_cpu
-    rows = math.inf if settings.input_rows is None else settings.input_rows
-    if rows < math.inf:
-        rows = math.ceil(rows / _replicas(job, hardware))
-    budgets = _CPU_TOKENS if is_cpu else _GPU_TOKENS
+    settings, is_cpu, replicas = job.settings, hardware.is_cpu, _replicas(job, hardware)
+    rows = math.inf if settings.input_rows is None else math.ceil(settings.input_rows / replicas)
+    budgets: Sequence[int] = _CPU_TOKENS if is_cpu else _GPU_TOKENS
     if job.kind == "precompute":
-        useful = _up_to(
-            budgets, settings.shared_prefix_length + rows * layout.pair_tokens(settings)
-        )
-        return [{"max_num_batched_tokens": tokens} for tokens in useful]
-    if "max_num_seqs" in job.given:
+        all_tokens = settings.shared_prefix_length + rows * layout.pair_tokens(settings)
+        budgets = _up_to(budgets, all_tokens)
+    if job.kind == "precompute" or "max_num_seqs" in job.given:
         return [{"max_num_batched_tokens": tokens} for tokens in budgets]
     sequences = _up_to(_CPU_SEQUENCES if is_cpu else _GPU_SEQUENCES, rows * settings.rollout_n)
-    tokens_per_sequence = 8 if is_cpu else 16
+    tokens_each = 8 if is_cpu else 16
     return [
-        {
-            "max_num_seqs": count,
-            "max_num_batched_tokens": _up_to(budgets, tokens_per_sequence * count)[-1],
-        }
+        {"max_num_seqs": count, "max_num_batched_tokens": _up_to(budgets, tokens_each * count)[-1]}
         for count in sequences
     ]
 
@@ -105,16 +96,10 @@ def _decode_seconds(job: Job, hardware: Hardware, response_tokens: float) -> flo
 
 
 def _pass_seconds(job: Job, hardware: Hardware, tokens: int, kv_tokens: float) -> float:
-    shape = job.shape
-    flops, bytes_per_second = _rates(hardware)
+    shape, card = job.shape, hardware.card
+    flops = (1 if hardware.is_cpu else _GPU_SHARE_OF_PEAK) * card.tflops * 1e12
+    bytes_per_second = card.bandwidth_gb_s * 1e9
     kv_bytes = kv_tokens * shape.kv_elements_per_token() * dtype_bytes(job, hardware)
     read_bytes = kv_bytes + weight_bytes(job, hardware) * job.settings.devices_per_replica
     compute_seconds = 2 * shape.active_parameters * tokens / flops
     return compute_seconds + read_bytes / bytes_per_second + shape.layers * _LAYER_SECONDS
-
-
-def _rates(hardware: Hardware) -> tuple[float, float]:
-    """One worker's FLOP/s and bytes/s."""
-    card = hardware.card
-    share = 1 if hardware.is_cpu else _GPU_SHARE_OF_PEAK
-    return share * card.tflops * 1e12, card.bandwidth_gb_s * 1e9
