@@ -50,17 +50,14 @@ def tensor_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
     return holding[:_MOST_TENSOR_PARALLEL_SIZES] or valid[-1:]
 
 
-def colocated_engines(job: Job, hardware: Hardware) -> list[Tuning]:
-    """Tensor parallelism and utilization for a vLLM engine that shares GPUs with a trainer."""
+def colocated_engines(job: Job, hardware: Hardware, **axes: Sequence[Any]) -> list[Tuning]:
+    """Tensor parallelism, utilization and any other axes of a vLLM that shares a trainer's GPUs."""
     engines = []
     for size in tensor_parallel_sizes(job, hardware):
         weights_share = engine_weights_mib(job, size) / hardware.card.usable_mib
         shares = [share for share in _COLOCATED_UTILIZATIONS if share > weights_share]
-        engines += grid(
-            job,
-            rollout_tp_size=[size],
-            vllm_gpu_memory_utilization=shares or _COLOCATED_UTILIZATIONS[-1:],
-        )
+        shares = shares or _COLOCATED_UTILIZATIONS[-1:]
+        engines += grid(job, rollout_tp_size=[size], vllm_gpu_memory_utilization=shares, **axes)
     return engines
 
 

@@ -1,6 +1,6 @@
 """The size of stored weights, plain or quantised."""
 
-from vramplan.core import ModelShape
+from vramplan.core import Job, ModelShape
 
 BF16 = 2
 FP32 = 4
@@ -28,3 +28,8 @@ def in_layers(shape: ModelShape) -> int:
 def in_projections(shape: ModelShape) -> int:
     """The parameters of linear modules in the layers. A mixture's experts are none."""
     return sum(each.count * each.in_features * each.out_features for each in shape.linears)
+
+
+def stored_dtype(job: Job) -> str:
+    """The type that a trainer loads the weights in. `auto` is the checkpoint's own."""
+    return job.shape.dtype if job.settings.dtype == "auto" else job.settings.dtype

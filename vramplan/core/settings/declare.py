@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from vramplan.core.errors import InputError, did_you_mean
 
 Value = bool | int | float | str | tuple[str, ...] | None
+_T = TypeVar("_T")
 
 KINDS = ("grpo", "ppo", "dpo", "rm", "sft", "serve", "generate", "precompute")
 RL = frozenset({"grpo", "ppo"})
@@ -39,10 +40,15 @@ class Declaration:
     """Whether every framework takes it. Otherwise only those do that have a key for it."""
 
     def read(self, raw: object, spelled: str) -> Value:
-        try:
-            return self.parse(raw)
-        except (ValueError, OverflowError) as error:
-            raise InputError(f"{spelled}={raw!r}: {error}") from error
+        return parsed(self.parse, raw, spelled)
+
+
+def parsed(parse: Callable[[Any], _T], raw: object, key: str) -> _T:
+    """The parsed value, or an error that names its key."""
+    try:
+        return parse(raw)
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{key}={raw!r}: {error}") from error
 
 
 def setting(
@@ -99,7 +105,6 @@ def choice(*names: str, also: Mapping[str, str] | None = None) -> Callable[[Any]
 
 
 def text(raw: object) -> str:
-    """Taken verbatim."""
     return str(raw)
 
 
@@ -121,10 +126,10 @@ def version(raw: object) -> str:
     from packaging.version import InvalidVersion, Version
 
     try:
-        parsed = Version(str(raw))
+        found = Version(str(raw))
     except InvalidVersion:
         raise ValueError("expected a version such as 0.24.0") from None
-    return f"{parsed.major}.{parsed.minor}.{parsed.micro}" + ".dev0" * parsed.is_devrelease
+    return f"{found.major}.{found.minor}.{found.micro}" + ".dev0" * found.is_devrelease
 
 
 def _finite(raw: Any) -> float:

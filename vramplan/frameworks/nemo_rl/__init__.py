@@ -1,6 +1,5 @@
 """NeMo RL: its DTensor back end, with a colocated vLLM for GRPO."""
 
-from vramplan.core import Hardware, Job
 from vramplan.core.versions import Releases
 from vramplan.frameworks.nemo_rl import export, memory, rules, settings
 from vramplan.frameworks.trainer import batch, space
@@ -23,6 +22,7 @@ class NemoRl(Command):
     start_up_seconds = 240
     entry_points = "NeMo RL's examples/run_*.py"
     log_signs = (b"nemo_rl/",)
+    with_fixed_batch = staticmethod(batch.pin_batch)
 
     def reader(self) -> ReadPart:
         from vramplan.frameworks.nemo_rl import read
@@ -33,9 +33,6 @@ class NemoRl(Command):
         from vramplan.frameworks.nemo_rl import trial
 
         return trial
-
-    def with_fixed_batch(self, job: Job, hardware: Hardware) -> Job:
-        return batch.pin_batch(job, hardware)
 
 
 FRAMEWORK = NemoRl()

@@ -60,7 +60,7 @@ def arguments(values: Mapping[str, Any]) -> list[str]:
 
 
 def prefixed(key: str) -> str:
-    """The config is closed, and not every example has every key: `++` sets one or adds it."""
+    """The key, with `++` where an example may lack it: the config is closed to new keys."""
     return f"++{key}" if key.startswith(_MAY_BE_ABSENT) else key
 
 

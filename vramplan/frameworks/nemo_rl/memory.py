@@ -5,11 +5,14 @@ logits, the reference's weights wait in host RAM and are swapped into the policy
 GRPO moves the whole trainer off the GPU while vLLM, a process of its own, generates.
 """
 
-from vramplan.core import MIB, Footprint, Hardware, Job, Terms
+from dataclasses import replace
+
+from vramplan.core import MIB, Footprint, Hardware, Job
+from vramplan.core.footprint import Stages
 from vramplan.frameworks.trainer import process, recipe
 from vramplan.frameworks.trainer.model import build_trainer
-from vramplan.memory import inference as vllm
 from vramplan.memory.heads import FullLogitsHead, ScoreHead
+from vramplan.memory.inference import EngineShare
 from vramplan.memory.passes import Head, Trainer, highest
 from vramplan.memory.runtime import CONTEXT_MIB
 
@@ -20,37 +23,27 @@ _NOTE = "NeMo RL's memory follows from its design alone, and was never compared 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
     trainer = build_trainer(job, hardware)
-    stages = {
-        name: process.device_mib(hardware, tensors)
-        for name, tensors in _tensor_stages(job, trainer).items()
-    }
-    state = trainer.state
-    has_reference = job.kind == "dpo" or recipe.needs_reference(job)
-    shard_bytes = trainer.weights.total_bytes / hardware.gpu_count
-    host_bytes = (state.host if job.settings.parameter_offload else 0) + (
-        shard_bytes if has_reference else 0
-    )
+    tensors = _tensor_stages(job, trainer)
+    stages = {name: process.device_mib(hardware, terms) for name, terms in tensors.items()}
+    host_bytes = trainer.state.host if job.settings.parameter_offload else 0
+    if job.kind == "dpo" or recipe.needs_reference(job):
+        host_bytes += trainer.weights.total_bytes / hardware.gpu_count
+    alone = Footprint(stages, relative_error=_RELATIVE_ERROR, notes=[_NOTE])
     if job.kind != "grpo":
-        return Footprint(
-            stages,
-            host_mib=process.host_mib(job, hardware, host_bytes),
-            relative_error=_RELATIVE_ERROR,
-            notes=[_NOTE],
-        )
+        return replace(alone, host_mib=process.host_mib(job, hardware, host_bytes))
     engine = process.colocated_engine(job, hardware)
     # The trainer goes to the host for generation, and vLLM's weights for training.
-    host_bytes += sum(state.resident.values()) + engine.weights_mib * MIB
-    return Footprint(
-        _with_engine(hardware, trainer, stages, engine),
+    host_bytes += sum(trainer.state.resident.values()) + engine.weights_mib * MIB
+    return replace(
+        alone,
+        terms=_with_engine(hardware, trainer, stages, engine),
         admissions=engine.admissions(CONTEXT_MIB + hardware.occupied_mib),
         kv_cache_mib=max(0.0, engine.kv_cache_mib),
         host_mib=process.host_mib(job, hardware, host_bytes),
-        relative_error=_RELATIVE_ERROR,
-        notes=[_NOTE],
     )
 
 
-def _tensor_stages(job: Job, trainer: Trainer) -> dict[str, Terms]:
+def _tensor_stages(job: Job, trainer: Trainer) -> Stages:
     settings = job.settings
     head: Head = ScoreHead(trainer) if job.kind == "rm" else FullLogitsHead(trainer)
     tokens = settings.train_mb_tokens or recipe.pass_tokens(job, settings.actor_micro_batch)
@@ -67,8 +60,8 @@ def _tensor_stages(job: Job, trainer: Trainer) -> dict[str, Terms]:
 
 
 def _with_engine(
-    hardware: Hardware, trainer: Trainer, stages: dict[str, Terms], engine: vllm.EngineShare
-) -> dict[str, Terms]:
+    hardware: Hardware, trainer: Trainer, stages: Stages, engine: EngineShare
+) -> Stages:
     context = {"vllm_context": float(CONTEXT_MIB)}
     asleep = context | process.asleep_mib(engine)
     shards = {"weights": trainer.state.resident["weights"]}

@@ -90,9 +90,8 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     doubts = {key: str(first_unknown(text)) for key, text in texts.items() if key not in values}
     example = launch.find(f"{Path(launch.entry).parent}/configs/{EXAMPLES[launch.kind or '']}.yaml")
     path = launch.config_file(values, doubts) or example  # the script's own default
-    if path is example and not (
-        example.is_file() and launch.entry.endswith(f"run_{launch.kind}.py")
-    ):
+    is_example_script = launch.entry.endswith(f"run_{launch.kind}.py")
+    if path is example and not (example.is_file() and is_example_script):
         raise InputError(f"{launch.span} names no YAML. Add the --config that NeMo RL should use.")
     reading = read(path, env, values, launch.kind)
     names = _DECISIVE | dict(spelling.spellings(reading.kind, "nemo-rl"))
@@ -103,7 +102,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
 def read(
     path: Path, env: Mapping[str, str], overrides: Mapping[str, Any] = {}, kind: str | None = None
 ) -> Reading:
-    """`overrides` are what a launch script passes after the YAML, and win over it."""
+    """The job of a YAML under `overrides`, which a launch script passes after it."""
     config = NemoConfig(path, env, overrides)
     try:
         return _Reader(config, kind or _kind(config, path)).reading()
@@ -148,7 +147,7 @@ class _Reader:
         )
 
     def _value(self, name: str, key: str) -> Any:
-        """None where the key is absent, or is not known and so must be given as `name`."""
+        """The key's value; None where it is absent, or unknown and so to be given as `name`."""
         try:
             return self.config.get(key)
         except UnresolvedError as error:
@@ -157,10 +156,7 @@ class _Reader:
 
     def _count(self, key: str) -> int | None:
         value = self._value("gpu_count", key)
-        try:
-            return None if value is None else declare.whole()(value)
-        except (ValueError, OverflowError) as error:
-            raise InputError(f"{key}={value!r}: {error}") from error
+        return None if value is None else declare.parsed(declare.whole(), value, key)
 
     def _refuse_unmodelled(self) -> None:
         limits = _NOT_MODELLED | (_NOT_MODELLED_IN_GRPO if self.kind == "grpo" else {})
@@ -171,11 +167,8 @@ class _Reader:
 
     def _settings(self) -> keys.Found:
         table = spelling.keys(self.kind, "nemo-rl")
-        values = {
-            key.names[0]: self._value(name, key.names[0])
-            for name, key in table.items()
-            if key.written != "by_code"
-        }
+        plain = {name: key.names[0] for name, key in table.items() if key.written != "by_code"}
+        values = {key: self._value(name, key) for name, key in plain.items()}
         if values[steps := f"{self.kind}.max_num_steps"] == -1:  # No limit but the epochs.
             del values[steps]
         found = keys.read(self.kind, "nemo-rl", values.get, {})
@@ -183,9 +176,8 @@ class _Reader:
             raise InputError(next(iter(found.unresolved.values())))
         if (precision := self.config.get("policy.precision")) is not None:
             if str(precision) not in _PRECISIONS:
-                raise InputError(
-                    f"policy.precision={precision}: expected {' or '.join(_PRECISIONS)}."
-                )
+                expected = " or ".join(_PRECISIONS)
+                raise InputError(f"policy.precision={precision}: expected {expected}.")
             found.state(**_PRECISIONS[precision])
         penalty = self._value("use_kl_reference", KL_PENALTY) if self.kind == "grpo" else None
         if penalty is not None:
@@ -227,15 +219,14 @@ class _Reader:
         return [both] if len(enabled) > 1 else []
 
     def _unmodelled(self) -> list[str]:
-        keys = _IGNORED | {
-            f"{self.kind}.val_micro_batch_size": self.config.raw("policy.train_micro_batch_size")
-        }
-        found = {}
-        for key, usual in keys.items():
+        micro_batch = self.config.raw("policy.train_micro_batch_size")
+        assumed = _IGNORED | {f"{self.kind}.val_micro_batch_size": micro_batch}
+        found = []
+        for key, usual in assumed.items():
             try:
                 value = self.config.get(key, usual)
             except UnresolvedError:
                 value = self.config.raw(key)
             if str(value) != str(usual):
-                found[key] = value
-        return [f"{key}={value}" for key, value in found.items()]
+                found.append(f"{key}={value}")
+        return found

@@ -16,7 +16,7 @@ _STEP_LINE = re.compile(r"=+ Step (\d{1,9})/(\d{1,9}) =")
 
 
 def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
-    """Rows are padded to the planned length; GRPO's are not, as nothing makes them longer."""
+    """What a trial changes. Rows are padded to the planned length; nothing lengthens GRPO's."""
     trial: dict[str, Any] = {
         f"{job.kind}.max_num_steps": STEPS,
         f"{job.kind}.val_period": 0,

@@ -14,13 +14,10 @@ def step_examples(job: Job, hardware: Hardware) -> int:
     settings = job.settings
     if settings.completions_per_step:
         return settings.completions_per_step
-    one_pass = settings.actor_micro_batch * hardware.gpu_count
-    accumulation = settings.gradient_accumulation_steps
-    if job.kind != "grpo":
-        return settings.train_batch_size or one_pass * (accumulation or 1)
     if settings.train_batch_size:
-        return settings.train_batch_size * settings.rollout_n
-    return one_pass * (accumulation or 1)
+        return settings.train_batch_size * (settings.rollout_n if job.kind == "grpo" else 1)
+    one_pass = settings.actor_micro_batch * hardware.gpu_count
+    return one_pass * (settings.gradient_accumulation_steps or 1)
 
 
 def accumulation_steps(job: Job, hardware: Hardware) -> int:
@@ -53,9 +50,8 @@ def pin_batch(job: Job, hardware: Hardware) -> Job:
     generated = generated_completions(job, hardware)
     prompts, leftover = divmod(generated, job.settings.rollout_n)
     if job.applies("steps_per_generation"):
-        job = job.replace(
-            steps_per_generation=None, generation_batch_size=generated if leftover else None
-        )
+        uneven_batch = generated if leftover else None
+        job = job.replace(steps_per_generation=None, generation_batch_size=uneven_batch)
     return job.replace(
         train_batch_size=None if leftover else prompts,
         completions_per_step=examples if leftover or examples != generated else None,

@@ -6,23 +6,20 @@ from vramplan.frameworks.trainer.batch import accumulation_steps
 from vramplan.memory.layers import Adapter, Layer
 from vramplan.memory.passes import Trainer
 from vramplan.memory.sharding import Weights, training_state
-from vramplan.memory.weights import FP32
+from vramplan.memory.weights import FP32, stored_dtype
 
 
 def build_trainer(job: Job, hardware: Hardware, *, adapts_experts: bool = False) -> Trainer:
     settings, shape = job.settings, job.shape
     if settings.sequence_parallel_size > 1:
         raise CannotJudgeError(f"Sequence parallelism is not modelled for {job.framework}.")
-    stored_bytes = DTYPE_BYTES[shape.dtype if settings.dtype == "auto" else settings.dtype]
+    stored_bytes = DTYPE_BYTES[stored_dtype(job)]
     compute_bytes = 2 if recipe.mixed_precision(job, hardware) else stored_bytes
     # FSDP and DeepSpeed cast the weights themselves; under DDP only autocast's operations are.
     stream_bytes = stored_bytes if settings.strategy == "ddp" else compute_bytes
     is_quantised = recipe.quantization(job) != "none"
-    adapter = _adapter(
-        job,
-        FP32 if settings.strategy == "ddp" and not is_quantised else compute_bytes,
-        adapts_experts,
-    )
+    adapter_bytes = FP32 if settings.strategy == "ddp" and not is_quantised else compute_bytes
+    adapter = _adapter(job, adapter_bytes, adapts_experts)
     # A reward model has a one-column head in place of the vocabulary's.
     drops_head = job.kind == "rm" and not shape.tied_embeddings
     weights = Weights.of(

@@ -49,9 +49,8 @@ def host_mib(job: Job, hardware: Hardware, process_bytes: float) -> float:
 
 
 def colocated_engine(job: Job, hardware: Hardware) -> vllm.EngineShare:
-    """Adapters are merged before they are sent, so the engine serves none."""
-    settings = job.settings
-    request_tokens = settings.max_model_len or recipe.sequence_tokens(job)
+    """The trainer's vLLM. Adapters are merged before they are sent, so it serves none."""
+    request_tokens = job.settings.max_model_len or recipe.sequence_tokens(job)
     job = job.replace(max_model_len=request_tokens, quantization=recipe.quantization(job))
     return vllm.engine(job, hardware)
 
@@ -61,7 +60,7 @@ def asleep_mib(engine: vllm.EngineShare) -> dict[str, float]:
 
 
 def idle_mib(engine: vllm.EngineShare) -> dict[str, float]:
-    """Awake, and not generating."""
+    """What an engine holds that is awake, and not generating."""
     held = {"vllm_weights": engine.weights_mib, "kv_cache": max(0.0, engine.kv_cache_mib)}
     return held | asleep_mib(engine)
 

@@ -1,6 +1,7 @@
 """What TRL and NeMo RL make of a job's settings."""
 
 from vramplan.core import Hardware, Job
+from vramplan.core.units import round_up
 
 _HOPPER_PADDING_TOKENS = 128
 """TRL pads to multiples of this on the GPUs where SDPA runs on cuDNN."""
@@ -48,13 +49,12 @@ def sequence_tokens(job: Job) -> int:
     settings = job.settings
     if job.kind != "grpo":
         longest = settings.longest_length or settings.max_length
-        padded = -(-longest // _HOPPER_PADDING_TOKENS) * _HOPPER_PADDING_TOKENS
-        return min(settings.max_length, padded)
+        return min(settings.max_length, round_up(longest, _HOPPER_PADDING_TOKENS))
     if job.tool.cuts_prompts:
         return settings.max_model_len or settings.max_prompt_length + settings.max_response_length
     return prompt_tokens(job) + settings.max_response_length
 
 
 def pass_tokens(job: Job, examples: int) -> int:
-    """A pair is two rows."""
+    """The tokens of a pass over that many examples. A pair is two rows."""
     return examples * (2 if job.kind in ("dpo", "rm") else 1) * sequence_tokens(job)

@@ -18,12 +18,8 @@ _WAKE_UP_SECONDS_PER_GIB = 0.2
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     engines: list[Tuning] = [{}]
     if colocates_vllm(job):
-        sleeps = axes.grid(
-            job, free_cache_engine=[False, True] if "free_cache_engine" in job.keys else [True]
-        )
-        engines = [
-            each | sleep for each in axes.colocated_engines(job, hardware) for sleep in sleeps
-        ]
+        sleeps = [False, True] if "free_cache_engine" in job.keys else [True]
+        engines = axes.colocated_engines(job, hardware, free_cache_engine=sleeps)
     savings = axes.grid(
         job,
         gradient_checkpointing=[False, True],
@@ -39,19 +35,18 @@ def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
 
 
 def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuning]]:
-    """The reference's pass keeps no activations, so its batch is sized apart from training's."""
+    """The reference's larger batches: its pass keeps no activations, unlike training's."""
     if "precompute_ref_batch_size" not in tuning:
         return []
     most = axes.largest_micro_batch(_item_tokens(job))
-    now = tuning["precompute_ref_batch_size"]
-    return [
-        [{"precompute_ref_batch_size": size} for size in _REFERENCE_BATCHES if now < size <= most]
-    ]
+    sizes = (size for size in _REFERENCE_BATCHES if size > tuning["precompute_ref_batch_size"])
+    return [[{"precompute_ref_batch_size": size} for size in sizes if size <= most]]
 
 
 def cost(job: Job, hardware: Hardware) -> float:
     settings = job.settings
-    items = step_examples(job, hardware) / hardware.gpu_count
+    examples = step_examples(job, hardware)
+    items = examples / hardware.gpu_count
     seconds = items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=True)
     if job.kind == "dpo" and settings.precompute_ref_log_probs:
         size = settings.precompute_ref_batch_size or settings.actor_micro_batch
@@ -60,9 +55,8 @@ def cost(job: Job, hardware: Hardware) -> float:
     elif needs_reference(job):
         seconds += items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=False)
     if colocates_vllm(job):
-        seconds += roofline.rollout_seconds(
-            job, hardware, step_examples(job, hardware), mean_tokens(job), response_tokens(job)
-        )
+        lengths = mean_tokens(job), response_tokens(job)
+        seconds += roofline.rollout_seconds(job, hardware, examples, *lengths)
         weights_gib = roofline.engine_weights_mib(job, settings.rollout_tp_size) / 1024
         seconds += settings.free_cache_engine * weights_gib * _WAKE_UP_SECONDS_PER_GIB
         seconds *= 1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization
@@ -97,9 +91,8 @@ def _reference_reason(job: Job) -> str:
 
 
 def _layouts(job: Job, hardware: Hardware) -> list[Tuning]:
-    """DeepSpeed changes the precision and needs an install, so it is planned only when pinned."""
-    can_shard = hardware.gpu_count > 1 and not hardware.is_cpu
-    if not can_shard:
+    """Ways to shard. DeepSpeed changes the precision and needs an install, so it must be pinned."""
+    if hardware.gpu_count == 1 or hardware.is_cpu:
         return [{}]
     strategies = [job.settings.strategy]
     if "strategy" in job.keys and "strategy" not in job.given:
@@ -114,7 +107,7 @@ def _layouts(job: Job, hardware: Hardware) -> list[Tuning]:
 
 
 def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
-    """Accumulation takes up whatever the micro-batch leaves, so the effective batch stays."""
+    """Rising micro-batches, each with the accumulation that keeps the effective batch."""
     settings = job.settings
     examples = step_examples(job, hardware)
     share = max(1, examples // hardware.gpu_count)

@@ -1,9 +1,6 @@
 """TRL's DPO, reward, SFT and GRPO trainers."""
 
-from collections.abc import Mapping
-
-from vramplan.core import Hardware, Job
-from vramplan.core.settings import Tuning, Value
+from vramplan.core import Job, Tuning
 from vramplan.core.versions import Releases
 from vramplan.frameworks.trainer import batch, space
 from vramplan.frameworks.trl import export, memory, rules, settings
@@ -30,6 +27,8 @@ class Trl(Command):
     entry_points = "trl dpo|grpo|sft|reward"
     backend_keys = ("fsdp", "fsdp_config", "deepspeed", "accelerator_config")
     log_signs = (b"/trl/",)
+    implied = staticmethod(settings.implied)
+    with_fixed_batch = staticmethod(batch.pin_batch)
 
     def reader(self) -> ReadPart:
         from vramplan.frameworks.trl import read
@@ -40,12 +39,6 @@ class Trl(Command):
         from vramplan.frameworks.trl import trial
 
         return trial
-
-    def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
-        return settings.implied(given)
-
-    def with_fixed_batch(self, job: Job, hardware: Hardware) -> Job:
-        return batch.pin_batch(job, hardware)
 
     def unsaid(self, job: Job) -> Tuning:
         """No field caps a prompt; the user's config says if it evaluates, and what the data is."""

@@ -14,12 +14,7 @@ from vramplan.launch.keys import shell_text
 
 MODEL_KEYS = ("model_name_or_path",)
 
-_OF_COLOCATED_VLLM = (
-    "vllm_gpu_memory_utilization",
-    "free_cache_engine",
-    "rollout_tp_size",
-    "max_model_len",
-)
+_OF_VLLM = ("vllm_gpu_memory_utilization", "free_cache_engine", "rollout_tp_size", "max_model_len")
 _PEFT_ADAPTS_Q_AND_V = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2"}
 _OFFLOADS = ("parameter_offload", "optimizer_offload")
 _USUAL_KL_WEIGHT = 0.001
@@ -69,7 +64,7 @@ def _derived(job: Job, hardware: Hardware) -> dict[str, Any]:
         "max_model_len": settings.max_model_len or recipe.sequence_tokens(job),
     }
     if not recipe.colocates_vllm(job):
-        derived |= dict.fromkeys(_OF_COLOCATED_VLLM)
+        derived |= dict.fromkeys(_OF_VLLM)
     if settings.ref_logps_given:
         derived["precompute_ref_log_probs"] = None
     if settings.ref_logps_given or not settings.precompute_ref_log_probs:
@@ -82,7 +77,7 @@ def _has_older_transformers(job: Job) -> bool:
 
 
 def _checkpointing_key(job: Job) -> str:
-    """Where a config has both names, the new one wins."""
+    """The switch's newest name in this transformers: where a config has both, that one wins."""
     return "gradient_checkpointing" if _has_older_transformers(job) else "activation_checkpointing"
 
 
@@ -105,7 +100,7 @@ def _adapter(job: Job) -> dict[str, Any]:
 
 
 def _sharding(job: Job) -> dict[str, Any]:
-    """A config of the user's own holds more than ours would, so it stays while it suits."""
+    """FSDP's or DeepSpeed's config. The user's own holds more, so it stays while it suits."""
     settings = job.settings
     if settings.strategy == "ddp":
         return {}
@@ -137,16 +132,10 @@ def _deepspeed(job: Job) -> dict[str, Any]:
         zero["offload_param"] = {"device": "cpu"}
     if settings.strategy == "zero3":
         zero["stage3_gather_16bit_weights_on_model_save"] = True
-    from_trainer = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
+    batches = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    from_trainer = dict.fromkeys((*batches, "gradient_clipping"), "auto")
     precision = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
-    return {
-        "deepspeed": {"zero_optimization": zero, **precision, **dict.fromkeys(from_trainer, "auto")}
-    }
+    return {"deepspeed": {"zero_optimization": zero, **precision, **from_trainer}}
 
 
 def _words(key: str, value: Any) -> list[str]:

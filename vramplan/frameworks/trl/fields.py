@@ -2,11 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from vramplan.core.errors import CannotJudgeError, InputError, did_you_mean
 from vramplan.core.files import read_text
@@ -16,19 +15,12 @@ from vramplan.core.settings.trainer import ATTENTION_KERNELS, OPTIMIZERS
 from vramplan.frameworks.trl.settings import COMMANDS
 from vramplan.launch.shell.trace import is_file
 
-_T = TypeVar("_T")
 _MOST_UNKNOWN_KEYS_NAMED = 10
 # The `trl` command hands keys that are not its own to torchrun or `accelerate launch`.
 _LAUNCHER_KEYS = {
     *("env", "accelerate_config", "config_file", "mixed_precision", "multi_gpu", "gpu_ids"),
-    *(
-        "num_processes",
-        "num_gpus",
-        "num_machines",
-        "machine_rank",
-        "main_process_ip",
-        "main_process_port",
-    ),
+    *("num_processes", "num_gpus", "num_machines", "machine_rank"),
+    *("main_process_ip", "main_process_port"),
     *("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port", "standalone"),
     *("rdzv_backend", "rdzv_endpoint", "rdzv_id", "max_restarts", "dynamo_backend"),
 }
@@ -52,6 +44,11 @@ _UNMODELLED = (
     *("use_transformers_continuous_batching", "use_transformers_paged", "auto_find_batch_size"),
 )
 _MODELLED_LOADING = {"dtype", "attn_implementation", "revision", "trust_remote_code", "use_cache"}
+_MODELLED_OPTIONS = {
+    "model_init_kwargs": _MODELLED_LOADING,
+    "activation_checkpointing_kwargs": {"use_reentrant"},
+    "gradient_checkpointing_kwargs": {"use_reentrant"},
+}
 
 
 @dataclass(frozen=True)
@@ -65,13 +62,14 @@ class Fields:
         return default if self.values.get(key) is None else self.values[key]
 
     def flag(self, key: str, default: bool = False) -> bool:
-        return self._parsed(key, default, declare.flag)
+        return declare.parsed(declare.flag, self.get(key, default), key)
 
     def number(self, key: str, default: float) -> float:
-        return self._parsed(key, default, declare.number(-declare.MAX_COUNT))
+        return declare.parsed(declare.number(-declare.MAX_COUNT), self.get(key, default), key)
 
     def count(self, key: str) -> int | None:
-        return None if self.get(key) is None else self._parsed(key, 1, declare.whole())
+        value = self.get(key)
+        return None if value is None else declare.parsed(declare.whole(), value, key)
 
     def words(self, key: str) -> list[str]:
         return list(declare.texts(self.get(key) or []))
@@ -96,19 +94,13 @@ class Fields:
 
     @property
     def evaluates(self) -> bool:
-        """YAML reads a bare `no` as false."""
+        """Whether the trainer evaluates. YAML reads a bare `no` as false."""
         return self.get("eval_strategy", "no") not in ("no", False)
 
     @property
     def targets_by_pattern(self) -> bool:
         targets = self.words("lora_target_modules")
         return len(targets) == 1 and not re.fullmatch(r"[\w.]+|all-linear", targets[0])
-
-    def _parsed(self, key: str, default: _T, parse: Callable[[Any], _T]) -> _T:
-        try:
-            return parse(self.get(key, default))
-        except (ValueError, OverflowError) as error:
-            raise InputError(f"{key}={self.get(key)!r}: {error}") from error
 
 
 @cache
@@ -143,17 +135,14 @@ def problems(fields: Fields, kind: str) -> list[str]:
     precomputes, streams = fields.flag("precompute_ref_log_probs"), fields.flag("dataset_streaming")
     corrects = fields.flag("use_vllm") and fields.flag("vllm_importance_sampling_correction", True)
     truncates = fields.number("top_p", 1) < 1 or fields.number("min_p", 0) > 0
+    is_grpo = kind == "grpo"
     rules = {
         "sync_ref_model does not go with precompute_ref_log_probs.": syncs and precomputes,
         "sync_ref_model does not go with use_peft.": syncs and has_adapter,
-        "sync_ref_model needs beta above 0.": (
-            syncs and kind == "grpo" and not fields.number("beta", 0)
-        ),
+        "sync_ref_model needs beta above 0.": syncs and is_grpo and not fields.number("beta", 0),
         "precompute_ref_log_probs does not go with dataset_streaming.": precomputes and streams,
         "dataset_streaming needs max_steps.": streams and fields.number("max_steps", -1) <= 0,
-        "GRPO refuses auto_find_batch_size.": (
-            kind == "grpo" and fields.flag("auto_find_batch_size")
-        ),
+        "GRPO refuses auto_find_batch_size.": is_grpo and fields.flag("auto_find_batch_size"),
         "Set load_in_4bit or load_in_8bit, not both.": (
             fields.flag("load_in_4bit") and fields.flag("load_in_8bit")
         ),
@@ -167,13 +156,10 @@ def problems(fields: Fields, kind: str) -> list[str]:
         "With vLLM, repetition_penalty needs vllm_importance_sampling_correction off.": (
             corrects and fields.number("repetition_penalty", 1) != 1
         ),
-        'YAML reads a bare no as false, which TRL refuses: write eval_strategy: "no".': (
-            fields.get("eval_strategy") is False
-        ),
-        'YAML reads a bare no as false, which TRL refuses: write save_strategy: "no".': (
-            fields.get("save_strategy") is False
-        ),
     }
+    for key in ("eval_strategy", "save_strategy"):
+        message = f'YAML reads a bare no as false, which TRL refuses: write {key}: "no".'
+        rules[message] = fields.get(key) is False
     unknown = [
         f"{key} is no field of `trl {COMMANDS[kind]}`, which hands it to the launcher and fails."
         + did_you_mean(key, fields_by_kind()[kind])
@@ -183,25 +169,18 @@ def problems(fields: Fields, kind: str) -> list[str]:
 
 
 def unmodelled(fields: Fields) -> list[str]:
-    found = {
-        key: fields.get(key) for key in _UNMODELLED if fields.get(key) not in (None, False, "auto")
-    }
-    if str(fields.get("optim", "sgd")) not in OPTIMIZERS:
-        found["optim"] = fields.get("optim")
-    if fields.targets_by_pattern:
-        found["lora_target_modules"] = fields.get("lora_target_modules")
-    if fields.evaluates and "num_generations" in fields.values:
-        found["eval_strategy"] = fields.get("eval_strategy")
+    departs = {key: fields.get(key) not in (None, False, "auto") for key in _UNMODELLED}
+    departs["optim"] = str(fields.get("optim", "sgd")) not in OPTIMIZERS
+    departs["lora_target_modules"] = fields.targets_by_pattern
+    departs["eval_strategy"] = fields.evaluates and "num_generations" in fields.values
+    found = {key: fields.get(key) for key in departs if departs[key]}
     loading = fields.mapping("model_init_kwargs").values
     kernel = (fields.values | loading).get("attn_implementation")
     if kernel and kernel not in ATTENTION_KERNELS:
         found["attn_implementation"] = kernel
-    found |= {
-        f"model_init_kwargs.{key}": loading[key] for key in loading if key not in _MODELLED_LOADING
-    }
-    for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
+    for name, modelled in _MODELLED_OPTIONS.items():
         options = fields.mapping(name).values
-        found |= {f"{name}.{key}": options[key] for key in options if key != "use_reentrant"}
+        found |= {f"{name}.{key}": options[key] for key in options if key not in modelled}
     return [f"{key}={value}" for key, value in found.items()]
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from vramplan.core import DTYPE_BYTES, MIB, Footprint, Hardware, Job, Terms
+from vramplan.core.footprint import Stages
 from vramplan.core.versions import release, version_of
 from vramplan.frameworks.trainer import process, recipe
 from vramplan.frameworks.trainer.batch import generated_completions
@@ -48,19 +49,17 @@ def adapts_experts(job: Job) -> bool:
     return is_asked and job.shape.experts > 0
 
 
-def tensor_stages(job: Job, hardware: Hardware) -> dict[str, Terms]:
+def tensor_stages(job: Job, hardware: Hardware) -> Stages:
     """Bytes of torch's tensors alone: what benchmarks/trl_memory.py compares with the trainers."""
     trainer = build_trainer(job, hardware, adapts_experts=adapts_experts(job))
     return _tensor_stages(job, hardware, trainer, written_only=False)
 
 
-def _tensor_stages(
-    job: Job, hardware: Hardware, trainer: Trainer, written_only: bool
-) -> dict[str, Terms]:
+def _tensor_stages(job: Job, hardware: Hardware, trainer: Trainer, written_only: bool) -> Stages:
     settings = job.settings
     head = _head(job, trainer, written_only)
     tokens = recipe.pass_tokens(job, settings.actor_micro_batch)
-    stages: dict[str, Terms] = {}
+    stages: Stages = {}
     if job.kind == "grpo" and not settings.use_vllm:
         stages["generation"] = _generation(job, hardware, trainer)
     if recipe.needs_reference(job):
@@ -78,7 +77,7 @@ def _tensor_stages(
 
 
 def _head(job: Job, trainer: Trainer, written_only: bool) -> Head:
-    """A release before the one that was read is bounded by holding all logits."""
+    """The output head. A release before the one that was read is bounded by holding all logits."""
     if job.kind == "rm":
         return ScoreHead(trainer)
     return FullLogitsHead(trainer) if _is_older(job) else ChunkedHead(trainer, written_only)
@@ -89,15 +88,13 @@ def _is_older(job: Job) -> bool:
 
 
 def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprint) -> Footprint:
-    """vLLM lives in the trainer's process. It starts after the weights load, before all else."""
+    """The footprint with vLLM in the trainer's process, started once the weights have loaded."""
     sequences = -(-generated_completions(job, hardware) // hardware.gpu_count)
     sequences *= job.settings.rollout_tp_size
     request_tokens = job.settings.max_model_len or recipe.sequence_tokens(job)
-    limits = {
-        "max_num_seqs": sequences,
-        "max_num_batched_tokens": min(BATCHED_TOKENS, sequences * request_tokens),
-    }
-    engine = process.colocated_engine(job.replace(**limits), hardware)
+    pass_tokens = min(BATCHED_TOKENS, sequences * request_tokens)
+    limited = job.replace(max_num_seqs=sequences, max_num_batched_tokens=pass_tokens)
+    engine = process.colocated_engine(limited, hardware)
     sleeps = job.settings.free_cache_engine
     beside = process.asleep_mib(engine) if sleeps else process.idle_mib(engine)
     reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
@@ -133,12 +130,12 @@ def _notes(job: Job) -> list[str]:
 
 
 def _has_reference_model(job: Job, trainer: Trainer) -> bool:
-    """With an adapter, the reference is the same model with the adapter off."""
+    """Whether the reference is a second model. With an adapter it is the policy with that off."""
     return recipe.needs_reference(job) and trainer.layer.adapter is None
 
 
 def _loading(job: Job, trainer: Trainer) -> Terms:
-    """A checkpoint in another type stays mapped, and so resident, until all of it is converted."""
+    """Loading on the CPU. A checkpoint in another type stays resident until all is converted."""
     converts = job.settings.dtype not in ("auto", job.shape.dtype)
     reference = trainer.state.reference if _has_reference_model(job, trainer) else {}
     return {
@@ -149,7 +146,7 @@ def _loading(job: Job, trainer: Trainer) -> Terms:
 
 
 def _reference_pass(job: Job, trainer: Trainer, tokens: int, head: Head) -> Terms:
-    """DPO scores with the reference while the policy's graph is alive; GRPO does so beforehand."""
+    """The reference's pass: in DPO while the policy's graph is alive, in GRPO beforehand."""
     policy = trainer.held() | trainer.saved(tokens) if job.kind == "dpo" else trainer.idle()
     if _has_reference_model(job, trainer):
         policy["gathered_weights"] += trainer.state.reference_gathered
@@ -157,11 +154,10 @@ def _reference_pass(job: Job, trainer: Trainer, tokens: int, head: Head) -> Term
 
 
 def _precompute(job: Job, trainer: Trainer, head: Head) -> Terms:
-    """It runs in the trainer's constructor, before there is an optimizer."""
+    """The reference's pass over the data: in the trainer's constructor, before any optimizer."""
     settings, state = job.settings, trainer.state
-    pairs = settings.precompute_ref_batch_size or max(
-        settings.actor_micro_batch, settings.per_device_eval_batch_size or 0
-    )
+    largest_batch = max(settings.actor_micro_batch, settings.per_device_eval_batch_size or 0)
+    pairs = settings.precompute_ref_batch_size or largest_batch
     return {
         "weights": sum(state.reference.values()),
         "gathered_weights": state.reference_gathered + trainer.dequantised_bytes,

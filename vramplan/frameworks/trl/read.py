@@ -30,14 +30,8 @@ _DPO_LOSSES = {"sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"}
 _KIND_OF_COMMAND = {command: kind for kind, command in COMMANDS.items()}
 _SCRIPT = re.compile(r"(?:^|/)trl[./]scripts[./](\w+?)(?:\.py)?$")
 _OF_SHARDING = {"strategy", "parameter_offload", "optimizer_offload"}
-_LAUNCHER_FLAGS = (
-    "num_gpus",
-    "num_processes",
-    "num_machines",
-    "nproc_per_node",
-    "nnodes",
-    "config_file",
-)
+_COUNTING_FLAGS = ("num_gpus", "num_processes", "num_machines", "nproc_per_node", "nnodes")
+_LAUNCHER_FLAGS = (*_COUNTING_FLAGS, "config_file")
 _BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
 # Fields that are no key of a setting and that bear on memory, each with what it leaves open.
 _DECISIVE = {
@@ -75,9 +69,8 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     # `trl` starts a process for each visible GPU.
     devices = launch.call.visible_devices
     visible = len(devices.split(",")) if devices and is_known(devices) else None
-    return replace(
-        reading, gpu_count=reading.gpu_count or visible, unresolved=reading.unresolved | unknown
-    )
+    gpu_count = reading.gpu_count or visible
+    return replace(reading, gpu_count=gpu_count, unresolved=reading.unresolved | unknown)
 
 
 def read(
@@ -86,7 +79,7 @@ def read(
     kind: str | None = None,
     is_lenient: bool = False,
 ) -> Reading:
-    """`overrides` are what a launch script passes after the YAML, and win over it."""
+    """The job of a YAML under `overrides`, which a launch script passes after it."""
     fields = Fields({**_load(path), **overrides}, path.parent if path else Path())
     notes = []
     if kind is None and (kind := _kind(fields, path)) is None:
@@ -115,17 +108,16 @@ def read(
     no_model = {} if model else {"model": "model_name_or_path is not set"}
     data = fields.get("dataset_name")
     is_sharded = "configured_sharding" in settings
+    kept = _OF_SHARDING if is_sharded else set()
+    is_new = "activation_checkpointing" in fields.values
     return Reading(
         framework="trl",
         kind=kind,
         model=str(model) if model else None,
         settings=settings,
         stated=found.stated | (layout.settings.keys() if is_sharded else set()),
-        kept=(_OF_SHARDING if is_sharded else set())
-        | (_BATCH_FACTORS if layout.fixes_batch else set()),
-        least_versions={"transformers_version": NEW_FIELDS_TRANSFORMERS}
-        if "activation_checkpointing" in fields.values
-        else {},
+        kept=kept | _BATCH_FACTORS if layout.fixes_batch else kept,
+        least_versions={"transformers_version": NEW_FIELDS_TRANSFORMERS} if is_new else {},
         data=str(data) if data else None,
         gpu_count=layout.gpu_count,
         nodes=layout.nodes,
@@ -150,17 +142,15 @@ def _load(path: Path | None) -> dict[str, Any]:
 
 
 def _is_trl_config(loaded: Any) -> bool:
-    """accelerate's own config, often kept beside TRL's, shares a few keys with it."""
+    """Whether it has a field of TRL's that accelerate's config, often kept beside it, lacks."""
     shared = {"debug", "use_cpu", "fsdp_config", "parallelism_config"}
     return isinstance(loaded, dict) and not (trl_fields.every_field() - shared).isdisjoint(loaded)
 
 
 def _flags(launch: Launch) -> tuple[dict[str, Any], dict[str, str]]:
     """The values, and why the others are not known. The launcher's flags say how many GPUs."""
-    launcher = split_flags(launch.launcher)[1]
-    flags = [
-        replace(flag, values=flag.values[:1]) for flag in launcher if flag.name in _LAUNCHER_FLAGS
-    ]
+    of_launcher = (flag for flag in split_flags(launch.launcher)[1] if flag.name in _LAUNCHER_FLAGS)
+    flags = [replace(flag, values=flag.values[:1]) for flag in of_launcher]
     flags += split_flags(launch.arguments)[1]
     values = {flag.name: _typed(flag) for flag in flags if not flag.doubt}
     for name in [name for name in values if name.startswith("no_") and values[name] is True]:
@@ -178,7 +168,7 @@ def _typed(flag: Flag) -> Any:
 
 
 def _kind(fields: Fields, path: Path | None) -> str | None:
-    """By a field that only one trainer has; else by the names that the user chose."""
+    """The config's trainer: by a field that only one has, else by the names that the user chose."""
     tables = trl_fields.fields_by_kind()
     votes = {kind: len(own & fields.values.keys()) for kind, own in tables.items()}
     likeliest = [kind for kind, count in votes.items() if count == max(votes.values())]
@@ -238,7 +228,7 @@ def _read_adapter(fields: Fields, found: keys.Found) -> None:
 
 
 def _late_defaults(job: Job, hardware: Hardware) -> dict[str, Any]:
-    """TRL computes in bf16 unless told otherwise, even on a card that lacks it."""
+    """vLLM's whole context, and bf16, which is TRL's default even on a card that lacks it."""
     defaults = whole_context(job, hardware) if job.settings.use_vllm else {}
     lacks_bf16 = not (hardware.card.bf16 or hardware.is_cpu)
     return defaults | ({"bf16": True} if lacks_bf16 and not job.settings.fp16 else {})

@@ -52,12 +52,8 @@ def read_layout(fields: Fields) -> Layout:
     layout.nodes = fields.count("nnodes") or fields.count("num_machines") or launched.nodes
     is_counted = fields.get("nproc_per_node") not in ("auto", "gpu")
     per_node = fields.count("nproc_per_node") if is_counted else None
-    gpus = (
-        per_node * (layout.nodes or 1)
-        if per_node
-        else fields.count("num_processes") or fields.count("num_gpus")
-    )
-    layout.gpu_count = gpus or launched.gpu_count
+    gpus = per_node * (layout.nodes or 1) if per_node else fields.count("num_processes")
+    layout.gpu_count = gpus or fields.count("num_gpus") or launched.gpu_count
     return layout
 
 
@@ -90,7 +86,7 @@ def _accelerate(fields: Fields) -> Layout:
 
 
 def _fsdp(fields: Fields, words: list[str], default_version: int) -> Layout:
-    """`words` are the older way to say it: `fsdp: full_shard auto_wrap offload`."""
+    """FSDP's layout. `words` are the older way to say it: `fsdp: full_shard auto_wrap offload`."""
     source = fields.get("fsdp_config")
     if isinstance(source, str) and not source.startswith("{") and not fields.find(source):
         return _missing("fsdp_config", source)

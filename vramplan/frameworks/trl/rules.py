@@ -7,6 +7,7 @@ from vramplan.frameworks.trainer import rules as shared
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
 from vramplan.frameworks.trainer.recipe import colocates_vllm, mixed_precision, quantization
 from vramplan.frameworks.trl.memory import adapts_experts
+from vramplan.memory.weights import stored_dtype
 
 
 def problems(job: Job, hardware: Hardware) -> Iterator[str]:
@@ -15,44 +16,37 @@ def problems(job: Job, hardware: Hardware) -> Iterator[str]:
     is_fsdp, has_engine = strategy.startswith("fsdp"), colocates_vllm(job)
     yield from shared.problems(job, hardware)
     if stored != "none" and not settings.lora_rank:
-        yield (
-            "Quantised weights cannot be trained. Add an adapter (lora_rank) or load them plain."
-        )
+        yield "Quantised weights cannot be trained. Add an adapter (lora_rank) or load them plain."
     if adapts_experts(job) and job.given.get("lora_dropout"):
-        yield ("PEFT's adapters on experts take no dropout. Set lora_dropout=0.")
+        yield "PEFT's adapters on experts take no dropout. Set lora_dropout=0."
     if settings.load_in_4bit and settings.load_in_8bit:
-        yield ("Load in 4 bits or in 8, not both.")
+        yield "Load in 4 bits or in 8, not both."
     if stored == "int8" and has_engine:
-        yield ("TRL cannot send 8-bit weights to vLLM. Use 4 bits, or none.")
+        yield "TRL cannot send 8-bit weights to vLLM. Use 4 bits, or none."
     if is_fsdp and hardware.gpu_count == 1:
-        yield ("FSDP needs more than one GPU. Set strategy=ddp, or add GPUs.")
+        yield "FSDP needs more than one GPU. Set strategy=ddp, or add GPUs."
     if hardware.is_cpu and strategy != "ddp":
-        yield (f"{strategy} needs GPUs. Set strategy=ddp.")
+        yield f"{strategy} needs GPUs. Set strategy=ddp."
     if settings.parameter_offload and not (is_fsdp or strategy == "zero3"):
-        yield ("Only FSDP and ZeRO-3 offload parameters. Set strategy=fsdp2 or zero3.")
-    if settings.optimizer_offload and not (
-        strategy.startswith("zero") or (is_fsdp and settings.parameter_offload)
-    ):
+        yield "Only FSDP and ZeRO-3 offload parameters. Set strategy=fsdp2 or zero3."
+    can_offload_optimizer = strategy.startswith("zero") or (is_fsdp and settings.parameter_offload)
+    if settings.optimizer_offload and not can_offload_optimizer:
         yield (
             "Only ZeRO offloads the optimizer alone. Set strategy=zero2, or offload FSDP's "
             "parameters too."
         )
     if settings.activation_offload and (job.kind == "grpo" or hardware.is_cpu):
-        yield ("TRL offloads activations only from a GPU, and not for GRPO. Turn it off.")
+        yield "TRL offloads activations only from a GPU, and not for GRPO. Turn it off."
     if is_fsdp and settings.lora_rank and stored == "none" and settings.precompute_ref_log_probs:
         yield (
             "Under FSDP with an adapter, TRL's precompute runs before the model is on the GPU. "
             "Use `vramplan run precompute`, or turn precompute_ref_log_probs off."
         )
-    if (
-        mixed_precision(job, hardware) == "fp16"
-        and (job.shape.dtype if settings.dtype == "auto" else settings.dtype) != "float32"
-        and strategy == "ddp"
-        and not settings.lora_rank
-    ):
-        yield ("fp16 training cannot unscale the gradients of 16-bit weights. Set dtype=float32.")
+    trains_16_bits = strategy == "ddp" and not settings.lora_rank and stored_dtype(job) != "float32"
+    if trains_16_bits and mixed_precision(job, hardware) == "fp16":
+        yield "fp16 training cannot unscale the gradients of 16-bit weights. Set dtype=float32."
     if settings.generation_batch_size and settings.steps_per_generation:
-        yield ("Give generation_batch_size or steps_per_generation, not both.")
+        yield "Give generation_batch_size or steps_per_generation, not both."
     if has_engine and 0 < (settings.max_model_len or 0) <= settings.max_response_length:
         yield (
             f"vllm_max_model_length ({settings.max_model_len}) leaves no room for a prompt beside "

@@ -74,7 +74,7 @@ def defaults(kind: str) -> dict[str, Value]:
 
 
 def implied(given: Mapping[str, Any]) -> dict[str, Value]:
-    """TRL's own fields win over our settings of the same meaning."""
+    """Our settings as TRL's own fields of the same meaning have them: those fields win."""
     follows: dict[str, Value] = {}
     if "use_peft" in given:
         follows["lora_rank"] = (given.get("lora_rank") or PEFT_RANK) if given["use_peft"] else 0

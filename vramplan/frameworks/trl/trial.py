@@ -42,7 +42,7 @@ def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
 
 
 def _longest_completions(job: Job) -> dict[str, Any]:
-    """TRL pads prompts and completions to the same multiple, so it must suit both."""
+    """Fields that force full lengths. TRL pads prompts and completions to the same multiple."""
     prompt, completion = recipe.prompt_tokens(job), job.settings.max_response_length
     never_stop = {"min_tokens" if job.settings.use_vllm else "min_new_tokens": completion}
     padding = {} if completion % prompt else {"pad_to_multiple_of": prompt}

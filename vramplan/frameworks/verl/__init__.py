@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from vramplan.core import Hardware, Job
-from vramplan.core.footprint import Stages
+from vramplan.core import Job
 from vramplan.core.settings import Tuning, Value
 from vramplan.core.versions import Releases
 from vramplan.frameworks.verl import export, fitted, keys, memory, rules, settings, space
@@ -34,6 +33,9 @@ class Verl(Command):
     backend_keys = (keys.ENGINE, f"{ACTOR}.strategy", "critic.strategy")
     # verl hides vLLM's memory lines unless the level is already exported.
     trial_env = {"VLLM_LOGGING_LEVEL": "INFO"}
+    with_fixed_batch = staticmethod(space.with_default_batch)
+    traits = staticmethod(fitted.traits)
+    seen_during = staticmethod(fitted.seen_during)
 
     def reader(self) -> ReadPart:
         from vramplan.frameworks.verl import read
@@ -48,23 +50,14 @@ class Verl(Command):
     def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
         return {"use_kl_reference": True} if given.get("use_kl_in_reward") else {}
 
-    def with_fixed_batch(self, job: Job, hardware: Hardware) -> Job:
-        return space.with_default_batch(job, hardware)
-
     def needs_bf16(self, job: Job) -> bool:
-        """It computes in bf16, with FlashAttention-2, however the weights are stored."""
+        """Always: verl computes in bf16, with FlashAttention-2, however the weights are stored."""
         return True
 
     def needless(self, job: Job) -> Tuning:
-        """Left alone, vLLM holds a request of the model's whole context."""
+        """A `max_model_len` of the caps. Left alone, vLLM holds a request of the whole context."""
         is_longer = (job.settings.max_model_len or 0) > cap_tokens(job)
         return {"max_model_len": cap_tokens(job)} if is_longer else {}
-
-    def traits(self, job: Job, hardware: Hardware) -> dict[str, float]:
-        return fitted.traits(job, hardware)
-
-    def seen_during(self, role: str, job: Job, hardware: Hardware, stages: Stages) -> Stages:
-        return fitted.seen_during(role, job, hardware, stages)
 
 
 FRAMEWORK = Verl()

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import Hardware, Job
-from vramplan.frameworks.verl import keys
-from vramplan.frameworks.verl import tokens as verl_tokens
+from vramplan.frameworks.verl import keys, tokens
 from vramplan.frameworks.verl.settings import (
     ENTRY,
     LOAD_FORMAT,
@@ -19,6 +18,7 @@ from vramplan.frameworks.verl.settings import (
 )
 from vramplan.launch.hydra import override
 from vramplan.launch.keys import shell_text, written
+from vramplan.memory.weights import stored_dtype
 
 MODEL_KEYS = (keys.MODEL_PATH,)
 
@@ -64,12 +64,12 @@ def arguments(values: Mapping[str, Any]) -> list[str]:
 
 
 def prefixed(key: str) -> str:
-    """With `++` where verl's YAML lacks the key."""
+    """The key, with `++` where verl's YAML lacks it."""
     return f"++{key}" if key.startswith((keys.CRITIC_TOKENS, VLLM_ARGUMENTS)) else key
 
 
 def launch_text(job: Job, hardware: Hardware) -> str:
-    """A new command starts from verl's defaults, so most keys that keep theirs are left out."""
+    """A new command. It starts from verl's defaults, so most keys that keep theirs are left out."""
     shown = {keys.GPUS_PER_NODE, *(job.keys[name].names[0] for name in _ALWAYS_SHOWN)}
     needed = {
         key: value
@@ -82,7 +82,7 @@ def launch_text(job: Job, hardware: Hardware) -> str:
 def _derived(job: Job, hardware: Hardware, actor_path: str) -> dict[str, Any]:
     """Derived defaults written out, and None for the settings that do nothing in this job."""
     settings = job.settings
-    lengths = verl_tokens.step_lengths(settings, hardware.gpu_count)
+    lengths = tokens.step_lengths(settings, hardware.gpu_count)
     logprob_batch = settings.rollout_logprob_micro_batch or settings.actor_micro_batch
     values: dict[str, Any] = {
         "adv_estimator": "gae" if job.kind == "ppo" else "grpo",
@@ -95,7 +95,7 @@ def _derived(job: Job, hardware: Hardware, actor_path: str) -> dict[str, Any]:
         "critic_micro_batch": int(lengths.mini_batch_sequences),
         **{f"critic_{name}": value for name, value in of_critic(settings).items()},
         **job.to_dict(),
-        "dtype": _DTYPES[job.shape.dtype if settings.dtype == "auto" else settings.dtype],
+        "dtype": _DTYPES[stored_dtype(job)],
     }
     if settings.use_dynamic_bsz:
         unused = [name for name in values if name.endswith("micro_batch")]
@@ -132,11 +132,11 @@ def _followers(job: Job, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _critic(job: Job, hardware: Hardware) -> dict[str, Any]:
-    """Its token budget, under the keys of both trainers, makes a pass as large as planned."""
+    """The critic's token budget, under both trainers' keys: it makes a pass as large as planned."""
     settings = job.settings
     parallel = settings.sequence_parallel_size
     one_sequence = (settings.max_prompt_length + settings.max_response_length) / parallel
-    planned = verl_tokens.step_lengths(settings, hardware.gpu_count).critic_tokens
+    planned = tokens.step_lengths(settings, hardware.gpu_count).critic_tokens
     budget_tokens = math.ceil(max(one_sequence, planned))
     return {
         "critic.ppo_max_token_len_per_gpu": budget_tokens,

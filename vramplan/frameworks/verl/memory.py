@@ -6,7 +6,8 @@ Sizes here are nominal. The fit gives each named term a coefficient (see `fitted
 import math
 from dataclasses import replace
 
-from vramplan.core import GIB, MIB, Footprint, Hardware, Job, Terms
+from vramplan.core import GIB, MIB, Footprint, Hardware, Job, ModelShape, Settings, Terms
+from vramplan.core.footprint import Stages
 from vramplan.core.models import load_shape
 from vramplan.frameworks.verl import model, tokens
 from vramplan.frameworks.verl.model import ShardedModel
@@ -34,11 +35,7 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
         "startup": run.startup(),
         "rollout": run.in_later_steps(run.rollout()),
         "log_prob": run.in_later_steps(run.log_prob()),
-        **(
-            {"critic": run.critic_update(run.critic), "critic_step": run.critic_step(run.critic)}
-            if run.critic
-            else {}
-        ),
+        **run.critic_stages(),
         "update": run.update(),
         "optimizer_step": run.optimizer_step(),
         "weight_sync": run.weight_sync(),
@@ -46,8 +43,7 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
     }
     return Footprint(
         terms={
-            stage: {name: mib for name, mib in terms.items() if mib}
-            for stage, terms in stages.items()
+            stage: {n: mib for n, mib in terms.items() if mib} for stage, terms in stages.items()
         },
         admissions=run.engine.admissions(run.held_at_engine_start_mib()),
         kv_cache_mib=run.kv_cache["kv_cache"],
@@ -67,12 +63,9 @@ class _Stages:
     def __init__(self, job: Job, hardware: Hardware) -> None:
         self.job, self.hardware = job, hardware
         self.settings = settings = job.settings
-        self.critic_settings = (
-            replace(settings, **of_critic(settings)) if job.kind == "ppo" else settings
-        )
         self.lengths = tokens.step_lengths(settings, hardware.gpu_count)
-        self.actor = actor = self._actor()
-        self.critic = self._critic() if job.kind == "ppo" else None
+        self.actor = actor = self._sharded(job.shape, settings)
+        self.critic, self.critic_settings = self._critic()
         self.engine = engine = inference.engine(job, hardware, lora_rank=settings.lora_rank)
         # With LoRA the reference is the actor with its adapters off.
         self.has_reference_model = settings.use_kl_reference and not settings.lora_rank
@@ -87,16 +80,14 @@ class _Stages:
             "kv_cache": max(0.0, engine.kv_cache_mib),
             "vllm_idle_activations": engine.activations_mib,
         }
-        self.unslept_engine = (
-            {} if settings.free_cache_engine else self.engine_weights | self.kv_cache
-        )
+        awake_engine = self.engine_weights | self.kv_cache
+        self.unslept_engine = {} if settings.free_cache_engine else awake_engine
         self.idle = self._idle()
         self.working = self._working()
         update_tokens = self.lengths.update_tokens
         self.logits = model.training_logits(job.shape, settings, update_tokens)
-        self.activations = model.training_activations(
-            actor, settings, update_tokens, self.logits["logits"]
-        )
+        logits_mib = self.logits["logits"]
+        self.activations = model.training_activations(actor, settings, update_tokens, logits_mib)
         self.retained = self._retained()
 
     def startup(self) -> Terms:
@@ -129,21 +120,15 @@ class _Stages:
 
     def log_prob(self) -> Terms:
         """The old policy's pass, with entropy, or the reference's where that is the larger."""
-        reference_tokens = self.lengths.reference_tokens if self.has_reference_model else 0
-        policy = model.scoring(
-            self.actor, self.settings, self.lengths.log_prob_tokens, entropy=True
-        )
-        reference = model.scoring(self.actor, self.settings, reference_tokens, entropy=False)
+        actor, settings, lengths = self.actor, self.settings, self.lengths
+        reference_tokens = lengths.reference_tokens if self.has_reference_model else 0
+        policy = model.scoring(actor, settings, lengths.log_prob_tokens, entropy=True)
+        reference = model.scoring(actor, settings, reference_tokens, entropy=False)
         return {**self.working, **{name: max(policy[name], reference[name]) for name in policy}}
 
     def update(self) -> Terms:
         """The actor's backward pass."""
-        return {
-            **self._training(),
-            **self.actor.gathered_gradients,
-            **self.logits,
-            **self.activations,
-        }
+        return self._training() | self.actor.gathered_gradients | self.logits | self.activations
 
     def optimizer_step(self) -> Terms:
         """AdamW's update, in the activations' blocks. Fixed segments keep the others too."""
@@ -154,18 +139,19 @@ class _Stages:
             "optimizer_temporaries": self.actor.step_mib,
         }
 
-    def critic_update(self, critic: ShardedModel) -> Terms:
-        """The critic's backward pass. Its head has one column."""
-        activations = model.training_activations(
-            critic, self.critic_settings, self.lengths.critic_tokens, logits_mib=0
-        )
-        return {**self._critic_training(critic), **self._critic_gathered(critic), **activations}
-
-    def critic_step(self, critic: ShardedModel) -> Terms:
+    def critic_stages(self) -> Stages:
+        """The critic's backward pass and its optimizer's step. Its head has one column."""
+        critic, settings = self.critic, self.critic_settings
+        if critic is None:
+            return {}
+        state = {"critic_weights": critic.shard_mib, "critic_optimizer_state": critic.moments_mib}
+        training = self.idle | self.unslept_engine | critic.gradients | state
+        gathered = {"gathered_weights": critic.gathered_mib, **critic.gathered_gradients}
+        activations = model.training_activations(critic, settings, self.lengths.critic_tokens, 0)
+        kept = gathered if self.has_fixed_segments else {}
         return {
-            **self._critic_training(critic),
-            **(self._critic_gathered(critic) if self.has_fixed_segments else {}),
-            "optimizer_temporaries": critic.step_mib,
+            "critic": training | gathered | activations,
+            "critic_step": training | kept | {"optimizer_temporaries": critic.step_mib},
         }
 
     def weight_sync(self) -> Terms:
@@ -213,10 +199,9 @@ class _Stages:
         loading = actor.whole_mib * (ranks if actor.shape.tied_embeddings else 1)
         return _HOST_PROCESSES_MIB * (1 + ranks) + max(loading, training)
 
-    def _actor(self) -> ShardedModel:
-        settings = self.settings
+    def _sharded(self, shape: ModelShape, settings: Settings) -> ShardedModel:
         return model.sharded_model(
-            self.job.shape,
+            shape,
             self.hardware.gpu_count,
             strategy=settings.strategy,
             dtype=settings.dtype,
@@ -225,25 +210,20 @@ class _Stages:
             lora_targets=settings.lora_target_modules,
         )
 
-    def _critic(self) -> ShardedModel:
-        """It trains every weight in fp32, whatever the actor's LoRA rank and precision."""
-        name = self.settings.critic_model
-        return model.sharded_model(
-            self.job.shape if name in (None, self.job.model) else load_shape(name),
-            self.hardware.gpu_count,
-            strategy=self.critic_settings.strategy,
-            dtype="float32",
-            defers=model.defers_reduction(self.job),
-        )
+    def _critic(self) -> tuple[ShardedModel | None, Settings]:
+        """PPO's critic and its settings. It trains all weights in fp32, whatever the actor does."""
+        job, name = self.job, self.settings.critic_model
+        if job.kind != "ppo":
+            return None, self.settings
+        settings = replace(self.settings, **of_critic(self.settings), dtype="float32", lora_rank=0)
+        shape = job.shape if name in (None, job.model) else load_shape(name)
+        return self._sharded(shape, settings), settings
 
     def _idle(self) -> Terms:
         """What the GPU holds while the trainer waits and vLLM sleeps."""
-        settings, actor, critic, critics = (
-            self.settings,
-            self.actor,
-            self.critic,
-            self.critic_settings,
-        )
+        actor, settings = self.actor, self.settings
+        critic, critics = self.critic, self.critic_settings
+        critic_moments_mib = critic.moments_mib if critic else 0
         # The reference lives on the CPU, but FSDP never frees its root unit after a forward pass.
         root_mib = actor.shape.embedding_parameters * BF16 / MIB
         return {
@@ -256,9 +236,7 @@ class _Stages:
             "optimizer_state": 0 if settings.optimizer_offload else actor.moments_mib,
             "reference_embeddings": root_mib if self.has_reference_model else 0,
             "critic_weights": critic.shard_mib if critic and not critics.parameter_offload else 0,
-            "critic_optimizer_state": critic.moments_mib
-            if critic and not critics.optimizer_offload
-            else 0,
+            "critic_optimizer_state": 0 if critics.optimizer_offload else critic_moments_mib,
         }
 
     def _working(self) -> Terms:
@@ -284,18 +262,6 @@ class _Stages:
             "retained_critic_cache": critic.shard_mib + critic.whole_mib / 2 if critic else 0,
         }
 
-    def _critic_training(self, critic: ShardedModel) -> Terms:
-        return {
-            **self.idle,
-            **self.unslept_engine,
-            **critic.gradients,
-            "critic_weights": critic.shard_mib,
-            "critic_optimizer_state": critic.moments_mib,
-        }
-
-    def _critic_gathered(self, critic: ShardedModel) -> Terms:
-        return {"gathered_weights": critic.gathered_mib, **critic.gathered_gradients}
-
     def _export(self) -> Terms:
         """The actor's weights on their way out. FSDP1 loads them even when they are offloaded."""
         actor = self.actor
@@ -304,10 +270,8 @@ class _Stages:
         if self.settings.strategy == "fsdp2" and not actor.is_lora:
             return {"exported_weights": actor.largest_unit_mib}
         # The export copies the shard; on many GPUs one gathered unit is the larger.
-        return {
-            "weights": actor.shard_mib,
-            "exported_weights": max(actor.shard_mib, actor.largest_unit_mib),
-        }
+        exported_mib = max(actor.shard_mib, actor.largest_unit_mib)
+        return {"weights": actor.shard_mib, "exported_weights": exported_mib}
 
     def _retained(self) -> Terms:
         """The passes' cache, where the first Adam moments land in it and pin fixed segments.

@@ -61,7 +61,7 @@ def sharded_model(
     lora_rank: int = 0,
     lora_targets: tuple[str, ...] | None = None,
 ) -> ShardedModel:
-    """With LoRA the frozen base is stored in `dtype` too. The optimizer is torch's plain AdamW."""
+    """The model under torch's plain AdamW. With LoRA the frozen base is stored in `dtype` too."""
     element_bytes = DTYPE_BYTES.get(dtype) or DTYPE_BYTES[shape.dtype]
     adapter = Adapter(lora_rank, shape.lora_targets(lora_targets), BF16) if lora_rank else None
     weights = Weights.of(shape, adapter, stored_bytes=element_bytes, compute_bytes=BF16)
@@ -117,11 +117,9 @@ def defers_reduction(job: Job) -> bool:
 
     0.9.0 and the measured 0.10.0.dev0 always keep them so; 0.9.1 has a switch, which is off.
     """
-    asked, version = (
-        job.settings.use_no_sync_for_gradient_accumulation,
-        version_of(job, "verl_version"),
-    )
-    return version in ("0.9.0", "0.9.0.dev0", "0.10.0.dev0") if asked is None else asked
+    if (asked := job.settings.use_no_sync_for_gradient_accumulation) is not None:
+        return asked
+    return version_of(job, "verl_version") in ("0.9.0", "0.9.0.dev0", "0.10.0.dev0")
 
 
 def scoring(model: ShardedModel, settings: Settings, tokens: float, *, entropy: bool) -> Terms:

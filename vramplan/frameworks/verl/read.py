@@ -42,7 +42,7 @@ def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> R
 
 
 def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
-    """The launch's own `kind`, if it has one, holds where it names no estimator or critic."""
+    """The launch's job. Its own `kind`, if it has one, holds if it names no estimator or critic."""
     composed = compose(launch)
     kind = "ppo" if composed.get("algorithm.adv_estimator") == "gae" else "grpo"
     if (has_critic := composed.get("critic.enable")) is not None:
@@ -124,7 +124,7 @@ def _other_doubts(composed: Composed) -> dict[str, str]:
 
 
 def _needed_micro_batches(settings: dict[str, Any], kind: str) -> dict[str, str]:
-    """verl asks for the reference's even with LoRA, where it goes unused."""
+    """The micro-batch keys that verl demands: the reference's even with LoRA, where it is idle."""
     if settings.get("use_dynamic_bsz", True):
         return {}
     names = ["actor_micro_batch", "rollout_logprob_micro_batch"]
@@ -175,9 +175,8 @@ def _unmodelled(composed: Composed, kind: str, modelled: Collection[str]) -> lis
         assumed[own] = composed.get(leader) or composed.get(f"{ACTOR}.ppo_max_token_len_per_gpu")
     found = []
     if kind == "ppo" and keys.CRITIC_TOKENS not in composed.values:
-        found.append(
-            f"{keys.CRITIC_TOKENS}=32768 (it sizes the critic's passes, not the micro-batch)"
-        )
+        why = "it sizes the critic's passes, not the micro-batch"
+        found.append(f"{keys.CRITIC_TOKENS}=32768 ({why})")
     for key, value in composed.values.items():
         if key not in modelled and (key in assumed or key.startswith(keys.UNMODELLED_GROUPS)):
             if key in composed.doubts:
@@ -197,9 +196,7 @@ def _surprises(composed: Composed, settings: dict[str, Any], kind: str) -> list[
             "critic.model.path is not set. It was judged as the actor's model, but verl does not "
             "follow the actor: it looks for ~/models/deepseek-llm-7b-chat."
         )
-    batch, mini_batch = (
-        settings.get(name, 1) for name in ("train_batch_size", "ppo_mini_batch_size")
-    )
+    batch, mini_batch = settings.get("train_batch_size", 1), settings.get("ppo_mini_batch_size", 1)
     if batch > mini_batch and batch % mini_batch:
         notes.append(
             f"The train batch ({batch}) is not a multiple of the mini-batch ({mini_batch}), so "

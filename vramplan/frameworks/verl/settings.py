@@ -104,9 +104,7 @@ def keys(kind: str) -> dict[str, Key]:
 def of_critic(settings: Settings) -> dict[str, Any]:
     """The critic's values of the settings that it takes from the actor unless it has its own."""
     own = {name: getattr(settings, f"critic_{name}") for name in _CRITIC_FOLLOWS}
-    return {
-        name: getattr(settings, name) if value is None else value for name, value in own.items()
-    }
+    return {name: getattr(settings, name) if own[name] is None else own[name] for name in own}
 
 
 def defaults(kind: str) -> dict[str, Value]:

@@ -46,7 +46,7 @@ def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
 
 
 def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuning]]:
-    """A log-prob pass keeps nothing for a backward pass, so it can often take more."""
+    """Larger log-prob passes: they keep nothing for a backward pass, so often they fit."""
     settings = job.replace(**tuning).settings
     if settings.use_dynamic_bsz:
         now = settings.log_prob_max_token_len_per_gpu or settings.ppo_max_token_len_per_gpu
@@ -60,10 +60,8 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
 
 def cost(job: Job, hardware: Hardware) -> float:
     settings = job.settings
-    sequences = sequences_per_step(job)
-    rollout = roofline.rollout_seconds(
-        job, hardware, sequences, mean_tokens(job), response_tokens(job)
-    )
+    lengths = mean_tokens(job), response_tokens(job)
+    rollout = roofline.rollout_seconds(job, hardware, sequences_per_step(job), *lengths)
     update_tokens, log_prob_tokens = _tokens_per_pass(job)
     update = _passes_seconds(job, hardware, update_tokens, trains=True)
     log_prob = _passes_seconds(job, hardware, log_prob_tokens, trains=False)
@@ -104,10 +102,8 @@ def _is_dynamic(job: Job) -> bool:
 def _sequence_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
     if "sequence_parallel_size" in job.given or cap_tokens(job) < _SEQUENCE_PARALLEL_FROM_TOKENS:
         return [job.settings.sequence_parallel_size]
-    sizes = (1, 2, 4, 8)
-    return [
-        size for size in sizes if hardware.gpu_count % size == 0 and splits_heads(job.shape, size)
-    ]
+    sizes = (size for size in (1, 2, 4, 8) if hardware.gpu_count % size == 0)
+    return [size for size in sizes if splits_heads(job.shape, size)]
 
 
 def _rungs(job: Job, hardware: Hardware, parallel: int) -> list[Tuning]:
@@ -133,7 +129,7 @@ def _sizes(job: Job, hardware: Hardware, sequences: int, parallel: int) -> list[
 
 
 def _tokens_per_pass(job: Job) -> tuple[float, float]:
-    """On one GPU, in the update and in a log-prob pass."""
+    """One GPU's tokens in a pass of the update, and in a log-prob pass."""
     settings = job.settings
     if settings.use_dynamic_bsz:
         budget = settings.ppo_max_token_len_per_gpu
@@ -157,7 +153,6 @@ def _offload_seconds(job: Job, hardware: Hardware) -> float:
     weight_bytes = shape.parameters * DTYPE_BYTES.get(settings.dtype, 2)
     # Weights travel for each of a step's three passes, the optimizer's state for one.
     optimizer_bytes = trained * _ADAM_BYTES_PER_PARAMETER / 3
-    moved_bytes = (
-        settings.parameter_offload * weight_bytes + settings.optimizer_offload * optimizer_bytes
-    )
+    moved_bytes = settings.optimizer_offload * optimizer_bytes
+    moved_bytes += settings.parameter_offload * weight_bytes
     return roofline.offload_seconds(moved_bytes / hardware.gpu_count)

@@ -38,7 +38,7 @@ class StepLengths(NamedTuple):
 
     @property
     def critic_tokens(self) -> float:
-        """verl's critic ignores micro-batches and fills a token budget, which a plan lowers."""
+        """The critic's pass. verl ignores its micro-batch and fills a budget that a plan lowers."""
         settings, available = self.settings, self.mini_batch_sequences
         size = settings.critic_micro_batch or available
         tokens = self._tokens(size, settings.ppo_max_token_len_per_gpu, available)
@@ -60,7 +60,7 @@ class StepLengths(NamedTuple):
         return self._tokens(size or settings.actor_micro_batch, budget, self.sequences)
 
     def _tokens(self, size: float, budget_tokens: float, available: float) -> float:
-        """verl sorts a rank's sequences by length, so one micro-batch gets the longest."""
+        """The fullest micro-batch. verl sorts by length, so one gets a rank's longest sequences."""
         settings = self.settings
         size = available if settings.use_dynamic_bsz else min(size, available)
         padded_to = size if settings.use_remove_padding else 1
@@ -78,16 +78,14 @@ class StepLengths(NamedTuple):
 def step_lengths(settings: Settings, gpu_count: int) -> StepLengths:
     prompt_cap = min(settings.max_prompt_length, settings.longest_prompt_length or math.inf)
     response_cap = settings.max_response_length
-    is_typical = settings.assume_lengths == "typical"
-    prompt = settings.mean_prompt_length or (TYPICAL_PROMPT_TOKENS if is_typical else prompt_cap)
-    response = settings.mean_response_length or (
-        TYPICAL_RESPONSE_TOKENS if is_typical else response_cap
-    )
+    prompt, response = prompt_cap, response_cap
+    if settings.assume_lengths == "typical":
+        prompt, response = TYPICAL_PROMPT_TOKENS, TYPICAL_RESPONSE_TOKENS
     per_prompt = settings.rollout_n * settings.sequence_parallel_size / gpu_count
     mini_batch = min(settings.train_batch_size, settings.ppo_mini_batch_size or math.inf)
     return StepLengths(
-        prompt_tokens=min(prompt, prompt_cap),
-        response_tokens=min(response, response_cap),
+        prompt_tokens=min(settings.mean_prompt_length or prompt, prompt_cap),
+        response_tokens=min(settings.mean_response_length or response, response_cap),
         longest_prompt_tokens=prompt_cap,
         longest_response_tokens=response_cap,
         sequences=max(1, settings.train_batch_size * per_prompt),
@@ -120,6 +118,6 @@ def sequences_per_step(job: Job) -> int:
 
 
 def sequences_per_update(job: Job) -> int:
-    """The same for one optimizer step: verl may take several for each batch of rollouts."""
+    """The samples of one optimizer step: verl may take several for each batch of rollouts."""
     mini_batch = job.settings.ppo_mini_batch_size
     return mini_batch * job.settings.rollout_n if mini_batch else sequences_per_step(job)

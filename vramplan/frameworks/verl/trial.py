@@ -7,10 +7,8 @@ from typing import Any
 from vramplan.core import DECLARATIONS, Hardware, Job
 from vramplan.core.files import load_yaml
 from vramplan.frameworks.verl import export
-from vramplan.frameworks.verl import tokens as verl_tokens
-from vramplan.frameworks.verl.settings import (
-    ROLLOUT,
-)
+from vramplan.frameworks.verl.settings import ROLLOUT
+from vramplan.frameworks.verl.tokens import step_lengths
 from vramplan.launch.hydra import override
 from vramplan.launch.logs.stream import finished_steps
 
@@ -35,7 +33,7 @@ _NO_SIDE_EFFECTS = {
 
 
 def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
-    """Responses are forced to the planned length. verl has no way to lengthen prompts."""
+    """What a trial changes. Responses get the planned length; verl cannot lengthen prompts."""
     values = _NO_SIDE_EFFECTS | {
         "data.train_batch_size": _smallest_batch(job, hardware),
         "data.gen_batch_size": None,
@@ -48,9 +46,8 @@ def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
         "hydra.run.dir": str(scratch / "hydra"),
     }
     if job.kind == "ppo":
-        values["critic.ppo_mini_batch_size"] = (
-            job.settings.ppo_mini_batch_size or job.settings.train_batch_size
-        )
+        mini_batch = job.settings.ppo_mini_batch_size or job.settings.train_batch_size
+        values["critic.ppo_mini_batch_size"] = mini_batch
     return values
 
 
@@ -89,15 +86,14 @@ def _overruled(job: Job, composed: Any) -> str | None:
 
 
 def _forced_response_tokens(job: Job, hardware: Hardware) -> int:
-    """Every micro-batch becomes as full as the fullest one that the plan expects."""
+    """The response length that makes every micro-batch as full as the plan's fullest."""
     settings = job.settings
-    lengths = verl_tokens.step_lengths(settings, hardware.gpu_count)
+    lengths = step_lengths(settings, hardware.gpu_count)
     sequences = min(settings.actor_micro_batch, lengths.mini_batch_sequences)
     fullest = lengths.update_tokens * settings.sequence_parallel_size / sequences
-    # A token budget fills its passes whatever the lengths.
-    tokens = (
-        lengths.response_tokens if settings.use_dynamic_bsz else fullest - lengths.prompt_tokens
-    )
+    tokens = fullest - lengths.prompt_tokens
+    if settings.use_dynamic_bsz:  # A token budget fills its passes whatever the lengths.
+        tokens = lengths.response_tokens
     return min(math.ceil(tokens), settings.max_response_length)
 
 

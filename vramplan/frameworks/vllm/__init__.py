@@ -43,7 +43,7 @@ class Vllm(Command):
     ) -> Sequence[Measurement]:
         from vramplan.frameworks.vllm.startup import measurements_from_log
 
-        return measurements_from_log(path, card=card, model=model, settings=settings)
+        return measurements_from_log(path, card, model, settings)
 
 
 FRAMEWORK = Vllm()

@@ -12,13 +12,12 @@ MODEL_KEYS = ()
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     # A quantised checkpoint names its own method.
     flags = written(job, {} if job.shape.quantization == "none" else {"quantization": None})
-    return flags | {
-        "data_parallel_size": max(1, hardware.gpu_count // job.settings.rollout_tp_size)
-    }
+    replicas = max(1, hardware.gpu_count // job.settings.rollout_tp_size)
+    return flags | {"data_parallel_size": replicas}
 
 
 def arguments(values: Mapping[str, Any]) -> list[str]:
-    """vLLM spells flags with dashes, and negates them with `--no-`."""
+    """The flags as vLLM spells them: with dashes, and negated with `--no-`."""
     words = []
     for key, value in values.items():
         name = key.replace("_", "-")

@@ -7,13 +7,9 @@ from typing import Any
 
 from vramplan.core import CannotJudgeError, InputError
 from vramplan.core.files import load_yaml
+from vramplan.frameworks.vllm import settings
 from vramplan.frameworks.vllm.export import arguments
-from vramplan.frameworks.vllm.settings import (
-    QUANTIZATIONS,
-    SHORT_FLAGS,
-    UNMODELLED,
-    server_defaults,
-)
+from vramplan.frameworks.vllm.settings import QUANTIZATIONS, SHORT_FLAGS, UNMODELLED
 from vramplan.launch import keys
 from vramplan.launch.edits import flag_edit
 from vramplan.launch.launches import Entry, Launch, split_flags
@@ -33,7 +29,7 @@ def recognise(word: str, following: str) -> Entry | None:
 
 
 def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> Reading | None:
-    """A server's YAML is read only as the `--config` of a command."""
+    """None: a server's YAML is read only as the `--config` of a command."""
     return None
 
 
@@ -53,21 +49,19 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     if values.get("quantization") not in QUANTIZATIONS:  # The checkpoint says the same.
         values.pop("quantization", None)
     found = keys.read("serve", "vllm", lambda key: _plain(values.get(key)), doubts, _dashed)
-    settings, unresolved = found.settings, found.unresolved
     if "model" in doubts:
-        unresolved["model"] = doubts["model"]
-    replicas = str(values.get("data_parallel_size", 1))
+        found.unresolved["model"] = doubts["model"]
+    stated_replicas = str(values.get("data_parallel_size", 1))
     # Replicas are alike, so one stands for all when their number is not known.
-    gpu_count = settings.get("rollout_tp_size", 1) * (
-        int(replicas[:5]) if replicas.isdecimal() else 1
-    )
+    replicas = int(stated_replicas[:5]) if stated_replicas.isdecimal() else 1
+    gpu_count = found.settings.get("rollout_tp_size", 1) * replicas
     return Reading(
         framework="vllm",
         kind="serve",
         model=str(values["model"]) if "model" in values else None,
         **vars(found),
-        gpu_count=None if "rollout_tp_size" in unresolved else gpu_count,
-        late_defaults=server_defaults,
+        gpu_count=None if "rollout_tp_size" in found.unresolved else gpu_count,
+        late_defaults=settings.server_defaults,
         unmodelled=[
             f"{_dashed(key)}={values.get(key, '?')}"
             for key in values | doubts
@@ -105,6 +99,6 @@ def _dashed(key: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """vLLM reads `32k` as 32,000 and `32K` as 32,768."""
+    """The value with a size written out. vLLM reads `32k` as 32,000 and `32K` as 32,768."""
     size = _SIZE.fullmatch(str(value))
     return int(float(size[1]) * _SIZE_UNITS[size[2]]) if size else value

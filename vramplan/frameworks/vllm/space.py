@@ -27,7 +27,7 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
 
 
 def cost(job: Job, hardware: Hardware) -> float:
-    """A server keeps prefixes cached and meets long requests, so a larger pool wins a tie."""
+    """Time for a long queue. A larger pool wins a tie: it holds prefixes and long requests."""
     settings = job.settings
     usual_tokens = (settings.mean_prompt_length or 0) + (settings.mean_response_length or 0)
     tokens = usual_tokens or min(_USUAL_REQUEST_TOKENS, settings.max_model_len or 10**9)

@@ -40,31 +40,23 @@ _UTILIZATION_BY_MINOR = dict.fromkeys(range(19), 0.9) | {24: table.UTILIZATION}
 
 
 def measurements_from_log(
-    path: Path,
-    *,
-    card: str | None = None,
-    model: str | None = None,
-    settings: Mapping[str, Any] | None = None,
+    path: Path, card: str | None = None, model: str | None = None, settings: Mapping[str, Any] = {}
 ) -> list[Measurement]:
-    """One for each start-up. The keywords supply, or overrule, what the log says.
+    """One for each start-up. The other arguments supply, or overrule, what the log says.
 
     A start-up has no device peak: the pool's size is what it teaches.
     """
-    measurements = [
-        _measurement(found, path, card, model, settings or {})
-        for found in _startups(path)
-        if "kv_gib" in found
-    ]
-    if not measurements:
+    startups = [found for found in _startups(path) if "kv_gib" in found]
+    if not startups:
         raise InputError(
             f"{path} has no line `Available KV cache memory` from a vLLM start-up. "
             "verl hides it unless VLLM_LOGGING_LEVEL=INFO is exported."
         )
-    return measurements
+    return [_measurement(found, path, card, model, settings) for found in startups]
 
 
 def _startups(path: Path) -> Iterator[dict[str, str]]:
-    """A start-up begins with its arguments, or with its engine's line where they are not shown."""
+    """Each start-up's fields. It begins with its arguments, or else with its engine's line."""
     found: dict[str, str] = {}
     for line in matching_lines(path, (_ARGUMENTS, *_FIGURES)):
         if _ARGUMENTS in line or (_ENGINE in line and "kv_gib" in found):
@@ -111,9 +103,8 @@ def _measurement(
 
 
 def _logged_settings(found: dict[str, str]) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        name: found.get(key.names[0]) for name, key in table.keys("serve").items()
-    }
+    keys = table.keys("serve")
+    settings: dict[str, Any] = {name: found.get(key.names[0]) for name, key in keys.items()}
     settings["max_model_len"] = found.get("max_seq_len", settings["max_model_len"])
     settings["trust_remote_code"] = None
     settings["vllm_version"] = found.get("vllm_version")
