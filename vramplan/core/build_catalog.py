@@ -24,8 +24,6 @@ def build_shapes() -> dict[str, ModelShape]:
 
 
 if __name__ == "__main__":
-    lines = [
-        f"{json.dumps(name)}: {msgspec.json.encode(shape).decode()}"
-        for name, shape in build_shapes().items()
-    ]
+    shapes = build_shapes().items()
+    lines = [f"{json.dumps(name)}: {msgspec.json.encode(each).decode()}" for name, each in shapes]
     (DATA_DIR / "shapes.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -29,16 +29,13 @@ def left_behind(job: Job) -> Tuning:
 
 @cache
 def _not_always_carried(kind: str, framework: str) -> set[str]:
-    sure = {
-        name
-        for name, key in spelling.keys(kind, framework).items()
-        if not (key.values or key.since)
-    }
+    keys = spelling.keys(kind, framework)
+    sure = {name for name, key in keys.items() if not (key.values or key.since)}
     return set() if framework_named(framework).runs_here else DECLARATIONS.keys() - sure
 
 
 def described(job: Job) -> Tuning:
-    """Those of them that describe the data, the checkpoint or the software. They still count."""
+    """The settings left behind that describe the data, checkpoint or software, and still count."""
     return {n: value for n, value in left_behind(job).items() if DECLARATIONS[n].describes}
 
 

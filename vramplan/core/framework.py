@@ -119,7 +119,7 @@ class Framework(Protocol):
 
 @cache
 def framework_named(name: str) -> Framework:
-    """It is imported on first use."""
+    """The framework of that name, imported on first use."""
     framework: Framework = import_module(MODULES[name]).FRAMEWORK
     return framework
 

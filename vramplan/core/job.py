@@ -124,14 +124,12 @@ class Job:
         return values
 
     def _unknown_key_message(self, key: str, plain: str) -> str:
+        unknown = f"{key} is not a setting of {self.title}."
         for other in frameworks(self.kind):
             if plain in spelling.spellings(self.kind, other.name):
-                return (
-                    f"{key} is not a setting of {self.title}. Drop it, or use --for {other.name}."
-                )
+                return f"{unknown} Drop it, or use --for {other.name}."
         hint = did_you_mean(plain, spelling.spellings(self.kind, self.framework))
-        listing = f"`vramplan settings {self.kind}` lists them."
-        return f"{key} is not a setting of {self.title}.{hint} {listing}"
+        return f"{unknown}{hint} `vramplan settings {self.kind}` lists them."
 
 
 def _read_kind(kind: str) -> str:
@@ -148,8 +146,6 @@ def framework_name(typed: str) -> str:
 def _read_framework(kind: str, framework: str | None) -> str:
     name = framework_name(framework or next(frameworks(kind)).name)
     if name not in MODULES or kind not in framework_named(name).kinds:
-        supported = ", ".join(each.name for each in frameworks(kind))
-        raise InputError(
-            f"vramplan does not plan {kind} for {framework}. It does for: {supported}."
-        )
+        known = ", ".join(each.name for each in frameworks(kind))
+        raise InputError(f"vramplan does not plan {kind} for {framework}. It does for: {known}.")
     return name

@@ -20,7 +20,7 @@ def now() -> str:
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):
-    """It carries the model's shape, so it stays usable where the model's folder is gone."""
+    """A job and its outcome. With the model's shape, it stays usable where the folder is gone."""
 
     version: int = MEASUREMENT_VERSION
     kind: str
@@ -44,7 +44,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, job: Job, hardware: Hardware, outcome: Label, **observed: Any) -> "Measurement":
-        """The user's own text (system message, stop strings, file names) is left out.
+        """The job's, without the user's own text (system message, stop strings, file names).
 
         The versions are kept, so that it means the same beside other installed packages.
         """
@@ -65,9 +65,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
         job = Job(self.kind, self.model, self.framework, shape=self.shape, **self.settings)
         if self.version > 1:
             return job
-        assumed = {name: known.known for name, known in releases(job).items()}
-        logged = {
-            name: self.stack[package_of(name)] for name in assumed if package_of(name) in self.stack
-        }
+        packages = releases(job).items()
+        used = {name: self.stack.get(package_of(name), each.known) for name, each in packages}
         migrated = migrations.settings_from_v1(self.framework, self.settings)
-        return job.replace(**assumed | logged | migrated | dict(job.given))
+        return job.replace(**used | migrated | dict(job.given))

@@ -13,10 +13,11 @@ from vramplan.core.shape import Linear, ModelShape
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
+_WITHOUT_KV = {"mamba", "conv", "mlp", "moe", "recurrent"}
 
 
 def shape_of_folder(model: str, trust_remote_code: bool) -> ModelShape:
-    """`model` is a hub id or a folder with a `config.json`."""
+    """The shape of a hub id, or of a folder with a `config.json`."""
     try:
         config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
         return shape_of_config(config, trust_remote_code)
@@ -47,9 +48,8 @@ def shape_of_config(config: Any, trust_remote_code: bool = False) -> ModelShape:
     parameters = _count(model)
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     experts_per_token = _first(text, "num_experts_per_tok", "top_k_experts") if experts else 0
-    expert_parameters = sum(
-        tensor.numel() for name, tensor in model.named_parameters() if ".experts." in name
-    )
+    of_experts = (tensor for name, tensor in model.named_parameters() if ".experts." in name)
+    expert_parameters = sum(tensor.numel() for tensor in of_experts)
     idle_parameters = expert_parameters * (experts - experts_per_token) // max(experts, 1)
     heads = text.num_attention_heads
     attention_layers, sliding_layers = _attention_layers(text)
@@ -85,21 +85,16 @@ def shape_of_config(config: Any, trust_remote_code: bool = False) -> ModelShape:
 
 
 def _build(config: Any, trust_remote_code: bool) -> Any:
-    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if is_multimodal:
+    auto_class = transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         auto_class = transformers.AutoModelForImageTextToText
-    else:
-        auto_class = transformers.AutoModelForCausalLM
     with torch.device("meta"):
         return auto_class.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def _decoder_blocks(model: torch.nn.Module, layers: int) -> torch.nn.ModuleList:
-    stacks = [
-        module
-        for module in model.modules()
-        if isinstance(module, torch.nn.ModuleList) and len(module) == layers
-    ]
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    stacks = [module for module in lists if len(module) == layers]
     if not stacks:
         raise CannotJudgeError("This model is no plain stack of layers, and is not modelled.")
     return max(stacks, key=_count)
@@ -123,9 +118,6 @@ def _attention_layers(text: Any) -> tuple[int, int]:
     kinds = getattr(text, "layer_types", None) or uniform
     cached = [kind for kind in kinds if "linear" not in kind and kind not in _WITHOUT_KV]
     return len(cached), cached.count("sliding_attention") if has_window else 0
-
-
-_WITHOUT_KV = {"mamba", "conv", "mlp", "moe", "recurrent"}
 
 
 def _kv_heads(text: Any) -> int:

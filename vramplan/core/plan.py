@@ -117,11 +117,11 @@ class Plan:
         return self.tuned_job.to_dict()
 
     def job_with(self, tuned: Tuning) -> Job:
-        """Pinned settings win, so a user can overrule the planner by editing the file."""
+        """The job with that tuning. Pinned settings win, so editing the file overrules it."""
         return self.job.unless_given(self.derived | tuned)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Paths are stored whole, so the plan works from any folder."""
+        """Write the plan as YAML. Paths are stored whole, so it works from any folder."""
         model = Path(self.job.model).expanduser()
         stored = _PlanFile(
             version=PLAN_VERSION,

@@ -38,10 +38,8 @@ def identify(measurement: Measurement) -> str:
 
 def _run_id(measurement: Measurement) -> str:
     """The id without the versions among the settings, which format 1 did not keep."""
-    settings = {
-        k: v for k, v in measurement.settings.items() if not k.endswith(("_version", "_v1"))
-    }
-    return identify(msgspec.structs.replace(measurement, settings=settings))
+    kept = {k: v for k, v in measurement.settings.items() if not k.endswith(("_version", "_v1"))}
+    return identify(msgspec.structs.replace(measurement, settings=kept))
 
 
 def load() -> list[Measurement]:
@@ -96,13 +94,10 @@ def export(measurements: Iterable[Measurement], file: Path) -> None:
 
 def read_export(file: Path) -> list[Measurement]:
     """Every row of a file that `export` wrote; one bad row refuses the file."""
-    measurements = []
-    for row in _parse(_lines(file), file):
-        if isinstance(row, InputError):
-            raise row
-        if row is not None:
-            measurements.append(row)
-    return measurements
+    rows = list(_parse(_lines(file), file))
+    if errors := [row for row in rows if isinstance(row, InputError)]:
+        raise errors[0]
+    return [row for row in rows if isinstance(row, Measurement)]
 
 
 @contextmanager

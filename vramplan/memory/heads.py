@@ -41,9 +41,7 @@ class ChunkedHead:
         layer = self.trainer.layer
         rows, columns = min(tokens, _TILE_TOKENS), min(layer.shape.vocab_size, _TILE_COLUMNS)
         buffer = rows * (columns if self.written_only else _TILE_COLUMNS) * layer.compute_bytes
-        cast_weight = (
-            columns * layer.shape.hidden_size * layer.compute_bytes if layer.autocast else 0
-        )
+        cast_weight = layer.autocast * columns * layer.shape.hidden_size * layer.compute_bytes
         temporaries = rows * columns * torch_bytes if layer.on_cpu else 0
         return buffer + cast_weight + temporaries
 
@@ -83,9 +81,8 @@ class FullLogitsHead:
 
     def forward(self, tokens: int) -> float:
         """The logits, their fp32 copy and its log-softmax."""
-        return logits_bytes(
-            self.trainer.shape, tokens, self.trainer.layer.compute_bytes, FP32, FP32
-        )
+        layer = self.trainer.layer
+        return logits_bytes(layer.shape, tokens, layer.compute_bytes, FP32, FP32)
 
     def backward(self, tokens: int) -> float:
         """The logits and their log-softmax, and a gradient for each."""

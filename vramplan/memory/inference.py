@@ -14,6 +14,7 @@ from vramplan.core.footprint import Admission
 from vramplan.core.versions import Releases, release, version_of
 from vramplan.memory import weights
 from vramplan.memory.layers import logits_bytes, plain_layer
+from vramplan.memory.lengths import cap_tokens
 from vramplan.memory.runtime import CONTEXT_MIB, CUBLAS_MIB
 from vramplan.memory.weights import BF16, FP32
 
@@ -46,7 +47,7 @@ class EngineShare:
     checks_free_memory: bool
 
     def admissions(self, held_mib: float) -> tuple[Admission, ...]:
-        """`held_mib` is in use when vLLM looks: every context, its own too, and any trainer."""
+        """Its checks. `held_mib` is in use as it looks: all contexts, its own too, any trainer."""
         left_mib = self.usable_mib - self.budget_mib
         free_memory = Admission(
             "startup",
@@ -88,14 +89,10 @@ def engine(
     buffers_mib = _buffers_mib(settings.rollout_tp_size, version)
     graphs_mib = 0.0 if settings.enforce_eager else _graphs_mib(job, lora_rank)
     graphs_in_budget = is_extensible or (version >= (0, 21) and hardware.card.backend == "cuda")
-    spent_mib = (
-        weights_mib + activations_mib + buffers_mib + (graphs_mib if graphs_in_budget else 0)
-    )
-    request_tokens = settings.max_model_len or (
-        shape.max_positions or _CONTEXT_WITHOUT_LIMIT_TOKENS
-        if job.kind == "serve"
-        else settings.max_prompt_length + settings.max_response_length
-    )
+    spent_mib = weights_mib + activations_mib + buffers_mib + graphs_in_budget * graphs_mib
+    context_tokens = shape.max_positions or _CONTEXT_WITHOUT_LIMIT_TOKENS
+    usual_tokens = context_tokens if job.kind == "serve" else cap_tokens(job)
+    request_tokens = settings.max_model_len or usual_tokens
     return EngineShare(
         usable_mib=usable_mib,
         budget_mib=budget_mib,
@@ -118,14 +115,12 @@ def splits_heads(shape: ModelShape, tensor_parallel: int) -> bool:
 
 def problems(job: Job, hardware: Hardware, request_tokens: int) -> Iterator[str]:
     """The rules of an engine that must hold requests of that length, whatever its memory."""
-    shape, tensor_parallel = job.shape, job.settings.rollout_tp_size
-    if hardware.gpu_count % tensor_parallel:
+    shape, size = job.shape, job.settings.rollout_tp_size
+    if hardware.gpu_count % size:
+        yield f"rollout_tp_size ({size}) must divide the GPU count ({hardware.gpu_count})."
+    if not splits_heads(shape, size):
         yield (
-            f"rollout_tp_size ({tensor_parallel}) must divide the GPU count ({hardware.gpu_count})."
-        )
-    if not splits_heads(shape, tensor_parallel):
-        yield (
-            f"rollout_tp_size ({tensor_parallel}) must divide the {shape.attention_heads} "
+            f"rollout_tp_size ({size}) must divide the {shape.attention_heads} "
             f"attention heads, and divide or be a multiple of the {shape.kv_heads} KV heads."
         )
     if shape.max_positions and request_tokens > shape.max_positions:
@@ -176,9 +171,8 @@ def _profile_mib(job: Job, element_bytes: int, version: tuple[int, ...]) -> floa
     logits = logits_bytes(shape, min(settings.max_num_seqs, tokens), element_bytes, sampler_bytes)
     hidden_states = 2 * tokens * shape.hidden_size * element_bytes
     expert_workspace = 2 * tokens * shape.experts_per_token * shape.hidden_size * element_bytes
-    return (
-        max(layer_mib, (logits + hidden_states) / MIB) + expert_workspace / MIB + _INPUT_BUFFERS_MIB
-    )
+    sampling_mib = (logits + hidden_states) / MIB
+    return max(layer_mib, sampling_mib) + expert_workspace / MIB + _INPUT_BUFFERS_MIB
 
 
 def _buffers_mib(tensor_parallel: int, version: tuple[int, ...]) -> float:

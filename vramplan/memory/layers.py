@@ -75,7 +75,7 @@ class Layer:
 
     @property
     def eager(self) -> bool:
-        """SDPA cannot cap scores, so transformers gives such a model eager attention instead."""
+        """Whether attention is eager, as it also is for capped scores, which SDPA cannot make."""
         capped_sdpa = self.attention == "sdpa" and self.shape.attention_softcap
         return self.attention == "eager" or capped_sdpa
 
@@ -116,18 +116,15 @@ class Layer:
     @cached_property
     def inference_peak(self) -> int:
         """Without gradients: the embeddings, the stream, its norm and the widest operation."""
-        stream = 4 * self.shape.hidden_size * self.stream_bytes
-        gate_up_product = 3 * self.shape.intermediate_size * self._mlp_bytes
+        shape = self.shape
+        stream = 4 * shape.hidden_size * self.stream_bytes
+        gate_up_product = 3 * shape.intermediate_size * self._mlp_bytes
         # A token's copy for each of its experts, their outputs, and those weighted.
-        routed = (
-            0 if self.fused_experts else 3 * self.shape.experts_per_token * self.shape.hidden_size
-        )
+        routed = 0 if self.fused_experts else 3 * shape.experts_per_token * shape.hidden_size
         mlp = gate_up_product // self.tensor_parallel + routed * self.stream_bytes
         # Queries and keys, each before and after the rotation, and its two halves.
         heads = 4 * (self.query_width + self.key_width) * self.stream_bytes // self.tensor_parallel
-        scores = self._scores * (
-            2 * FP32 + (self.compute_bytes if self.compute_bytes < FP32 else 0)
-        )
+        scores = 2 * self._scores * FP32 + self._cast_scores
         return stream + self.shared_mask + max(mlp, heads + scores + self._mask)
 
     @cached_property
@@ -201,7 +198,7 @@ class Layer:
 
     @property
     def _mlp_bytes(self) -> int:
-        """Autocast leaves the experts' grouped products in the weights' type."""
+        """An element of the MLP. Autocast leaves experts' grouped products in the weights' type."""
         return self.stream_bytes if self.shape.experts else self.compute_bytes
 
     @property
@@ -227,7 +224,7 @@ class Layer:
 
     @property
     def _mask(self) -> int:
-        """SDPA turns the boolean mask into an additive one in every layer."""
+        """The additive mask that SDPA makes of the boolean one in every layer."""
         return self.length * self.compute_bytes if self.attention == "sdpa" else 0
 
 

@@ -75,9 +75,7 @@ class Trainer:
         in_layer = tokens * self.layer.inference_peak if self.checkpointing else 0
         terms = self.held() | self.saved(tokens)
         terms["cast_weights"] = max(terms["cast_weights"], self.cached_casts)
-        return highest(
-            terms | {"output_head": head.forward(tokens)}, terms | {"layer_in_use": in_layer}
-        )
+        return terms | highest({"output_head": head.forward(tokens)}, {"layer_in_use": in_layer})
 
     def backward(self, tokens: int, head: Head) -> Terms:
         held = self.held() | {"gradients_in_transit": self.state.reducing}
@@ -127,10 +125,8 @@ class Trainer:
         dense = self._embedding_parameters * self.layer.stream_bytes
         extra_copies = (2 if self._waiting_head_bytes else 0) + self.accumulates
         stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
-        return held | {
-            "gradients": self.state.gradients,
-            "embedding_gradient": extra_copies * dense + stream,
-        }
+        gradient = extra_copies * dense + stream
+        return held | {"gradients": self.state.gradients, "embedding_gradient": gradient}
 
     @property
     def _embedding_parameters(self) -> int:
@@ -142,7 +138,7 @@ class Trainer:
 
     @property
     def _layer_share(self) -> float:
-        """Of the trained parameters."""
+        """One layer's share of the trained parameters."""
         if self.layer.adapter:
             return 1 / self.shape.layers
         return in_layers(self.shape) / self.shape.layers / self.weights.trained

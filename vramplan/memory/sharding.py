@@ -47,11 +47,12 @@ class Weights:
         quantization: str = "none",
         dropped: int = 0,
     ) -> "Weights":
-        """With an adapter, all else is frozen. `dropped` parameters of the head are not built."""
+        """A model's weights. An adapter freezes all else; the head's `dropped` are not built."""
         parameters, projections = shape.parameters - dropped, in_projections(shape)
         projection_bytes = projections * element_bytes(quantization, stored_bytes)
         base_bytes = projection_bytes + (parameters - projections) * stored_bytes
-        widest = max(shape.largest_layer_parameters, shape.largest_tensor_parameters)
+        largest = shape.largest_tensor_parameters
+        widest = max(shape.largest_layer_parameters, largest)
         return cls(
             frozen_bytes=base_bytes if adapter else 0,
             trained=adapter.parameters if adapter else parameters,
@@ -60,9 +61,7 @@ class Weights:
             parameters=parameters,
             layer_parameters=shape.largest_layer_parameters,
             embedding_parameters=shape.embedding_parameters - dropped,
-            largest_trained_tensor=adapter.rank * shape.intermediate_size
-            if adapter
-            else shape.largest_tensor_parameters,
+            largest_trained_tensor=adapter.rank * shape.intermediate_size if adapter else largest,
             largest_trained_unit=adapter.parameters // shape.layers if adapter else widest,
         )
 
@@ -103,7 +102,7 @@ class TrainingState:
 def training_state(
     weights: Weights, settings: Settings, devices: int, accumulates: bool, on_cpu: bool
 ) -> TrainingState:
-    """As transformers' trainer sets it up: mixed precision keeps FSDP's shards in fp32."""
+    """The state as transformers' trainer sets it up, which keeps FSDP's shards in fp32."""
     if settings.strategy in _ZERO_STAGES:
         return _zero(weights, settings, devices)
     if settings.strategy.startswith("fsdp"):
