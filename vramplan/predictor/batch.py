@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 
 Predict = Callable[[Job, Hardware], Prediction]
 
-_SCALARS = tuple(
-    name for name in Prediction.__struct_fields__ if name not in {"stages", "terms", "notes"}
-)
+_NESTED = {"stages", "terms", "notes"}
+_SCALARS = tuple(name for name in Prediction.__struct_fields__ if name not in _NESTED)
 COLUMNS = tuple(f"predicted_{name}" for name in (*_SCALARS, "notes"))
 # After a sign, only a call or a link can do anything: `-1` and `--flag` stay as they are.
 _FORMULA = re.compile(r"\s*(?:[=@]|[-+].*[(|!])", re.DOTALL)
@@ -47,9 +46,8 @@ class Summary:
         self.bases[prediction.basis] += 1
         settings = job.settings
         if job.applies("assume_lengths") and settings.assume_lengths == "typical":
-            self.assumed_lengths += not (
-                settings.mean_prompt_length and settings.mean_response_length
-            )
+            has_lengths = settings.mean_prompt_length and settings.mean_response_length
+            self.assumed_lengths += not has_lengths
 
 
 def predict_table(

@@ -13,7 +13,6 @@ from vramplan.core.files import atomic_path, check_version, read_text
 from vramplan.core.footprint import Footprint, Prior, Terms
 from vramplan.core.framework import Framework
 from vramplan.core.paths import DATA_DIR
-from vramplan.core.prediction import Basis
 from vramplan.predictor.estimate import Estimate
 
 FIT_VERSION = 2
@@ -72,7 +71,7 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
     """By framework, then by back end."""
 
     def of(self, job: Job, hardware: Hardware) -> BackendFit | None:
-        """None where the footprint stands as it is."""
+        """The fit for this job and card; None where the footprint stands as it is."""
         stored = self.frameworks.get(job.framework, {}).get(hardware.card.backend)
         return stored or (UNFITTED if job.tool.priors else None)
 
@@ -85,9 +84,8 @@ def read_fit(path: Path) -> Fit:
     try:
         stored = msgspec.json.decode(read_text(path), type=dict[str, Any])
         check_version(stored.get("version"), FIT_VERSION, str(path))
-        return msgspec.convert(
-            migrations.fit_from_v1(stored) if stored["version"] == 1 else stored, Fit
-        )
+        current = migrations.fit_from_v1(stored) if stored["version"] == 1 else stored
+        return msgspec.convert(current, Fit)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{path} is not a fitted model: {error}. Fit it again.") from error
 
@@ -99,7 +97,7 @@ def write_fit(fit: Fit, path: Path) -> None:
 
 
 def fingerprint(footprint: Footprint, hardware: Hardware) -> int:
-    """Equal for jobs that ask the same of the same card."""
+    """A number that is equal for jobs that ask the same of the same card."""
     stages = [round(sum(terms.values())) for terms in footprint.terms.values()]
     return zlib.crc32(f"{hardware.card.name}{hardware.gpu_count}{stages}".encode())
 
@@ -121,30 +119,20 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
             terms[stage]["residual"] = residual_mib
         errors_mib = [deviations[name] * mib for name, mib in nominal.items()]
         modelled_mib = sum(mib for name, mib in nominal.items() if deviations[name])
-        fitted_mib = math.hypot(
-            scale * math.hypot(fit.noise_mib, *errors_mib), missing_share * modelled_mib
-        )
+        of_terms_mib = scale * math.hypot(fit.noise_mib, *errors_mib)
+        fitted_mib = math.hypot(of_terms_mib, missing_share * modelled_mib)
         deviations_mib[stage] = max(fitted_mib, least_share * sum(terms[stage].values()))
-    basis, notes = _basis(fit, job, hardware, footprint, distances)
-    estimate = Estimate.of(footprint, terms, deviations_mib, basis)
-    estimate.notes += notes
-    return estimate
-
-
-def _basis(
-    fit: BackendFit,
-    job: Job,
-    hardware: Hardware,
-    footprint: Footprint,
-    distances: Mapping[str, float],
-) -> tuple[Basis, list[str]]:
+    estimate = Estimate.of(footprint, terms, deviations_mib)
     if not fit.cards:
-        return "analytic", [
-            f"No {job.framework} run on {hardware.card.backend} is in the fit: physics alone."
-        ]
-    if distances:
-        return "extrapolated", [f"Beyond the measured runs: {', '.join(distances)}."]
-    return "measured" if fingerprint(footprint, hardware) in fit.measured else "interpolated", []
+        unmeasured = f"{job.framework} run on {hardware.card.backend}"
+        estimate.notes.append(f"No {unmeasured} is in the fit: physics alone.")
+    elif distances:
+        estimate.basis = "extrapolated"
+        estimate.notes.append(f"Beyond the measured runs: {', '.join(distances)}.")
+    else:
+        is_measured = fingerprint(footprint, hardware) in fit.measured
+        estimate.basis = "measured" if is_measured else "interpolated"
+    return estimate
 
 
 def ranges_of(seen: Iterable[Mapping[str, float]]) -> Ranges:

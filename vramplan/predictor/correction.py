@@ -38,13 +38,9 @@ _SHARED_SURPRISE = 0.25
 
 class Correction:
     def __init__(
-        self,
-        own: Sequence[Case],
-        others: Sequence[Case],
-        framework: Framework,
-        fit: BackendFit | None,
+        self, own: Sequence[Case], others: Sequence[Case], tool: Framework, fit: BackendFit | None
     ) -> None:
-        self._prior, self._fit = partial(prior_of, framework=framework), fit
+        self._prior, self._fit = partial(prior_of, framework=tool), fit
         footprints = [case.footprint for case in (*others, *own)]
         stages = {stage: None for each in footprints for stage in each.terms}
         names = {n: None for each in footprints for terms in each.terms.values() for n in terms}
@@ -62,10 +58,10 @@ class Correction:
         self._prior_variances = deviations**2 + own_ways
         self._covariance = np.diag(deviations**2)
         for case in others:
-            self._learn(case, own_ways, shared_surprise=0 if case.failed else _SHARED_SURPRISE)
+            self._learn(case, own_ways, blamed_share=0 if case.failed else _SHARED_SURPRISE)
         self._covariance += np.diag(own_ways)
         for case in own:
-            self._learn(case, np.zeros_like(own_ways), shared_surprise=1)
+            self._learn(case, np.zeros_like(own_ways), blamed_share=1)
         # No term may shrink as it grows.
         lowest = [-self._coefficient(name) for name in names]
         self._changes[: len(names)] = np.maximum(self._changes[: len(names)], lowest)
@@ -91,7 +87,7 @@ class Correction:
                 estimate.deviations_mib[stage] * math.sqrt(left), REPEAT_ERROR * (mib + change_mib)
             )
 
-    def _learn(self, case: Case, own_ways: Array, shared_surprise: float) -> None:
+    def _learn(self, case: Case, own_ways: Array, blamed_share: float) -> None:
         # A stage's reading is the less exact: it inherits memory from the stage before.
         readings = [(reading, _STAGE_READING_ERROR) for reading in case.stage_readings()]
         if peak := case.peak_reading():
@@ -99,11 +95,9 @@ class Correction:
         for reading, error in readings:
             features = self._features(reading.candidates)
             noises = (error * reading.low_mib) ** 2 + features**2 @ own_ways
+            is_exact = reading.low_mib == reading.high_mib
             for row, sign, bound_mib in self._bounds(reading, features, noises):
-                is_exact = reading.low_mib == reading.high_mib
-                self._update(
-                    sign * features[row], bound_mib, noises[row], is_exact, shared_surprise
-                )
+                self._update(sign * features[row], bound_mib, noises[row], is_exact, blamed_share)
 
     def _bounds(
         self, reading: Bracket, features: Array, noises: Array
@@ -125,23 +119,21 @@ class Correction:
             yield row, 1, low_mib[row]
 
     def _update(
-        self,
-        features: Array,
-        bound_mib: float,
-        noise: float,
-        is_exact: bool,
-        shared_surprise: float,
+        self, features: Array, bound_mib: float, noise: float, is_exact: bool, blamed_share: float
     ) -> None:
-        """Condition on `features @ changes` being `bound_mib`, or being at least that."""
+        """Condition on `features @ changes` being `bound_mib`, or being at least that.
+
+        `blamed_share` of a surprise is put down to the terms, and the rest to noise.
+        """
         gap_mib = bound_mib - float(features @ self._changes)
         direction = self._covariance @ features
         explained = features @ direction
         missing = (gap_mib / _SURPRISE) ** 2 - explained - noise
         if gap_mib > 0 and missing > 0:
             # Widen along the terms involved, leaving what they do not touch as sure as it was.
-            widening = shared_surprise * missing / explained**2
+            widening = blamed_share * missing / explained**2
             self._covariance += widening * np.outer(direction, direction)
-            noise += (1 - shared_surprise) * missing
+            noise += (1 - blamed_share) * missing
             direction = self._covariance @ features
         variance = features @ direction + noise
         distance = gap_mib / math.sqrt(variance)

@@ -29,20 +29,18 @@ class Estimate:
     terms: Stages
     deviations_mib: dict[str, float]
     """One standard deviation of each stage."""
-    basis: Basis
     admissions: tuple[Admission, ...]
     kv_cache_mib: float | None
     host_mib: float | None
     notes: list[str]
+    basis: Basis = "analytic"
     seen: Label | None = None
     """The label that a measurement proves, whatever the figures say."""
 
     @classmethod
-    def of(
-        cls, footprint: Footprint, terms: Stages, deviations_mib: Terms, basis: Basis
-    ) -> "Estimate":
+    def of(cls, footprint: Footprint, terms: Stages, deviations_mib: Terms) -> "Estimate":
         shared = (footprint.admissions, footprint.kv_cache_mib, footprint.host_mib)
-        return cls(terms, deviations_mib, basis, *shared, list(footprint.notes))
+        return cls(terms, deviations_mib, *shared, list(footprint.notes))
 
     def stages(self) -> dict[str, float]:
         return {stage: sum(terms.values()) for stage, terms in self.terms.items()}
@@ -57,7 +55,7 @@ def analytic(footprint: Footprint) -> Estimate:
     """An unfitted formula, with the error that its author states."""
     error, stages = footprint.relative_error, footprint.terms
     deviations_mib = {stage: error * sum(terms.values()) for stage, terms in stages.items()}
-    return Estimate.of(footprint, dict(stages), deviations_mib, "analytic")
+    return Estimate.of(footprint, dict(stages), deviations_mib)
 
 
 def judge(estimate: Estimate, hardware: Hardware, *, offloads: bool) -> Prediction:
@@ -68,9 +66,8 @@ def judge(estimate: Estimate, hardware: Hardware, *, offloads: bool) -> Predicti
     stages, deviations = estimate.stages(), estimate.deviations_mib
     highest = max(stages, key=stages.__getitem__)
     peak_mib = stages[highest]
-    refusal = max(estimate.admissions, key=_excess_mib, default=None)
-    if refusal and _excess_mib(refusal) <= 0:
-        refusal = None
+    broken = (rule for rule in estimate.admissions if _excess_mib(rule) > 0)
+    refusal = max(broken, key=_excess_mib, default=None)
     label = estimate.seen or ("memory_failure" if refusal else label_of(peak_mib, hardware))
     p_fit, p_crash = _chances(estimate, stages, hardware)
     risk = _CRASH_COST * p_crash + _ABOVE_MARGIN_COST * (1 - p_fit - p_crash)
@@ -107,7 +104,7 @@ def p_admitted(admission: Admission) -> float:
 
 
 def _host_warnings(estimate: Estimate, hardware: Hardware) -> list[str]:
-    """The label is about the device alone. A run that was seen to finish had the RAM."""
+    """A lack of host RAM, which the label leaves out. A run seen to finish had enough."""
     need_mib, have_mib = estimate.host_mib, hardware.host_memory_mib
     if not need_mib or not have_mib or need_mib <= have_mib or estimate.seen == "within_margin":
         return []
@@ -117,10 +114,8 @@ def _host_warnings(estimate: Estimate, hardware: Hardware) -> list[str]:
     ]
 
 
-def _chances(
-    estimate: Estimate, stages: dict[str, float], hardware: Hardware
-) -> tuple[float, float]:
-    """Of finishing within the margin, and of a memory failure.
+def _chances(estimate: Estimate, stages: Terms, hardware: Hardware) -> tuple[float, float]:
+    """The chances of finishing within the margin, and of a memory failure.
 
     The stages share most of their terms, so the worst of them decides; their errors do not add.
     """
@@ -148,7 +143,7 @@ def _excess_mib(admission: Admission) -> float:
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
-    """Of the job as its command would launch it."""
+    """The footprint of the job as its command would launch it."""
     launched, notes = as_launched(job)
     own = job.tool.memory.footprint(launched, hardware)
     others = {"other_processes": float(hardware.occupied_mib)} if hardware.occupied_mib else {}

@@ -47,13 +47,13 @@ class Case(NamedTuple):
 
     @property
     def may_be_refusal(self) -> bool:
-        """A run that an admission rule stopped says nothing about its peak."""
+        """Whether an admission rule may have stopped it: then it says nothing about its peak."""
         rules = self.footprint.admissions
         is_doubtful = any(p_admitted(rule) < _SURELY_ADMITTED for rule in rules)
         return self.lacked_kv_cache or (self.failed and is_doubtful)
 
     def peak_bounds_mib(self) -> tuple[float, float]:
-        """A failure only shows that the demand was above the capacity."""
+        """What the peak lies between. A failure only shows a demand above the capacity."""
         measurement, hardware = self.measurement, self.hardware
         if self.failed:
             return max(hardware.capacity_mib, measurement.peak_mib or 0), math.inf
@@ -74,7 +74,7 @@ class Case(NamedTuple):
         return self._reading(candidates, *self.peak_bounds_mib())
 
     def stage_readings(self) -> Iterator[Bracket]:
-        """A failed run's stage peaks are lower bounds."""
+        """One for each measured stage. Those of a failed run are lower bounds."""
         if self.may_be_refusal:
             return
         for stage, mib in self.measurement.stages.items():

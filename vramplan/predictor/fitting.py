@@ -76,15 +76,12 @@ def fit(measurements: Iterable[Measurement]) -> Fit:
     if not cases:
         raise InputError("There is no run to fit on.")
     names = dict.fromkeys(case.job.framework for case in cases)
-    return Fit(
-        frameworks={
-            name: _fit_framework([c for c in cases if c.job.framework == name]) for name in names
-        }
-    )
+    grouped = {name: [case for case in cases if case.job.framework == name] for name in names}
+    return Fit(frameworks={name: _fit_framework(own) for name, own in grouped.items()})
 
 
 def _fit_framework(cases: Sequence[Case]) -> dict[str, BackendFit]:
-    """ROCm starts from CUDA's coefficients, which is all that it has where it has no runs."""
+    """Each back end's fit. ROCm starts from CUDA's coefficients, and without runs keeps them."""
     framework = cases[0].job.tool
     met = (name for case in cases for terms in case.footprint.terms.values() for name in terms)
     names = tuple(dict.fromkeys([*framework.priors, *met]))
@@ -94,9 +91,8 @@ def _fit_framework(cases: Sequence[Case]) -> dict[str, BackendFit]:
         lent = backends["cuda"].coefficients if backend == "rocm" and backends else None
         if own := [case for case in cases if case.hardware.card.backend == backend]:
             means = np.array([lent[name] for name in names]) if lent else priors[:, 0]
-            size_mib = median(
-                max(map(sum, map(dict.values, case.footprint.terms.values()))) for case in own
-            )
+            footprints = (case.footprint.terms.values() for case in own)
+            size_mib = median(max(map(sum, map(dict.values, stages))) for stages in footprints)
             start = _Start(names, means, priors[:, 1], min(1, size_mib / _FULL_SIZE_MIB))
             backends[backend] = _fit_backend(own, start)
         elif lent:
@@ -186,7 +182,7 @@ def _error_scale(left_out: Sequence[tuple[Case, Estimate]]) -> float:
 
 
 def _estimates(fitted: BackendFit, cases: Iterable[Case]) -> list[tuple[Case, Estimate]]:
-    """For the cases that have a peak."""
+    """The cases that have a peak, each with its estimate."""
     return [
         (case, calibrated(fitted, case.job, case.hardware, case.footprint))
         for case in cases
@@ -200,25 +196,22 @@ def _peak_error(case: Case, estimate: Estimate) -> tuple[str, float]:
 
 
 def _rows(cases: Sequence[Case], start: _Start) -> _Rows:
-    readings: list[tuple[Bracket, float, int]] = []
+    found: list[tuple[Bracket, float, int]] = []
     for position, case in enumerate(cases):
         # A refusal keeps its place as a reading that holds whatever the coefficients.
         peak = case.peak_reading() or Bracket(case.footprint.terms, 0, np.inf)
-        readings.append((peak, _PEAK_NOISE_MIB, position))
-        readings += [(reading, _STAGE_NOISE_MIB, position) for reading in case.stage_readings()]
-    most_stages = max(len(reading.candidates) for reading, _, _ in readings)
+        found.append((peak, _PEAK_NOISE_MIB, position))
+        found += [(reading, _STAGE_NOISE_MIB, position) for reading in case.stage_readings()]
+    readings, noises_mib, positions = zip(*found, strict=True)
+    most_stages = max(len(reading.candidates) for reading in readings)
     terms = np.zeros((len(readings), most_stages, len(start.names)))
-    for row, (reading, _, _) in zip(terms, readings, strict=True):
+    for row, reading in zip(terms, readings, strict=True):
         for stage_row, stage in zip(row, reading.candidates.values(), strict=False):
             stage_row[:] = [stage.get(name, 0) for name in start.names]
-    return _Rows(
-        terms=terms,
-        low_mib=np.array([reading.low_mib for reading, _, _ in readings], dtype=float),
-        high_mib=np.array([reading.high_mib for reading, _, _ in readings], dtype=float),
-        noise_mib=start.size_share
-        * np.array([noise_mib for _, noise_mib, _ in readings], dtype=float),
-        case=np.array([position for _, _, position in readings]),
-    )
+    low_mib = np.array([reading.low_mib for reading in readings], dtype=float)
+    high_mib = np.array([reading.high_mib for reading in readings], dtype=float)
+    noise_mib = start.size_share * np.array(noises_mib, dtype=float)
+    return _Rows(terms, low_mib, high_mib, noise_mib, np.array(positions))
 
 
 def _by_name(names: Sequence[str], values: Array) -> dict[str, float]:

@@ -25,15 +25,10 @@ class Lesson:
     """What the measurements say about one model in one framework on one card."""
 
     def __init__(
-        self,
-        measurements: Sequence[Measurement],
-        job: Job,
-        hardware: Hardware,
-        fit: BackendFit | None,
+        self, measured: Sequence[Measurement], job: Job, hardware: Hardware, fit: BackendFit | None
     ) -> None:
-        related = _on_newest_stack(
-            [each for each in measurements if _bears_on(each, job, hardware)], job
-        )
+        bearing = [each for each in measured if _bears_on(each, job, hardware)]
+        related = _on_newest_stack(bearing, job)
         own = [each for each in related if each.shape == job.shape]
         others = [each for each in related if each.shape != job.shape]
         self._own = list(_cases(own[-MOST_MEASUREMENTS:]))
@@ -66,24 +61,15 @@ class Lesson:
 
 def lesson_key(job: Job, hardware: Hardware) -> tuple[object, ...]:
     """Everything that `Lesson` reads of the job that it is made for."""
-    return (
-        job.framework,
-        job.kind,
-        job.shape,
-        *map(job.given.get, job.tool.releases),
-        hardware.card.name,
-    )
+    versions = map(job.given.get, job.tool.releases)
+    return job.framework, job.kind, job.shape, *versions, hardware.card.name
 
 
 def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
-    """Not where the job names another minor version of a package than was measured."""
-    versions = (
-        (
-            measurement.settings.get(name) or measurement.stack.get(package_of(name)),
-            job.given.get(name),
-        )
-        for name in job.tool.releases
-    )
+    """Whether it is of the same terms and card, and of each minor version that the job names."""
+    settings, stack = measurement.settings, measurement.stack
+    used = {name: settings.get(name) or stack.get(package_of(name)) for name in job.tool.releases}
+    versions = ((used[name], job.given.get(name)) for name in used)
     return (
         measurement.framework == job.framework
         and (measurement.kind == job.kind or job.tool.kinds_share_terms)
@@ -93,7 +79,7 @@ def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
 
 
 def _on_newest_stack(measurements: Sequence[Measurement], job: Job) -> list[Measurement]:
-    """After an upgrade, what was measured on the old software no longer counts."""
+    """Those of the newest software, oldest first: after an upgrade the others no longer count."""
     oldest_first = sorted(measurements, key=lambda each: each.created)
     newest = {
         package: _minor(each.stack[package])

@@ -72,14 +72,11 @@ class Predictor:
                 self._lessons[key] = Lesson(self._measurements, job, hardware, fit)
             self._lessons[key].apply(estimate, job, hardware, physics)
         settings = job.settings
-        offloads = (
-            settings.parameter_offload or settings.optimizer_offload or settings.activation_offload
-        )
-        prediction = judge(estimate, hardware, offloads=offloads)
+        offloads = settings.parameter_offload or settings.optimizer_offload
+        prediction = judge(estimate, hardware, offloads=offloads or settings.activation_offload)
         if problem := precision_problem(job, hardware):
-            return msgspec.structs.replace(
-                prediction, approved=False, notes=[problem, *prediction.notes]
-            )
+            notes = [problem, *prediction.notes]
+            return msgspec.structs.replace(prediction, approved=False, notes=notes)
         return prediction
 
     def predict_frame(

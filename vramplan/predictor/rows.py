@@ -10,7 +10,7 @@ import msgspec
 
 from vramplan.core import DECLARATIONS, Hardware, InputError, Job, spelling
 from vramplan.core.cards import find_card
-from vramplan.core.settings.declare import number, whole
+from vramplan.core.settings import declare
 from vramplan.inputs import column_key, plain_number
 
 logger = logging.getLogger(__name__)
@@ -31,20 +31,15 @@ class RowReader:
     """
 
     def __init__(
-        self,
-        columns: Iterable[Any],
-        card: str | None = None,
-        settings: Mapping[str, Any] | None = None,
+        self, columns: Iterable[Any], card: str | None, settings: Mapping[str, Any] | None
     ) -> None:
         self._keys = {column: column_key(str(column)) for column in columns}
         self._setting_columns: dict[tuple[str, str], dict[Any, str]] = {}
         self._place_columns: dict[str, Any] = {}
         for column, key in self._keys.items():
-            if key in _PLACES and self._place_columns.setdefault(_PLACES[key], column) != column:
-                other = self._place_columns[_PLACES[key]]
-                raise InputError(
-                    f"both {other!r} and {column!r} give the {_PLACES[key]}. Keep one."
-                )
+            place = _PLACES.get(key)
+            if place and (other := self._place_columns.setdefault(place, column)) != column:
+                raise InputError(f"both {other!r} and {column!r} give the {place}. Keep one.")
         given = dict(settings or {}) | ({"device": card} if card else {})
         self._places = {_PLACES[key]: given.pop(key) for key in list(given) if key in _PLACES}
         self._settings = given
@@ -62,9 +57,8 @@ class RowReader:
             if name in cells and name not in place:
                 raise InputError(f"the {name} is blank. Fill it in, or delete the row.")
         kind = place.get("algorithm") or self._usual_kind
-        job = Job(
-            str(kind), str(place["model"]), place.get("framework") and str(place["framework"])
-        )
+        framework = place.get("framework") and str(place["framework"])
+        job = Job(str(kind), str(place["model"]), framework)
         values = {
             self._keys[column]: _setting_cell(fields, column, name)
             for column, name in self._columns_for(job).items()
@@ -120,21 +114,15 @@ class RowReader:
 
 
 def cell(fields: Mapping[Any, Any], column: Any) -> Any:
-    """None where it is blank, in any of the ways that spreadsheets and pandas write that."""
+    """A cell's value; None where it is blank, however spreadsheets and pandas write that."""
     value = fields.get(column)
     is_blank = value is None or str(value).strip().lower() in _BLANKS
     return None if is_blank else value
 
 
 def read_number(value: Any, column: str, *, whole: bool = False) -> float:
-    try:
-        return (_WHOLE if whole else _POSITIVE)(plain_number(str(value)))
-    except ValueError as error:
-        raise InputError(f"{column}={value!r}: {error}") from error
-
-
-_WHOLE = whole()
-_POSITIVE = number(0)
+    parse = declare.whole() if whole else declare.number(0)
+    return declare.parsed(lambda raw: parse(plain_number(str(raw))), value, column)
 
 
 def _setting_cell(fields: Mapping[Any, Any], column: Any, name: str) -> Any:

@@ -73,9 +73,8 @@ def named_measurements(
             job, hardware = reader.read(row.fields)
             observed = _observed(row) if role is None else {"config": _config_name(row)}
             records.append({"job": job, "hardware": hardware, **observed})
-    rows = _with_seeds(
-        pd.DataFrame(records, columns=["job", "hardware", "config", *_OBSERVED]), seeds
-    )
+    own = pd.DataFrame(records, columns=["job", "hardware", "config", *_OBSERVED])
+    rows = _with_seeds(own, seeds)
     for found in rows.dropna(subset="outcome").to_dict("records"):
         known = {name: value for name, value in found.items() if pd.notna(value)}
         job, name = known.pop("job"), known.pop("config")
@@ -149,9 +148,8 @@ def _with_seeds(rows: pd.DataFrame, seeds: pd.DataFrame) -> pd.DataFrame:
     joined = own[["config"]].join(seeds.astype(types).set_index("config"), on="config", how="inner")
     rows = own.fillna(joined[["outcome", "peak_mib"]].groupby(level=0).max())
     for at, row in rows[rows.outcome.isna() & rows.peak_mib.notna()].iterrows():
-        rows.loc[at, "outcome"] = label_of(
-            min(row.peak_mib, row.hardware.capacity_mib), row.hardware
-        )
+        peak_mib = min(row.peak_mib, row.hardware.capacity_mib)
+        rows.loc[at, "outcome"] = label_of(peak_mib, row.hardware)
     both = pd.concat([own, joined])
     row_failed = (rows.outcome == "memory_failure").loc[both.index].to_numpy()
     alike = both[(both.outcome == "memory_failure").to_numpy() == row_failed].groupby(level=0)
