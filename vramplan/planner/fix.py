@@ -1,7 +1,8 @@
 """The smallest change that makes fully given settings fit."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import combinations, product
+from itertools import chain, combinations, product
 from typing import Any
 
 from vramplan.core import DECLARATIONS, Hardware, Job, Tuning
@@ -65,11 +66,10 @@ def _freed(job: Job, hardware: Hardware) -> Job:
 
 
 def _values(job: Job, hardware: Hardware) -> dict[str, set[Any]]:
-    values: dict[str, set[Any]] = {}
-    for ladder in ladders(job, hardware):
-        for rung in ladder:
-            for name, value in rung.items():
-                values.setdefault(name, set()).add(value)
+    values: dict[str, set[Any]] = defaultdict(set)
+    for rung in chain.from_iterable(ladders(job, hardware)):
+        for name, value in rung.items():
+            values[name].add(value)
     return values
 
 
@@ -85,7 +85,7 @@ def _changes_of_size(job: Job, freed: Job, hardware: Hardware, count: int) -> It
 
 
 def _changed(job: Job, hardware: Hardware, changes: Tuning) -> Job:
-    """With the accumulation that keeps the effective batch."""
+    """The changed job, with the accumulation that keeps the effective batch."""
     changed = job.replace(**changes).without(["gradient_accumulation_steps"])
     if not job.applies("gradient_accumulation_steps"):
         return changed

@@ -23,9 +23,8 @@ def assumption_notes(job: Job, prepared: Job) -> list[str]:
     if job.applies("ppo_mini_batch_size"):
         values.setdefault("ppo_mini_batch_size", values["train_batch_size"])
     deciding = {name for name in (*job.keys, "max_prompt_length") if not DECLARATIONS[name].tunable}
-    listing = ", ".join(
-        _assignments({name: values[name] for name in values if name in deciding - said})
-    )
+    assumed = {name: values[name] for name in values if name in deciding - said}
+    listing = ", ".join(_assignments(assumed))
     advice = "Give your own with --set; `probe` and `run` take them from your command."
     return [f"Assumed {listing}. {advice}"] if listing and not job.tool.runs_here else []
 

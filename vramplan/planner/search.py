@@ -95,33 +95,25 @@ class _Option:
     def layout(self) -> tuple[object, ...]:
         return tuple(self.tuning.get(name) for name in _LAYOUT_SETTINGS)
 
+    def candidate(self) -> Candidate:
+        why = self.job.tool.space.why(self.job, self._search.hardware) if self.is_approved else ""
+        return Candidate(tuned=self.tuning, prediction=self.prediction, why=why)
+
 
 class Search:
     """The predictor's search over one job's space."""
 
     def __init__(self, job: Job, hardware: Hardware, predictor: Predictor) -> None:
         self.job, self.hardware, self.predictor = job, hardware, predictor
-        self._space = job.tool.space
-        self._ladders = [
-            [_Option(self, rung) for rung in ladder]
-            for ladder in ladders(job, hardware, predictor)
-            if ladder
-        ]
+        offered = filter(None, ladders(job, hardware, predictor))
+        self._ladders = [[_Option(self, rung) for rung in ladder] for ladder in offered]
 
     def anything_fits(self) -> bool:
         return any(_fastest(ladder, None, least_p_fit=0) for ladder in reversed(self._ladders))
 
     def candidates(self) -> list[Candidate]:
         """The fastest approved tuning and real alternatives to it; else the nearest misses."""
-        options = self._approved() or self._nearest_misses()
-        return [
-            Candidate(
-                tuned=option.tuning,
-                prediction=option.prediction,
-                why=self._space.why(option.job, self.hardware) if option.is_approved else "",
-            )
-            for option in options
-        ]
+        return [option.candidate() for option in self._approved() or self._nearest_misses()]
 
     def _approved(self) -> list[_Option]:
         by_layout = self._fastest_of_each_layout(LIKELY_FIT) or self._fastest_of_each_layout(0)
@@ -166,7 +158,7 @@ class Search:
 
         The gain is small, so past half the memory they stay under the peak of the other stages.
         """
-        for ladder in self._space.side_ladders(self.job, self.hardware, option.tuning):
+        for ladder in self.job.tool.space.side_ladders(self.job, self.hardware, option.tuning):
             raised = [_Option(self, option.tuning | rung) for rung in ladder]
             most_mib = max(option.prediction.peak_mib, self.hardware.limit_mib / 2)
             option = _fastest(raised, to_beat=option, most_mib=most_mib) or option

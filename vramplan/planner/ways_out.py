@@ -22,12 +22,8 @@ def fewest_gpus(
     job: Job, hardware: Hardware, predictor: Predictor, at_least: int = 1
 ) -> Hardware | None:
     """The fewest of these cards on which some tuning is approved: 1 to 8, then whole nodes."""
-    for count in GPU_COUNTS:
-        if count >= at_least:
-            resized = with_gpu_count(hardware, count)
-            if _fits(job, resized, predictor):
-                return resized
-    return None
+    resized = (with_gpu_count(hardware, count) for count in GPU_COUNTS if count >= at_least)
+    return next((each for each in resized if _fits(job, each, predictor)), None)
 
 
 def with_gpu_count(hardware: Hardware, count: int) -> Hardware:
@@ -54,9 +50,8 @@ def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
         fitting = (each for each in options if _fits(job.replace(**each), hardware, predictor))
         if changes := next(fitting, None):
             flags = " ".join(f"--set {name}={value}" for name, value in changes.items())
-            is_stored = "quantization" in changes and not carries(
-                job.replace(**changes), "quantization"
-            )
+            changed = job.replace(**changes)
+            is_stored = "quantization" in changes and not carries(changed, "quantization")
             needs = " It takes a checkpoint that is stored so." if is_stored else ""
             ways.append(f"{flags} would fit, but changes the job itself.{needs}")
     return ways or ["No single change makes it fit. Try a smaller model, or larger cards."]

@@ -56,10 +56,8 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
         if name not in pinned.keys or _decides(pinned, name) or name == "strategy"
     ]
     if unknown:
-        logger.warning(
-            "Not known from the command, left to it, and predicted as planned: %s.",
-            ", ".join(sorted(unknown)),
-        )
+        message = "Not known from the command, left to it, and predicted as planned: %s."
+        logger.warning(message, ", ".join(sorted(unknown)))
     job = _merged(plan, _commands_job(pinned, reading, hardware, not unknown), reading)
     if job.to_dict() != plan.base_job.to_dict():
         _judge_again(plan, job, hardware, predictor)
@@ -97,25 +95,20 @@ def _commands_job(pinned: Job, reading: Reading, hardware: Hardware, fills_in: b
     """The command's own job, with the pinned settings that it is silent on. Conflicts stop here."""
     own = reading.job(pinned.model)
     known = reading.stated - reading.unresolved.keys()
-    silent = pinned.given.keys() - known
-    job = own.replace(
-        **{name: pinned.given[name] for name in silent if not DECLARATIONS[name].tunable}
-    )
+    silent = (name for name in pinned.given.keys() - known if not DECLARATIONS[name].tunable)
+    job = own.replace(**{name: pinned.given[name] for name in silent})
     job = job.unless_given(reading.late_defaults(job, hardware) if reading.late_defaults else {})
     left_open = job.given.keys() - reading.stated - pinned.given.keys()
-    job = job.without(
-        n for n, key in job.keys.items() if fills_in and key.fills_in and n in left_open
-    )
+    if fills_in:
+        job = job.without(n for n, key in job.keys.items() if key.fills_in and n in left_open)
     if job.applies("train_batch_size"):
         job = job.tool.with_fixed_batch(job, hardware)
     conflicts = []
     for name in sorted({*pinned.given, *pinned.tool.implied(pinned.given)}):
         # A pinned alias wins in `job`, so it is judged by the command's own, as on or off.
         is_alias = name not in pinned.given
-        ours, theirs = (
-            _value(pinned, name),
-            _value(own if is_alias and name in known else job, name),
-        )
+        ours = _value(pinned, name)
+        theirs = _value(own if is_alias and name in known else job, name)
         differs = bool(ours) != bool(theirs) if is_alias else theirs not in (ours, None)
         if differs and (_decides(job, name) or name in reading.kept & own.given.keys()):
             conflicts.append(f"{name} is {ours} in the plan and {theirs} in the command")
@@ -143,19 +136,13 @@ def _merged(plan: Plan, theirs: Job, reading: Reading) -> Job:
         is_appended = name in plan.best.tuned or theirs.keys[name].written == "always"
         return name in reading.stated and not is_appended
 
-    measured = [
-        name for name in plan.derived if DECLARATIONS[name].describes and name not in theirs.keys
-    ]
-    ours = {
-        name: plan.derived[name]
-        for name in {*measured, "dataloader_num_workers"} & plan.derived.keys()
-    }
+    measured = [n for n in plan.derived if DECLARATIONS[n].describes and n not in theirs.keys]
+    ours = {n: v for n, v in plan.derived.items() if n in (*measured, "dataloader_num_workers")}
     job = plan.job.unless_given({n: v for n, v in theirs.given.items() if is_taken(n)} | ours)
     before, after = plan.base_job.to_dict(), job.to_dict()
     if plan.data and any(before.get(cap) != after.get(cap) for cap in _CAPS):
-        return with_data(
-            job.without(name for name in measured if name.endswith("_length")), plan.data
-        )
+        lengths = (name for name in measured if name.endswith("_length"))
+        return with_data(job.without(lengths), plan.data)
     return job
 
 
@@ -163,9 +150,8 @@ def _judge_again(plan: Plan, job: Job, hardware: Hardware, predictor: Predictor)
     """The candidates stay if the best of them still runs and fits. Otherwise it plans again."""
     before, after, best = plan.base_job.to_dict(), job.to_dict(), plan.best
     if changed := [name for name in job.keys if before.get(name) != after.get(name)]:
-        logger.info(
-            "From the command: %s.", ", ".join(f"{name}={after.get(name)}" for name in changed)
-        )
+        listing = ", ".join(f"{name}={after.get(name)}" for name in changed)
+        logger.info("From the command: %s.", listing)
     derived = {name: value for name, value in job.given.items() if name not in plan.job.given}
     kept = [
         Candidate(tuned=each.tuned, prediction=predictor.predict(tuned, hardware), why=each.why)
@@ -181,9 +167,8 @@ def _judge_again(plan: Plan, job: Job, hardware: Hardware, predictor: Predictor)
         try:
             fresh = planner.suggest(job, hardware, predictor=predictor)
         except InputError as error:
-            raise InputError(
-                f"With the command's own values, the plan cannot run. {error}"
-            ) from error
+            message = f"With the command's own values, the plan cannot run. {error}"
+            raise InputError(message) from error
         logger.warning("With the command's values the pick does not hold, so it is planned again.")
         plan.candidates, plan.ways_out = fresh.candidates, fresh.ways_out
     plan.derived = derived

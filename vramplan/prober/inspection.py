@@ -46,7 +46,7 @@ def inspect(pinned: Job, command: Sequence[str], hardware: Hardware) -> Reading 
 
 
 def _read(launch: Launch, job: Job, env: Mapping[str, str]) -> Reading:
-    """Of a fork, another version or another back end, only the keys that it states are taken."""
+    """The launch's job. Of a fork, another version or another back end, only its stated keys."""
     read = launch.tool.reader().read_launch
     launch = replace(launch, kind=launch.kind or job.kind)
     try:
@@ -54,12 +54,9 @@ def _read(launch: Launch, job: Job, env: Mapping[str, str]) -> Reading:
     except CannotJudgeError as error:
         reading = read(replace(launch, is_lenient=True), env)
         logger.warning("%s Its keys are read all the same, but the prediction may be off.", error)
-    defaults = {
-        name for name, key in job.keys.items() if key.default is not None and not key.fills_in
-    }
-    settings = {
-        n: v for n, v in reading.settings.items() if n in reading.stated or n not in defaults
-    }
+    defaults = {n for n, key in job.keys.items() if key.default is not None and not key.fills_in}
+    assumed = defaults - reading.stated
+    settings = {name: value for name, value in reading.settings.items() if name not in assumed}
     return replace(reading, settings=settings, unresolved=reading.unresolved | {"its defaults": ""})
 
 
@@ -102,10 +99,8 @@ def _with_known_batch(pinned: Job, reading: Reading | None) -> Reading | None:
     """Accumulation cannot be set without knowing the batch, so an unknown one must be pinned."""
     unknown = reading.unresolved.keys() if reading else {*BATCH_FACTORS, "rollout_n"}
     is_open = not unknown.isdisjoint(BATCH_FACTORS | GENERATION_FACTORS)
-    needed = {
-        "train_batch_size": is_open,
-        "rollout_n": "rollout_n" in unknown and pinned.kind == "grpo",
-    }
+    lacks_samples = "rollout_n" in unknown and pinned.kind == "grpo"
+    needed = {"train_batch_size": is_open, "rollout_n": lacks_samples}
     if lacking := [name for name in needed if needed[name] and name not in pinned.given]:
         raise InputError(
             "The command's effective batch cannot be read, and tuning the micro-batch would "
