@@ -26,7 +26,7 @@ from vramplan.predictor.calibration import (
     prior_of,
     ranges_of,
 )
-from vramplan.predictor.estimate import NORMAL_90, Estimate
+from vramplan.predictor.estimate import NORMAL_90, Estimate, analytic
 from vramplan.predictor.evidence import Bracket, Case
 
 Array = NDArray[np.float64]
@@ -91,8 +91,7 @@ def _fit_framework(cases: Sequence[Case]) -> dict[str, BackendFit]:
         lent = backends["cuda"].coefficients if backend == "rocm" and backends else None
         if own := [case for case in cases if case.hardware.card.backend == backend]:
             means = np.array([lent[name] for name in names]) if lent else priors[:, 0]
-            footprints = (case.footprint.terms.values() for case in own)
-            size_mib = median(max(map(sum, map(dict.values, stages))) for stages in footprints)
+            size_mib = median(max(analytic(case.footprint).stages().values()) for case in own)
             start = _Start(names, means, priors[:, 1], min(1, size_mib / _FULL_SIZE_MIB))
             backends[backend] = _fit_backend(own, start)
         elif lent:

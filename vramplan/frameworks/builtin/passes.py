@@ -4,7 +4,6 @@ from vramplan.core import Job, Terms
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
 from vramplan.memory.layers import logits_bytes, plain_layer
-from vramplan.memory.passes import highest
 from vramplan.memory.weights import FP32
 
 # Sorting: the weights and their sorted copy, int64 indices, the running sums, and a workspace.
@@ -81,8 +80,9 @@ class Passes:
         sorted_elements = samples * min(self._chunks.sort_elements, sequences * shape.vocab_size)
         sampling_bytes = self._logits(sequences) + sorted_elements * _SORT_BYTES
         # Attention's tensors are freed before the output head runs.
-        larger = highest({"logits": sampling_bytes}, {"attention": attention_bytes})
-        return {"activations": self._activations(sequences), **larger}
+        name = "attention" if attention_bytes > sampling_bytes else "logits"
+        larger_bytes = max(attention_bytes, sampling_bytes)
+        return {"activations": self._activations(sequences), name: larger_bytes}
 
     def _decode_attention(self, cache: layout.CacheLayout) -> float:
         """Partial results of all pools, and the queries, scores and weights of the largest."""
