@@ -216,7 +216,11 @@ class _Stages:
         if job.kind != "ppo":
             return None, self.settings
         settings = replace(self.settings, **of_critic(self.settings), dtype="float32", lora_rank=0)
-        shape = job.shape if name in (None, job.model) else load_shape(name)
+        shape = (
+            job.shape
+            if name in (None, job.model)
+            else load_shape(name, self.settings.trust_remote_code)
+        )
         return self._sharded(shape, settings), settings
 
     def _idle(self) -> Terms:

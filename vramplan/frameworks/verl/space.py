@@ -149,7 +149,9 @@ def _passes_seconds(job: Job, hardware: Hardware, pass_tokens: float, *, trains:
 
 def _offload_seconds(job: Job, hardware: Hardware) -> float:
     settings, shape = job.settings, job.shape
-    trained = shape.lora_parameters(settings.lora_rank) or shape.parameters
+    trained = (
+        shape.lora_parameters(settings.lora_rank, settings.lora_target_modules) or shape.parameters
+    )
     weight_bytes = shape.parameters * DTYPE_BYTES.get(settings.dtype, 2)
     # Weights travel for each of a step's three passes, the optimizer's state for one.
     optimizer_bytes = trained * _ADAM_BYTES_PER_PARAMETER / 3
