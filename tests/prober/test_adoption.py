@@ -261,3 +261,8 @@ def test_a_launchers_own_sharding_gets_none_on_top():
 def test_a_servers_replicas_are_the_plans():
     _, appended = bound(Job("serve", QWEN, rollout_tp_size=2), f"vllm serve {QWEN} -dp 2")
     assert flags(appended)["data-parallel-size"] == "1"
+
+
+def test_a_command_that_names_no_model_gets_the_plans():
+    _, appended = bound(Job("dpo", QWEN), "trl dpo --max_length $(cat length)")
+    assert flags(appended)["model_name_or_path"] == QWEN

@@ -34,6 +34,7 @@ def test_the_probe_steps_down_from_a_real_memory_failure(cli, tiny_model, tmp_pa
     command = ["--", trl, "dpo", "--config", "dpo.yaml"]
     result = cli("probe", "plan.yaml", "--attempts", 2, "--budget", "10m", "--json", *command)
 
+    assert len(result.json["trials"]) == 2, result.stderr
     failed, confirmed = result.json["trials"]
     assert (failed["outcome"], confirmed["outcome"]) == ("memory_failure", "within_margin")
     assert failed["peak_mib"] > plan.hardware.capacity_mib > confirmed["peak_mib"]

@@ -62,7 +62,8 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
     if job.to_dict() != plan.base_job.to_dict():
         _judge_again(plan, job, hardware, predictor)
     withheld = _withheld(pinned, {*reading.stated, *unknown}, fills_in=not unknown)
-    withheld.update(tool.export.MODEL_KEYS if reading.model or unknown else ())
+    may_name_model = reading.model or {"model", "arguments", "its defaults"} & set(unknown)
+    withheld.update(tool.export.MODEL_KEYS if may_name_model else ())
     withheld.update(tool.backend_keys if {"its defaults", "strategy"} & set(unknown) else ())
     return Adoption(command, withheld)
 
@@ -147,7 +148,7 @@ def _merged(plan: Plan, theirs: Job, reading: Reading) -> Job:
 
 
 def _judge_again(plan: Plan, job: Job, hardware: Hardware, predictor: Predictor) -> None:
-    """The candidates stay if the best of them still runs and fits. Otherwise it plans again."""
+    """Plans again, unless the best candidate still runs, and fits or needs what it did."""
     before, after, best = plan.base_job.to_dict(), job.to_dict(), plan.best
     if changed := [name for name in job.keys if before.get(name) != after.get(name)]:
         listing = ", ".join(f"{name}={after.get(name)}" for name in changed)
@@ -159,9 +160,11 @@ def _judge_again(plan: Plan, job: Job, hardware: Hardware, predictor: Predictor)
         if all(derived.get(name, value) == value for name, value in each.tuned.items())
         and not planner.problems(tuned := job.unless_given(each.tuned), hardware)
     ]
-    holds = kept and kept[0].tuned == best.tuned and kept[0].prediction.approved
+    now = kept[0].prediction if kept and kept[0].tuned == best.tuned else None
+    was = predictor.predict(plan.tuned_job, hardware)
+    holds = now and (now.approved or (now.peak_mib, now.refusal) == (was.peak_mib, was.refusal))
     # An engine that the plan did not know of has settings of its own to tune.
-    if holds and (best.prediction.kv_cache_mib or not kept[0].prediction.kv_cache_mib):
+    if now and holds and (was.kv_cache_mib or not now.kv_cache_mib):
         plan.candidates, plan.ways_out = kept, []
     else:
         try:

@@ -129,8 +129,6 @@ class _Reader:
     def reading(self) -> Reading:
         self._refuse_unmodelled()
         model = self._value("model", "policy.model_name")
-        if not model:
-            self.unresolved.setdefault("model", "policy.model_name is not set")
         per_node, nodes = self._count("cluster.gpus_per_node"), self._count("cluster.num_nodes")
         found = self._settings()
         return Reading(

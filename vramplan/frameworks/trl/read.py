@@ -105,7 +105,6 @@ def read(
         if name in spelling.keys(kind, "trl") and fields.values.get(field, 0) is None
     }
     model = fields.get("model_name_or_path")
-    no_model = {} if model else {"model": "model_name_or_path is not set"}
     data = fields.get("dataset_name")
     is_sharded = "configured_sharding" in settings
     kept = _OF_SHARDING if is_sharded else set()
@@ -121,7 +120,7 @@ def read(
         data=str(data) if data else None,
         gpu_count=layout.gpu_count,
         nodes=layout.nodes,
-        unresolved=no_model | uncapped | layout.unresolved,
+        unresolved=uncapped | layout.unresolved,
         late_defaults=_late_defaults,
         problems=problems,
         unmodelled=trl_fields.unmodelled(fields) + layout.unmodelled,
