@@ -1,7 +1,8 @@
 import pytest
 
 from vramplan.core.errors import InputError
-from vramplan.core.files import MAX_TEXT_BYTES, atomic_path, load_yaml
+from vramplan.core.files import MAX_TEXT_BYTES, atomic_path
+from vramplan.core.yaml_files import load_yaml
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{level}: &a{level} [*a{level - 1}, *a{level - 1}]\n" for level in range(1, 40)

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-import yaml
 
 from vramplan.core import migrations
 from vramplan.core.errors import InputError
-from vramplan.core.files import atomic_path, check_version, load_yaml
+from vramplan.core.files import atomic_path, check_version
 from vramplan.core.hardware import Hardware, HardwareSpec
 from vramplan.core.job import Job
 from vramplan.core.prediction import Prediction
@@ -122,6 +121,8 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as YAML. Paths are stored whole, so it works from any folder."""
+        from vramplan.core.yaml_files import dump_yaml
+
         model = Path(self.job.model).expanduser()
         stored = _PlanFile(
             version=PLAN_VERSION,
@@ -134,12 +135,14 @@ class Plan:
             **{name: getattr(self, name) for name in _STORED_AS_THEY_ARE},
         )
         plain = msgspec.json.decode(msgspec.json.encode(stored))
-        text = yaml.dump(plain, Dumper=_Dumper, sort_keys=False, width=100)
+        text = dump_yaml(plain)
         with atomic_path(Path(path)) as temporary:
             temporary.write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
+        from vramplan.core.yaml_files import load_yaml
+
         path = Path(path)
         raw = load_yaml(path)
         if not looks_like_plan(raw):
@@ -195,14 +198,3 @@ class _PlanFile(_Record, kw_only=True):
 _STORED_AS_THEY_ARE = [
     each.name for each in fields(Plan) if each.name not in ("job", "hardware", "data")
 ]
-
-
-class _Dumper(yaml.SafeDumper):
-    """Lists of numbers go on one line; everything else is one value a line, easy to edit."""
-
-    def represent_list(self, data: Any) -> yaml.SequenceNode:
-        are_numbers = all(isinstance(item, int | float) for item in data)
-        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=are_numbers)
-
-
-_Dumper.add_representer(list, _Dumper.represent_list)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import DECLARATIONS, Hardware, InputError, Job
-from vramplan.core.files import load_yaml, read_text
+from vramplan.core.files import read_text
 from vramplan.core.plan import Plan, looks_like_plan
+from vramplan.core.yaml_files import load_yaml
 from vramplan.launch import edits
 from vramplan.launch.command import command_of, commands
 from vramplan.launch.launches import Launch

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import CannotJudgeError, Hardware, InputError, Job, spelling
-from vramplan.core.files import load_yaml
 from vramplan.core.settings.trainer import ATTENTION_KERNELS, OPTIMIZERS
+from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.trl import fields as trl_fields
 from vramplan.frameworks.trl.export import arguments
 from vramplan.frameworks.trl.fields import Fields

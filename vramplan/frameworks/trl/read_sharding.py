@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vramplan.core import CannotJudgeError
-from vramplan.core.files import load_yaml
+from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.trl.fields import Fields
 
 # The configs that TRL ships for `--accelerate_config NAME`, and their process counts.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import DECLARATIONS, Hardware, Job
-from vramplan.core.files import load_yaml
+from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.verl import export
 from vramplan.frameworks.verl.settings import ROLLOUT
 from vramplan.frameworks.verl.tokens import step_lengths

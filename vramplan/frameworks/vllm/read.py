@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import CannotJudgeError, InputError
-from vramplan.core.files import load_yaml
+from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.vllm import settings
 from vramplan.frameworks.vllm.export import arguments
 from vramplan.frameworks.vllm.settings import QUANTIZATIONS, SHORT_FLAGS, UNMODELLED
