@@ -24,6 +24,7 @@ SEED_NOISE_MIB = 300
 KNOWN_EXACTLY = frozenset({"other_processes", "driver_reserve"})
 # Of a term that its framework gives no prior for: counted from the source, but never measured.
 _USUAL_PRIOR = Prior(1, 0.2)
+# The rest are chosen: no run lies beyond the data, to fit them on.
 # An interval grows by this share for each doubling, or switch, between a job and the data.
 _WIDENING_PER_DOUBLING = 0.25
 # A term may also be missing out there: this share of a stage, less what is known exactly.

@@ -24,8 +24,9 @@ from vramplan.predictor.evidence import Bracket, Case
 Array = NDArray[np.float64]
 
 _NORMAL = NormalDist()
+# Chosen, neither measured nor fitted: `python -m benchmarks learning` scores the result.
 # The share of a term's deviation by which models differ from one another on one stack.
-_BETWEEN_MODELS = 0.4
+_OWN_WAYS = 0.4
 # An offset's deviation, as a share of the smallest stage.
 _OFFSET_ERROR = 0.05
 _STAGE_READING_ERROR = 0.03
@@ -54,7 +55,7 @@ class Correction:
         smallest_mib = min(sum(terms.values()) for terms in footprints[-1].terms.values())
         offset_mib = min(_OFFSET_ERROR, self._relative_error) * smallest_mib
         deviations = np.array([*map(self._deviation, names), *[offset_mib] * (len(stages) + 1)])
-        own_ways = (_BETWEEN_MODELS * deviations) ** 2
+        own_ways = (_OWN_WAYS * deviations) ** 2
         self._prior_variances = deviations**2 + own_ways
         self._covariance = np.diag(deviations**2)
         for case in others:

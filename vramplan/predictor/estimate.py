@@ -15,7 +15,7 @@ NORMAL_90 = 1.645
 # Errors have heavier tails than a normal's, so chances come from a logistic of the same interval.
 _LOGISTIC_90 = math.log(0.95 / 0.05)
 
-# What approving costs, where running well gains 1.
+# What approving costs, where running well gains 1. A policy: a crash must be under 2% likely.
 _CRASH_COST = 50
 _ABOVE_MARGIN_COST = 2
 # How often a setting that was seen to fit, or to fail, does so again.

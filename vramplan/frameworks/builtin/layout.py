@@ -28,6 +28,7 @@ PACKED_MODEL_TYPES = frozenset(
     }
 )
 
+# Chosen sizes. The engines allocate by them, so the memory terms are exact whatever they are.
 PAGE_TOKENS = 32
 HEAD_TILE_ROWS = 2048
 UNMEASURED_PROMPT_TOKENS = 1024

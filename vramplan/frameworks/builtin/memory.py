@@ -18,7 +18,7 @@ from vramplan.memory import runtime, weights
 CPU_RUNTIME_MIB = 410
 # What a CUDA build loads on top, even where it computes on the CPU. Measured with torch 2.11.
 _CUDA_BUILD_MIB = 400
-# Freed blocks that torch keeps, with expandable segments, as a share of what a pass holds.
+# Freed blocks that torch keeps, with expandable segments, as a share of a pass. Not measured.
 GPU_SLACK = 0.3
 # Measured: glibc's heap keeps holes where activations were. Tensors over 32 MiB bypass it.
 CPU_ACTIVATION_SLACK = 2.5

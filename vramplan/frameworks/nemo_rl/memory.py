@@ -16,7 +16,7 @@ from vramplan.memory.inference import EngineShare
 from vramplan.memory.passes import Head, Trainer, highest
 from vramplan.memory.runtime import CONTEXT_MIB
 
-_RELATIVE_ERROR = 0.15
+_RELATIVE_ERROR = 0.15  # chosen: half as much again as TRL's where that was not compared
 _REFIT_SHARE_OF_FREE = 0.3  # the default of NRL_REFIT_BUFFER_MEMORY_RATIO
 _NOTE = "NeMo RL's memory follows from its design alone, and was never compared with a run."
 

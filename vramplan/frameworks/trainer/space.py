@@ -12,7 +12,7 @@ from vramplan.memory.lengths import mean_tokens, response_tokens
 _REFERENCE_BATCHES = [2**power for power in range(9)]
 # Below this, a second pass over the data and its cache are not worth their upkeep.
 _PRECOMPUTE_MUST_GAIN = 0.02
-_WAKE_UP_SECONDS_PER_GIB = 0.2
+_WAKE_UP_SECONDS_PER_GIB = 0.2  # a guess, which only ranks
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:

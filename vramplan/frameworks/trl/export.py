@@ -17,7 +17,7 @@ MODEL_KEYS = ("model_name_or_path",)
 _OF_VLLM = ("vllm_gpu_memory_utilization", "free_cache_engine", "rollout_tp_size", "max_model_len")
 _PEFT_ADAPTS_Q_AND_V = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2"}
 _OFFLOADS = ("parameter_offload", "optimizer_offload")
-_USUAL_KL_WEIGHT = 0.001
+_USUAL_KL_WEIGHT = 0.001  # chosen: any weight above 0 makes TRL keep a reference
 
 
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:
