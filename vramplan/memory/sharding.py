@@ -45,11 +45,12 @@ class Weights:
         stored_bytes: int,
         compute_bytes: int,
         quantization: str = "none",
+        double_quant: bool = False,
         dropped: int = 0,
     ) -> "Weights":
         """A model's weights. An adapter freezes all else; the head's `dropped` are not built."""
         parameters, projections = shape.parameters - dropped, in_projections(shape)
-        projection_bytes = projections * element_bytes(quantization, stored_bytes)
+        projection_bytes = projections * element_bytes(quantization, stored_bytes, double_quant)
         base_bytes = projection_bytes + (parameters - projections) * stored_bytes
         largest = shape.largest_tensor_parameters
         widest = max(shape.largest_layer_parameters, largest)

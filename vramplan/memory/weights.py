@@ -13,10 +13,14 @@ _QUANTISED_BYTES = {
     # bitsandbytes: four bits, and an fp32 scale for each block of 64.
     "nf4": 0.5 + FP32 / 64,
 }
+# With double quantisation that scale is one byte, and each 256 of them share an fp32 one.
+_NESTED_NF4_BYTES = 0.5 + (1 + FP32 / 256) / 64
 
 
-def element_bytes(quantization: str, plain_bytes: int) -> float:
+def element_bytes(quantization: str, plain_bytes: int, double_quant: bool = False) -> float:
     """Of one weight of a layer's projections, with its share of the scales."""
+    if double_quant and quantization == "nf4":
+        return _NESTED_NF4_BYTES
     return _QUANTISED_BYTES.get(quantization, plain_bytes)
 
 
