@@ -127,7 +127,8 @@ def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> No
     for stage, mib in prediction.stages.items():
         limits = "  <- limits" if stage == prediction.limiting_stage else ""
         say(Text(f"  {stage:<{width}}  ") + _bar(mib, hardware) + f" {format_mib(mib):>9}{limits}")
-    legend = [f"| marks the margin of {format_mib(hardware.margin_mib)}"]
+    margin = f"the margin of {format_mib(hardware.margin_mib)}"
+    legend = [f"| marks {margin if hardware.margin_mib else 'the capacity'}"]
     if (prediction.kv_cache_mib or 0) > 0:
         legend.append(f"KV pool {format_mib(prediction.kv_cache_mib or 0)}")
     if prediction.host_mib and not hardware.is_cpu:

@@ -62,3 +62,9 @@ def precision_problem(job: Job, hardware: Hardware) -> str | None:
     if job.tool.needs_bf16(job.replace(dtype="float16")):
         return f"{lacking}, in which {job.framework} computes. Choose a newer card."
     return f"{lacking}. Set dtype=float16."
+
+
+def with_margin(job: Job, hardware: Hardware) -> Hardware:
+    """The hardware with the margin that holds for this job, unless the user chose one."""
+    is_ours = hardware.to_spec().margin_mib is None and not hardware.is_cpu
+    return hardware.replace(margin_mib=0) if is_ours and job.tool.sets_own_margin else hardware

@@ -89,6 +89,8 @@ class Framework(Protocol):
     """Whether `max_prompt_length` is a cap, and not merely what the prompts are planned at."""
     templates_text: bool = True
     """Whether a prompt of plain text goes through the chat template."""
+    sets_own_margin: bool = False
+    """Whether it fills the card to a share of its own, so that what it leaves is the margin."""
     takes_first_fit: bool = False
     """Whether the first ladder that fits is the only one offered."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vramplan.core import Hardware, Job, Plan
-from vramplan.core.carriage import as_launched, precision_problem
+from vramplan.core.carriage import as_launched, precision_problem, with_margin
 from vramplan.core.settings.declare import TRAINING
 from vramplan.planner.notes import assumption_notes, check_notes
 from vramplan.planner.preparation import prepare, with_data
@@ -58,6 +58,7 @@ def compare(
 def _plan(
     job: Job, measured: Job, hardware: Hardware, data: Path | None, predictor: Predictor
 ) -> Plan:
+    hardware = with_margin(job, hardware)
     prepared = prepare(measured, hardware)
     restated = job.given.keys() - prepared.given.keys()  # Now in terms that tuning cannot move.
     plan = Plan(

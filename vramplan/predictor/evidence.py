@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vramplan.core import Hardware, Job, Measurement
+from vramplan.core.carriage import with_margin
 from vramplan.core.footprint import Footprint, Stages
 from vramplan.predictor.estimate import footprint, p_admitted
 
@@ -33,7 +34,8 @@ class Case(NamedTuple):
 
     @classmethod
     def of(cls, measurement: Measurement) -> Case:
-        job, hardware = measurement.job(), measurement.hardware.build()
+        job = measurement.job()
+        hardware = with_margin(job, measurement.hardware.build())
         return cls(measurement, job, hardware, footprint(job, hardware))
 
     @property

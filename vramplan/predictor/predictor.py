@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from vramplan.core import Hardware, Job, Measurement, Prediction, store
-from vramplan.core.carriage import precision_problem
+from vramplan.core.carriage import precision_problem, with_margin
 from vramplan.predictor.calibration import SHIPPED_FIT, Fit, calibrated, read_fit, write_fit
 from vramplan.predictor.estimate import analytic, footprint, judge
 
@@ -61,6 +61,7 @@ class Predictor:
         return Predictor(self._fit, (*self._measurements, *measurements))
 
     def predict(self, job: Job, hardware: Hardware) -> Prediction:
+        hardware = with_margin(job, hardware)
         physics = footprint(job, hardware)
         fit = self._fit.of(job, hardware)
         estimate = calibrated(fit, job, hardware, physics) if fit else analytic(physics)

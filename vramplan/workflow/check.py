@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vramplan import planner
 from vramplan.core import DECLARATIONS, Hardware, InputError, Job, Plan, Prediction, Tuning
+from vramplan.core.carriage import with_margin
 from vramplan.core.units import format_mib
 from vramplan.core.versions import VersionUsed, package_of, versions
 from vramplan.planner.ways_out import GPU_COUNTS, with_gpu_count
@@ -35,6 +36,9 @@ class Check:
     """The file's settings, with the user's own on top."""
     hardware: Hardware
     predictor: Predictor
+
+    def __post_init__(self) -> None:
+        self.hardware = with_margin(self.written, self.hardware)
 
     @cached_property
     def job(self) -> Job:

@@ -111,9 +111,9 @@ def test_what_is_not_modelled_gets_no_verdict(read, text):
 
 
 def test_ignored_memory_settings_are_named(read):
-    reading = read("packing: true\noptim: galore_adamw\nmodel_init_kwargs: {use_kernels: true}")
+    reading = read("use_dora: true\noptim: galore_adamw\nmodel_init_kwargs: {use_kernels: true}")
     assert reading.unmodelled == [
-        "packing=True",
+        "use_dora=True",
         "optim=galore_adamw",
         "model_init_kwargs.use_kernels=True",
     ]

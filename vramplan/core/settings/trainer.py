@@ -57,6 +57,11 @@ class TrainerSettings:
         "transformers' version. Default: the installed one, else 5.27.0."
     )
     nemo_rl_version: str | None = _version("NeMo RL's. Default: the installed one, else 0.7.0.")
+    torch_version: str | None = _version("torch's. Default: the installed one, else 2.13.0.")
+    peft_version: str | None = _version("PEFT's. Default: the installed one, else 0.22.0.")
+    accelerate_version: str | None = _version(
+        "accelerate's. Default: the installed one, else 1.16.0."
+    )
 
     gradient_accumulation_steps: int | None = _keyed(
         None,
@@ -92,6 +97,18 @@ class TrainerSettings:
     lora_dropout: float = _keyed(0.05, number(0, 1), "Dropout on the adapters' inputs.")
     load_in_4bit: bool = _keyed(False, flag, "The same as `quantization=nf4`.")
     load_in_8bit: bool = _keyed(False, flag, "The same as `quantization=int8`.")
+    double_quant: bool = _keyed(False, flag, "Quantise the scales of `nf4` weights too.")
+    use_liger_kernel: bool = _keyed(False, flag, "Run the layers with Liger's kernels.")
+    loss_head: str | None = _keyed(
+        None,
+        choice("full_logits", "chunked_ce_logits_kept", "fused_linear"),
+        "How your trainer makes its loss: from all logits in fp32, from kept logits a chunk at a "
+        "time, or without ever holding them. Default: as its version does.",
+        describes=True,
+    )
+    packing: bool = _keyed(
+        False, flag, "Join examples into rows of `max_length`, without padding.", jobs={"sft"}
+    )
 
     precompute_ref_log_probs: bool = _dpo(
         False, flag, "Score the pairs with the reference once, before training.", tunable=True

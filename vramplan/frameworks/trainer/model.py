@@ -28,6 +28,7 @@ def build_trainer(job: Job, hardware: Hardware, *, adapts_experts: bool = False)
         stored_bytes=stored_bytes,
         compute_bytes=compute_bytes,
         quantization=recipe.quantization(job),
+        double_quant=settings.double_quant,
         dropped=shape.vocab_size * shape.hidden_size if drops_head else 0,
     )
     accumulates = accumulation_steps(job, hardware) > 1

@@ -20,6 +20,9 @@ class Trl(Command):
         "trl_version": Releases(known="1.20.0", oldest="1.20", newest="1.20"),
         "transformers_version": Releases(known="5.27.0", oldest="5.5", newest="5.27"),
         "vllm_version": inference.RELEASES,
+        "torch_version": Releases(known="2.13.0", oldest="2.0", newest="2.14"),
+        "peft_version": Releases(known="0.22.0", oldest="0.5", newest="0.22"),
+        "accelerate_version": Releases(known="1.16.0", oldest="0.24", newest="1.16"),
     }
     start_up_seconds = 20
     cuts_prompts = False

@@ -37,9 +37,9 @@ _OTHER_TRAINERS = {
     "teacher_model_name_or_path": "distillation",
 }
 _UNMODELLED = (
-    *("use_liger_kernel", "torch_compile", "use_dora", "lora_modules_to_save"),
-    *("lora_target_parameters", "use_bnb_nested_quant", "bnb_4bit_quant_storage"),
-    *("packing", "padding_free", "pad_to_multiple_of", "label_smoothing_factor"),
+    *("torch_compile", "use_dora", "lora_modules_to_save"),
+    *("lora_target_parameters", "bnb_4bit_quant_storage"),
+    *("padding_free", "pad_to_multiple_of", "label_smoothing_factor"),
     *("reward_model_name_or_path", "cast_lm_head_to_fp32", "cache_implementation"),
     *("use_transformers_continuous_batching", "use_transformers_paged", "auto_find_batch_size"),
 )

@@ -21,6 +21,7 @@ class Vllm(Command):
     export = export
     releases = {"vllm_version": inference.RELEASES}
     start_up_seconds = 60
+    sets_own_margin = True
     entry_points = "vllm serve"
     backend_keys = ("tensor_parallel_size", "data_parallel_size")
     log_signs = (b"/vllm/", b"(APIServer", b"(EngineCore")
