@@ -4,13 +4,15 @@ DDP and FSDP follow transformers 5.27 and accelerate 1.16; ZeRO follows DeepSpee
 layout and default bucket sizes.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vramplan.core import ModelShape, Settings, Terms
 from vramplan.core.settings.trainer import OPTIMIZERS
+from vramplan.core.versions import installed, release
 from vramplan.memory.layers import Adapter
-from vramplan.memory.weights import FP32, element_bytes, in_projections
+from vramplan.memory.weights import BF16, FP32, element_bytes, in_projections
 
+# TRL's and accelerate's configs name no sizes, so DeepSpeed's defaults hold, not "auto".
 _ZERO_BUCKET_ELEMENTS = 500_000_000
 _ZERO3_LIVE_PARAMETERS = 1_000_000_000
 _ZERO3_STEP_GROUP_PARAMETERS = 1_000_000_000
@@ -75,6 +77,11 @@ class Weights:
         return self.frozen_bytes + self.trained_bytes
 
     @property
+    def is_plain_base(self) -> bool:
+        """Whether there are frozen weights, and they are not quantised."""
+        return self.frozen_bytes >= self.parameters * BF16
+
+    @property
     def gathered_bytes(self) -> int:
         return self.parameters * self.compute_element_bytes
 
@@ -103,20 +110,46 @@ class TrainingState:
 def training_state(
     weights: Weights, settings: Settings, devices: int, accumulates: bool, on_cpu: bool
 ) -> TrainingState:
-    """The state as transformers' trainer sets it up, which keeps FSDP's shards in fp32."""
+    """The state as transformers' trainer sets it up."""
     if settings.strategy in _ZERO_STAGES:
-        return _zero(weights, settings, devices)
-    if settings.strategy.startswith("fsdp"):
-        return fsdp_state(
-            weights,
-            devices,
-            strategy=settings.strategy,
-            master_bytes=FP32,
-            optim=settings.optim,
-            defers_reduction=accumulates and not settings.sync_each_batch,
-            offloads=settings.parameter_offload,
-        )
-    return _replicated(weights, settings, devices, on_cpu)
+        state = _zero(weights, settings, devices)
+    elif settings.strategy.startswith("fsdp"):
+        state = _accelerate_fsdp(weights, settings, devices, accumulates)
+    else:
+        state = _replicated(weights, settings, devices, on_cpu)
+    if on_cpu or not settings.optim.startswith("paged_"):
+        return state
+    # bitsandbytes keeps it in unified memory, which the driver moves to the host under pressure.
+    paged = {"optimizer_state": 0, "paged_optimizer_state": state.resident["optimizer_state"]}
+    return replace(state, resident=state.resident | paged)
+
+
+def _accelerate_fsdp(
+    weights: Weights, settings: Settings, devices: int, accumulates: bool
+) -> TrainingState:
+    """Under mixed precision accelerate converts the trained shards to fp32.
+
+    For FSDP1 it has done so since 0.30. For FSDP2 it converted the frozen weights too until 1.12,
+    and 1.13 dropped the converted copies.
+    """
+    accelerate = release(settings.accelerate_version or installed("accelerate") or "1.16")[:2]
+    is_mixed = bool(settings.fp16) or settings.bf16 is not False
+    is_second = settings.strategy == "fsdp2"
+    upcasts = is_mixed and (accelerate != (1, 13) if is_second else accelerate >= (0, 30))
+    if upcasts and is_second and accelerate < (1, 13) and weights.is_plain_base:
+        weights = replace(weights, frozen_bytes=weights.parameters * FP32)
+    state = fsdp_state(
+        weights,
+        devices,
+        strategy=settings.strategy,
+        master_bytes=FP32 if upcasts else weights.trained_element_bytes,
+        optim=settings.optim,
+        defers_reduction=accumulates and not settings.sync_each_batch,
+        offloads=settings.parameter_offload,
+    )
+    # A unit's whole gradient is freed as its shard is made, so the two are never held together.
+    beyond_shards = max(0, state.resident["unreduced_gradients"] - state.gradients)
+    return replace(state, resident=state.resident | {"unreduced_gradients": beyond_shards})
 
 
 def _optimizer_bytes(weights: Weights, optim: str, master_bytes: int) -> int:

@@ -65,7 +65,7 @@ def test_fsdp_holds_whole_gradients_unless_it_syncs_each_batch():
     accumulating = {"strategy": "fsdp2", "gradient_accumulation_steps": 4}
     assert "unreduced_gradients" not in terms("sft", EIGHT, **accumulating)["training"]
     unsynced = terms("sft", EIGHT, sync_each_batch=False, **accumulating)["training"]
-    assert unsynced["unreduced_gradients"] == 2 * PARAMETERS_MIB
+    assert unsynced["unreduced_gradients"] + unsynced["gradients"] == 2 * PARAMETERS_MIB
 
 
 def test_offload_moves_the_state_to_the_host():
