@@ -31,7 +31,7 @@ def measure(bench: Bench) -> Iterator[Result]:
 
 def _save(name: str, layers: int | None, folder: Path, device: str) -> None:
     fields = json.loads((DATA_DIR / "architectures.json").read_bytes())[name]
-    del fields["parameters"]
+    fields = {key: fields[key] for key in fields.keys() - {"parameters", "also", "source"}}
     fields |= {
         "num_hidden_layers": layers or fields["num_hidden_layers"],
         "initializer_range": PROJECTION_GAIN / fields["hidden_size"] ** 0.5,

@@ -16,14 +16,25 @@ from vramplan.core.shape import ModelShape
 def build_shapes() -> dict[str, ModelShape]:
     shapes = {}
     for name, config in json.loads((DATA_DIR / "architectures.json").read_bytes()).items():
-        parameters = config.pop("parameters")
-        shapes[name] = shape_of_config(AutoConfig.for_model(**config))
-        if shapes[name].parameters != parameters:
-            raise ValueError(f"{name} builds with {shapes[name].parameters}, not {parameters}")
+        parameters, other_names = config.pop("parameters"), config.pop("also", [])
+        config.pop("source", None)
+        shape = shape_of_config(AutoConfig.for_model(**config))
+        if shape.parameters != parameters:
+            raise ValueError(f"{name} builds with {shape.parameters}, not {parameters}")
+        shapes |= dict.fromkeys([name, *other_names], shape)
     return shapes
 
 
+def shapes_json(shapes: dict[str, ModelShape]) -> str:
+    """A line for each model. A shape is written once; later models name the first that has it."""
+    first_with: dict[ModelShape, str] = {}
+    lines = []
+    for name, shape in shapes.items():
+        first = first_with.setdefault(shape, name)
+        value = msgspec.json.encode(shape if first == name else first).decode()
+        lines.append(f"{json.dumps(name)}: {value}")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
 if __name__ == "__main__":
-    shapes = build_shapes().items()
-    lines = [f"{json.dumps(name)}: {msgspec.json.encode(each).decode()}" for name, each in shapes]
-    (DATA_DIR / "shapes.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (DATA_DIR / "shapes.json").write_text(shapes_json(build_shapes()))

@@ -20,7 +20,11 @@ SHAPE_CACHE_VERSION = 1
 
 @cache
 def catalog() -> dict[str, ModelShape]:
-    return msgspec.json.decode((DATA_DIR / "shapes.json").read_bytes(), type=dict[str, ModelShape])
+    text = (DATA_DIR / "shapes.json").read_bytes()
+    shapes: dict[str, ModelShape] = {}
+    for name, entry in msgspec.json.decode(text, type=dict[str, ModelShape | str]).items():
+        shapes[name] = shapes[entry] if isinstance(entry, str) else entry
+    return shapes
 
 
 @cache
