@@ -14,7 +14,7 @@ from vramplan.core.shape import ModelShape
 
 
 def build_shapes() -> dict[str, ModelShape]:
-    shapes = {}
+    shapes: dict[str, ModelShape] = {}
     for name, config in json.loads((DATA_DIR / "architectures.json").read_bytes()).items():
         parameters, other_names = config.pop("parameters"), config.pop("also", [])
         config.pop("source", None)
