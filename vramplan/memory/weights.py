@@ -10,6 +10,8 @@ _QUANTISED_BYTES = {
     "int8": 1,
     # AWQ and GPTQ: four bits, and for each group of 128 a 16-bit scale and a zero point.
     "int4": 0.5 + 2 * BF16 / 128,
+    # Four bits, and a one-byte scale for each block of 32.
+    "mxfp4": 0.5 + 1 / 32,
     # bitsandbytes: four bits, and an fp32 scale for each block of 64.
     "nf4": 0.5 + FP32 / 64,
 }
@@ -25,8 +27,23 @@ def element_bytes(quantization: str, plain_bytes: int, double_quant: bool = Fals
 
 
 def in_layers(shape: ModelShape) -> int:
-    """The parameters outside the embedding and the output head, which are never quantised."""
+    """The parameters outside the embedding and the output head."""
     return shape.parameters - shape.embedding_parameters
+
+
+def quantised(shape: ModelShape, quantization: str) -> int:
+    """The parameters that are stored in that format. Embeddings and towers never are."""
+    if quantization == "none":
+        return 0
+    return in_layers(shape) - shape.tower_parameters - shape.unquantised_parameters
+
+
+def stored_bytes(shape: ModelShape, quantization: str, plain_bytes: int) -> float:
+    """Of the whole model, with its experts quantised as its projections are."""
+    count = quantised(shape, quantization)
+    stated_bytes = shape.quantised_bytes if quantization == shape.quantization else None
+    each_bytes = stated_bytes or element_bytes(quantization, plain_bytes)
+    return count * each_bytes + (shape.parameters - count) * plain_bytes
 
 
 def in_projections(shape: ModelShape) -> int:
