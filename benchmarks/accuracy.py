@@ -9,12 +9,16 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
 from benchmarks.harness import Options, Result
 from vramplan import Measurement, Prediction, Predictor
 from vramplan.predictor.calibration import SHIPPED_TABLES
 from vramplan.predictor.tables import measurements_from_tables, named_measurements
+
+ENOUGH_PEAKS = 10
+CHANCE_EDGES = (0, 0.1, 0.5, 0.9, 0.99, 1.01)
 
 
 @dataclass(frozen=True)
@@ -23,22 +27,46 @@ class Scored:
     prediction: Prediction
 
     @property
+    def has_peak(self) -> bool:
+        """A failure's peak is only a lower bound."""
+        return bool(self.measured_mib) and self.truth.outcome != "memory_failure"
+
+    @property
+    def measured_mib(self) -> float | None:
+        return self._like_with_like[0]
+
+    @property
     def error_mib(self) -> float:
-        return self.prediction.peak_mib - self.truth.peak_mib
+        measured_mib, predicted_mib = self._like_with_like
+        return predicted_mib - measured_mib
+
+    @property
+    def is_inside(self) -> bool:
+        prediction = self.prediction
+        as_peak_mib = prediction.peak_mib - self.error_mib
+        return prediction.peak_low_mib <= round(as_peak_mib, 1) <= prediction.peak_high_mib
+
+    @property
+    def _like_with_like(self) -> tuple[float | None, float]:
+        """The device's level, else the reserved memory, else the allocated."""
+        counters = self.truth.counters_mib or {}
+        name = next((each for each in ("reserved", "allocated") if each in counters), None)
+        if self.truth.peak_mib or name is None:
+            return self.truth.peak_mib, self.prediction.peak_mib
+        return counters[name], getattr(self.prediction, f"{name}_mib")
 
 
 def measure(options: Options) -> Iterator[Result]:
     rows = labelled_rows()
     held_out = leave_each_model_out(list(rows.values()))
     _print_by_group(held_out)
-    yield Result("held-out model: peak MAE", (peak_mae_mib(held_out),), "MiB", 900, False)
+    print_reliability(held_out)
+    yield Result("held-out model: peak MAE", (peak_mae_mib(held_out),), "MiB", 400, False)
     yield Result("held-out model: right label", (label_accuracy(held_out),), "share", 0.90)
     yield _approvals("held-out model: failures approved", held_out, "memory_failure", 0)
     yield _approvals("held-out model: above margin approved", held_out, "above_margin", None)
     yield Result("held-out model: usable approved", (usable_approved(held_out),), "share", 0.88)
-    inside = (interval_coverage(held_out),)
-    yield Result("held-out model: inside the 90% interval, at least", inside, "share", 0.85)
-    yield Result("held-out model: inside the 90% interval, at most", inside, "share", 0.97, False)
+    yield from coverage_results("held-out model", held_out)
 
     queries = published_queries(rows)
     yield Result("400 published queries: right label", (label_accuracy(queries),), "share", 0.93)
@@ -62,12 +90,50 @@ def labelled_rows() -> dict[str, Measurement]:
 
 
 def leave_each_model_out(rows: Sequence[Measurement]) -> list[Scored]:
-    """The intervals are calibrated inside each fit, on the four models that it has."""
-    scored = []
-    for model in sorted({row.model for row in rows}):
-        predictor = Predictor.fit(row for row in rows if row.model != model)
-        scored += score(predictor, [row for row in rows if row.model == model])
-    return scored
+    return leave_out(rows, [row.model for row in rows])
+
+
+def leave_out(
+    rows: Sequence[Measurement], groups: Sequence[object], hidden: Sequence[str] = ()
+) -> list[Scored]:
+    """Each row from a fit without its group. The intervals too are calibrated inside that fit."""
+    pairs = list(zip(rows, groups, strict=True))
+    fits = {
+        group: Predictor.fit(row for row, own in pairs if own != group)
+        for group in dict.fromkeys(groups)
+    }
+    return [each for row, group in pairs for each in score(fits[group], [row], hidden)]
+
+
+def coverage_results(name: str, scored: Sequence[Scored]) -> Iterator[Result]:
+    inside = (interval_coverage(scored),)
+    yield Result(f"{name}: inside the 90% interval, at least", inside, "share", 0.85)
+    yield Result(f"{name}: inside the 90% interval, at most", inside, "share", 0.97, False)
+    by_model = defaultdict(list)
+    for each in with_peak(scored):
+        by_model[each.truth.shape.parameters].append(each)
+    worst = min(interval_coverage(own) for own in by_model.values() if len(own) >= ENOUGH_PEAKS)
+    yield Result(f"{name}: inside the 90% interval, worst model", (worst,), "share", 0.75)
+
+
+def print_reliability(scored: Sequence[Scored]) -> None:
+    """How often runs kept the margin, by the chance that they were given."""
+    # A run with no level, or with its allocated memory alone, does not show that.
+    known = [
+        each
+        for each in scored
+        if each.truth.peak_mib
+        or each.truth.outcome == "memory_failure"
+        or "reserved" in (each.truth.counters_mib or {})
+    ]
+    for low, high in pairwise(CHANCE_EDGES):
+        if group := [each for each in known if low <= each.prediction.p_fit < high]:
+            print(
+                f"chance {low:4.0%} to {min(high, 1):4.0%}: {len(group):3} runs, said "
+                f"{fmean(each.prediction.p_fit for each in group):4.0%}, fitted "
+                f"{fmean(each.truth.outcome == 'within_margin' for each in group):4.0%}",
+                file=sys.stderr,
+            )
 
 
 def published_queries(rows: dict[str, Measurement]) -> list[Scored]:
@@ -81,13 +147,18 @@ def published_queries(rows: dict[str, Measurement]) -> list[Scored]:
     ]
 
 
-def score(predictor: Predictor, rows: Sequence[Measurement]) -> list[Scored]:
-    return [Scored(row, predictor.predict(row.job(), row.hardware.build())) for row in rows]
+def score(
+    predictor: Predictor, rows: Sequence[Measurement], hidden: Sequence[str] = ()
+) -> list[Scored]:
+    """`hidden` are settings that the predictor is not told."""
+    return [
+        Scored(row, predictor.predict(row.job().without(hidden), row.hardware.build()))
+        for row in rows
+    ]
 
 
 def with_peak(scored: Sequence[Scored]) -> list[Scored]:
-    """A failure's peak is only a lower bound."""
-    return [s for s in scored if s.truth.peak_mib and s.truth.outcome != "memory_failure"]
+    return [each for each in scored if each.has_peak]
 
 
 def peak_mae_mib(scored: Sequence[Scored]) -> float:
@@ -107,10 +178,7 @@ def usable_approved(scored: Sequence[Scored]) -> float:
 
 
 def interval_coverage(scored: Sequence[Scored]) -> float:
-    return fmean(
-        each.prediction.peak_low_mib <= each.truth.peak_mib <= each.prediction.peak_high_mib
-        for each in with_peak(scored)
-    )
+    return fmean(each.is_inside for each in with_peak(scored))
 
 
 def kv_error(scored: Sequence[Scored]) -> float:

@@ -55,10 +55,8 @@ def test_the_user_wins_over_the_file_and_that_over_what_is_installed(cli, instal
 
 def test_a_release_that_is_not_modelled_is_named_and_bounded():
     predictor, job = Predictor.load(), Job("sft", QWEN, lora_rank=8, max_length=2048)
-    current, older = (
-        predictor.predict(job.replace(trl_version=v), H100S) for v in ("1.20", "0.21")
-    )
-    assert "trl 0.21.0 is outside the modelled releases" in older.notes[0]
+    current, older = (predictor.predict(job.replace(trl_version=v), H100S) for v in ("1.20", "0.7"))
+    assert "trl 0.7.0 is outside the modelled releases" in older.notes[0]
     assert older.peak_mib > current.peak_mib + 10_000
 
 

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 @click.option(
     "--train",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Fit on this folder's configs.csv and runs.csv alone.",
+    help="Fit on this folder's configs.csv, runs.csv and trainer_runs.csv alone.",
 )
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="The CSV to write.")
 @output_options

@@ -51,3 +51,6 @@ class Footprint:
     relative_error: float = 0.08
     """One standard deviation of an unmeasured formula, as a share of its peak."""
     notes: list[str] = field(default_factory=list)
+    possible: Stages = field(default_factory=dict)
+    """Cache that a run may add to a stage, and gives back before it fails. It raises only the
+    interval's upper end."""

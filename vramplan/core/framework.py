@@ -83,6 +83,11 @@ class Framework(Protocol):
     """The version settings that it depends on, its own first."""
     priors: Mapping[str, Prior] = {}
     """Of its terms. Without any, its footprint stands as it is until a fit is made."""
+    scatter: float = 0
+    """One standard deviation of one setting's tensors between people's scripts, as a share."""
+    outside_torch: frozenset[str] = frozenset()
+    cached: frozenset[str] = frozenset()
+    """Its own additions to the two sets of these names in `memory.terms`."""
     kinds_share_terms: bool = False
     """Whether a measurement of one kind of job corrects the others."""
     cuts_prompts: bool = True

@@ -32,6 +32,9 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     outcome: Label
     peak_mib: float | None = None
     """One device's peak. After a memory failure it is only a lower bound."""
+    counters_mib: dict[str, float] | msgspec.UnsetType = msgspec.UNSET
+    """Those of torch's `allocated` and `reserved` that a trainer's log gave. Without a peak, such a
+    run shows only that it finished."""
     stages: dict[str, float] = {}
     failure_stage: str | None = None
     kv_cache_mib: float | None = None

@@ -7,6 +7,15 @@ import msgspec
 Label = Literal["within_margin", "above_margin", "memory_failure"]
 Basis = Literal["measured", "interpolated", "extrapolated", "analytic"]
 
+BASES: dict[Basis, str] = {
+    "measured": "This setting was run on this card.",
+    "interpolated": "Runs like this one were measured.",
+    "extrapolated": "The measured runs differ from this one.",
+    "analytic": "No run of this kind was measured: formulas alone.",
+}
+HIGHEST_CHANCE: dict[Basis, float] = {"extrapolated": 0.95, "analytic": 0.9}
+"""Where nothing similar was measured, a term may be missing altogether. These are chosen."""
+
 
 class Prediction(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     label: Label
@@ -21,6 +30,9 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     limiting_stage: str
     stages: dict[str, float]
     basis: Basis
+    allocated_mib: float | None = None
+    reserved_mib: float | None = None
+    """The highest values of torch's two counters on a GPU, in the process that trains or serves."""
     kv_cache_mib: float | None = None
     host_mib: float | None = None
     """Host RAM on one node."""
@@ -31,3 +43,8 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     terms: dict[str, dict[str, float]] = {}
     """Stage to named term to MiB."""
     notes: list[str] = []
+
+    @property
+    def p_fit_if_modelled(self) -> float:
+        """`p_fit` without the doubt that its basis adds to every setting alike: for ranking."""
+        return min(1.0, self.p_fit / HIGHEST_CHANCE.get(self.basis, 1))

@@ -1,12 +1,13 @@
 """Output heads: what turning hidden states into a loss costs, which differs most by framework."""
 
+import math
 from dataclasses import dataclass
 
 from vramplan.memory.layers import logits_bytes
 from vramplan.memory.passes import Trainer
-from vramplan.memory.weights import FP32
+from vramplan.memory.weights import BF16, FP32
 
-# TRL 1.20's chunk sizes.
+# TRL's chunk sizes.
 _TILE_TOKENS = 4096
 _TILE_COLUMNS = 32768
 # Without Triton a tile is folded with whole-tile operations: fp32 temporaries and boolean masks.
@@ -16,7 +17,7 @@ _TORCH_BACKWARD_BYTES = 7 * FP32 + 1
 
 @dataclass(frozen=True)
 class ChunkedHead:
-    """TRL 1.20's fused head: logits exist one tile at a time, and are recomputed for backward."""
+    """TRL's head from 1.15: logits exist one tile at a time, and are recomputed for backward."""
 
     trainer: Trainer
     written_only: bool
@@ -36,6 +37,9 @@ class ChunkedHead:
         narrowed = trainer.head_parameters * stream_bytes if stream_bytes < FP32 else 0
         folding = max(tile, self._tile(tokens, 0) + narrowed, self._widened_product(tokens))
         return self._hidden_copies(tokens) + hidden_gradient + weight_gradient + folding
+
+    def largest_block(self, tokens: int) -> float:
+        return max(self._tile(tokens, 0), self.trainer.head_parameters * FP32)
 
     def _tile(self, tokens: int, torch_bytes: int) -> int:
         layer = self.trainer.layer
@@ -72,19 +76,55 @@ class ScoreHead:
     def backward(self, tokens: int) -> float:
         return tokens * self.trainer.shape.hidden_size * FP32
 
+    def largest_block(self, tokens: int) -> float:
+        return 0
+
 
 @dataclass(frozen=True)
-class FullLogitsHead:
-    """Logits for every token at once, widened to fp32 for the log-softmax."""
+class LogitsHead:
+    """A head that makes whole rows of logits. Sizes are bytes for each logit.
+
+    The defaults are transformers' own loss: the logits, their fp32 copy and its log-softmax going
+    forward, and the log-softmax with two gradients going back.
+    """
 
     trainer: Trainer
+    forward_bytes: float = BF16 + 2 * FP32
+    backward_bytes: float = 3 * FP32
+    widest_bytes: int = FP32
+    scored_share: float = 1
+    """Of the tokens, those that get logits."""
+    most_rows: float = math.inf
+    """Where the loss takes the rows a chunk at a time."""
 
     def forward(self, tokens: int) -> float:
-        """The logits, their fp32 copy and its log-softmax."""
-        layer = self.trainer.layer
-        return logits_bytes(layer.shape, tokens, layer.compute_bytes, FP32, FP32)
+        return self._logits(tokens, self.forward_bytes)
 
     def backward(self, tokens: int) -> float:
-        """The logits and their log-softmax, and a gradient for each."""
         weight_gradient = self.trainer.head_parameters * self.trainer.layer.compute_bytes
-        return logits_bytes(self.trainer.shape, tokens, *[FP32] * 4) + weight_gradient
+        if self.most_rows < math.inf:  # Each chunk's gradient is added to those before it.
+            return self._logits(tokens, self.backward_bytes) + 2 * weight_gradient
+        # The logits' fp32 tensors are gone by the time that the weight's gradient is made.
+        product = self._logits(tokens, self.trainer.layer.compute_bytes) + weight_gradient
+        return max(self._logits(tokens, self.backward_bytes), product)
+
+    def largest_block(self, tokens: int) -> float:
+        return logits_bytes(self.trainer.shape, self._rows(tokens), self.widest_bytes)
+
+    def _rows(self, tokens: int) -> float:
+        return min(self.most_rows, self.scored_share * tokens)
+
+    def _logits(self, tokens: int, element_bytes: float) -> float:
+        """With the tanh that a soft cap saves, and autocast's copy of the weight."""
+        layer, shape = self.trainer.layer, self.trainer.shape
+        capped_bytes = layer.compute_bytes if shape.logit_softcap else 0
+        cast_weight = layer.autocast * shape.vocab_size * shape.hidden_size * layer.compute_bytes
+        return logits_bytes(shape, self._rows(tokens), element_bytes, capped_bytes) + cast_weight
+
+
+def liger_head(trainer: Trainer, tokens: int) -> LogitsHead:
+    """Liger's fused cross-entropy: chunks as large as the hidden states, overwritten in place."""
+    chunks = math.ceil(trainer.shape.vocab_size / trainer.shape.hidden_size)
+    rows = 2 ** math.ceil(math.log2(math.ceil(tokens / chunks)))
+    element_bytes = trainer.layer.compute_bytes
+    return LogitsHead(trainer, 2 * element_bytes, 2 * element_bytes, element_bytes, most_rows=rows)

@@ -64,6 +64,8 @@ class Layer:
     """GPUs that split the heads and the MLP in a pass without gradients."""
     fused_experts: bool = False
     """Whether a kernel routes tokens inside a workspace of its own, as vLLM's does."""
+    fused_kernels: bool = False
+    """Liger's: a norm keeps only its input, and the gated MLP only its gate and up."""
 
     @property
     def query_width(self) -> int:
@@ -109,9 +111,18 @@ class Layer:
         stream = 2 * self.shape.hidden_size * self.stream_bytes
         inner = self.shape.intermediate_size * self._mlp_bytes
         # The product's backward makes two gradients from one, once down_proj's input is freed.
-        mlp = self.saved + max(3 * inner - self._product_saved, self._down_adapter_scratch)
-        scores = self._attention_saved + 2 * self._scores * FP32 - self._cast_scores
+        # A fused kernel writes them over the gate and the up.
+        gradients = (1 if self.fused_kernels else 3 if self.shape.gated_mlp else 2) * inner
+        mlp = self.saved + max(gradients - self._product_saved, self._down_adapter_scratch)
+        # CUDA's softmax multiplies its output and that one's gradient into a third tensor.
+        score_gradients = (2 if self.on_cpu else 3) * self._scores * FP32
+        scores = self._attention_saved + score_gradients - self._cast_scores
         return stream + self.shared_mask + max(mlp, scores)
+
+    @property
+    def largest_block(self) -> int:
+        """The largest single tensor of a pass."""
+        return max(self._scores * FP32, self.shape.intermediate_size * self._mlp_bytes)
 
     @cached_property
     def inference_peak(self) -> int:
@@ -147,7 +158,8 @@ class Layer:
 
     @cached_property
     def _mlp_saved(self) -> int:
-        gate_activation_up = 3 * self.shape.intermediate_size * self._mlp_bytes
+        tensors = (2 if self.fused_kernels else 3) if self.shape.gated_mlp else 1
+        gate_activation_up = tensors * self.shape.intermediate_size * self._mlp_bytes
         inputs = self._inputs_saved("up", self.shape.hidden_size, self.stream_bytes)
         mlp = inputs + self._routed_saved + gate_activation_up + self._product_saved
         return self._half_layer_norms + mlp
@@ -164,6 +176,8 @@ class Layer:
 
     def _norm_saved(self, width: int, element_bytes: int) -> int:
         """RMSNorm keeps its input in fp32, and its normalised output if the weight is trained."""
+        if self.fused_kernels:
+            return width * element_bytes
         if self.adapter:
             return width * FP32
         output_bytes = FP32 if self.shape.model_type in _FOUR_FP32_NORMS else element_bytes
@@ -211,7 +225,7 @@ class Layer:
 
     @property
     def _trains_experts(self) -> bool:
-        return self.adapter is None or self.adapter.expert_widths > 0
+        return self.adapter is None or self.adapter.expert_widths > 0 or self._trained["down"] > 0
 
     @property
     def _scores(self) -> int:
@@ -242,7 +256,7 @@ def plain_layer(
     )
 
 
-def logits_bytes(shape: ModelShape, rows: float, *copies: int) -> float:
+def logits_bytes(shape: ModelShape, rows: float, *copies: float) -> float:
     """Tensors of one value for each row and each entry of the vocabulary.
 
     `copies` has the element size of each such tensor that is alive at once.

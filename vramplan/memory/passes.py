@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from vramplan.core import ModelShape, Terms
-from vramplan.memory.layers import Layer
+from vramplan.memory.layers import Layer, logits_bytes
 from vramplan.memory.sharding import TrainingState, Weights
 from vramplan.memory.weights import in_layers, in_projections
 
@@ -20,10 +20,16 @@ class Head(Protocol):
 
     def backward(self, tokens: int) -> float: ...
 
+    def largest_block(self, tokens: int) -> float: ...
+
 
 def highest(*moments: Terms) -> Terms:
     """The moment whose terms add up to the most."""
     return max(moments, key=lambda terms: sum(terms.values()))
+
+
+def in_experts(shape: ModelShape) -> int:
+    return in_layers(shape) - in_projections(shape) - shape.tower_parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,10 @@ class Trainer:
     head_parameters: int
     """Of the output head, if it is trained."""
     dequantised_bytes: int
+    keeps_layer_inputs: bool = False
+    """Whether each layer's input and its gradient outlive that layer's backward pass."""
+    keeps_logits: bool = False
+    """Whether the loop holds the model's output through the backward pass."""
 
     @property
     def shape(self) -> ModelShape:
@@ -53,7 +63,7 @@ class Trainer:
         """What is there before a micro-batch starts, and through it."""
         return self.state.resident | {
             "gradients": self.state.gradients if self.accumulates else 0,
-            "gathered_weights": self.state.gathered + self.dequantised_bytes,
+            "gathered_weights": self.state.gathered,
         }
 
     def idle(self) -> Terms:
@@ -68,7 +78,8 @@ class Trainer:
     def inference(self, tokens: int, head: Head) -> Terms:
         """A pass without gradients, beyond the weights."""
         stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
-        working = max(tokens * self.layer.inference_peak, stream + head.forward(tokens))
+        in_layer = tokens * self.layer.inference_peak + self.dequantised_bytes
+        working = max(in_layer, stream + head.forward(tokens))
         return {"inference_pass": working + self.cached_casts}
 
     def forward(self, tokens: int, head: Head) -> Terms:
@@ -79,6 +90,8 @@ class Trainer:
 
     def backward(self, tokens: int, head: Head) -> Terms:
         held = self.held() | {"gradients_in_transit": self.state.reducing}
+        if self.keeps_logits:
+            held["kept_logits"] = logits_bytes(self.shape, tokens, self.layer.compute_bytes)
         return highest(
             held | self.saved(tokens) | {"output_head": head.backward(tokens)},
             self._in_layer(held, tokens, self.shape.layers - 1),
@@ -113,11 +126,15 @@ class Trainer:
         # A tied head's gradient waits for the embedding's before it joins the accumulated one.
         waiting = self._waiting_head_bytes if self.accumulates else 0
         casts = self._layer_casts * (1 if self.checkpointing else min(layers, below + 1))
+        done = 2 * (layers - 1 - below) if self.keeps_layer_inputs else 0
+        kept = done * tokens * self.shape.hidden_size * self.layer.stream_bytes
         return held | {
             "gradients": max(held["gradients"], made_share * self.state.gradients) + waiting,
-            "activations": self._activations(tokens, below),
+            "activations": self._activations(tokens, below) + kept,
             "cast_weights": casts,
-            "layer_in_use": tokens * self.layer.backward_peak + self._merged_experts,
+            "layer_in_use": tokens * self.layer.backward_peak
+            + self._merged_experts
+            + self.dequantised_bytes,
         }
 
     def _in_embedding(self, held: Terms, tokens: int) -> Terms:
@@ -156,5 +173,4 @@ class Trainer:
         adapter, shape = self.layer.adapter, self.shape
         if adapter is None or not adapter.expert_widths:
             return 0
-        experts = in_layers(shape) - in_projections(shape)
-        return experts / shape.layers * self.layer.stream_bytes
+        return in_experts(shape) / shape.layers * self.layer.stream_bytes

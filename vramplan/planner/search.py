@@ -82,7 +82,7 @@ class _Option:
         """A run that fails loses half of itself on average, so a tight fit must be faster. So
         must settings that were never measured, whose speed rests on the roofline alone."""
         is_unmeasured = self.prediction.basis == "extrapolated"
-        risk = (1 - self.prediction.p_fit) / 2 + is_unmeasured * _UNMEASURED_MUST_GAIN
+        risk = (1 - self.prediction.p_fit_if_modelled) / 2 + is_unmeasured * _UNMEASURED_MUST_GAIN
         return self.cost * (1 + risk)
 
     @property
@@ -90,7 +90,7 @@ class _Option:
         return not self.problems and self.prediction.approved
 
     def is_likely(self, least_p_fit: float) -> bool:
-        return self.is_approved and self.prediction.p_fit >= least_p_fit
+        return self.is_approved and self.prediction.p_fit_if_modelled >= least_p_fit
 
     @property
     def layout(self) -> tuple[object, ...]:

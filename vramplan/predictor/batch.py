@@ -55,7 +55,7 @@ def predict_table(
 ) -> Summary:
     """Write the CSV `out`, whole or not at all. Earlier predictions in the table are replaced."""
     with located(table):
-        reader = RowReader(table.columns, card, settings)
+        reader = RowReader(table.columns, card, settings, Path(table.path).parent)
     kept = [column for column in table.columns if column not in COLUMNS]
     summary = Summary()
     with atomic_path(out) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:

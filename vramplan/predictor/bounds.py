@@ -63,7 +63,7 @@ class Bounds:
         if keeps_margin and not estimate.seen and not estimate.admissions:
             estimate.seen = "within_margin"
         if any(each.load == load for each in lighter):
-            estimate.basis = "measured"
+            estimate.basis, estimate.possible_mib = "measured", {}
 
 
 def _clamp(estimate: Estimate, low_mib: float, high_mib: float) -> None:

@@ -13,11 +13,14 @@ from vramplan.core.files import atomic_path, check_version, read_text
 from vramplan.core.footprint import Footprint, Prior, Terms
 from vramplan.core.framework import Framework
 from vramplan.core.paths import DATA_DIR
+from vramplan.memory.terms import GIVEN_BACK, needed
 from vramplan.predictor.estimate import Estimate
 
 FIT_VERSION = 2
 SHIPPED_FIT = DATA_DIR / "fit.json"
 SHIPPED_TABLES = DATA_DIR / "rlvrambench"
+SHIPPED_TRAINER_RUNS = DATA_DIR / "fine_tuning"
+SHIPPED_FOLDERS = (SHIPPED_TABLES, SHIPPED_TRAINER_RUNS)
 
 SEED_NOISE_MIB = 300
 """Between two seeds of RLVRAMBench's runs."""
@@ -74,7 +77,7 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
     def of(self, job: Job, hardware: Hardware) -> BackendFit | None:
         """The fit for this job and card; None where the footprint stands as it is."""
         stored = self.frameworks.get(job.framework, {}).get(hardware.card.backend)
-        return stored or (UNFITTED if job.tool.priors else None)
+        return stored or (UNFITTED if job.tool.priors and not hardware.is_cpu else None)
 
 
 def prior_of(term: str, framework: Framework) -> Prior:
@@ -99,34 +102,47 @@ def write_fit(fit: Fit, path: Path) -> None:
 
 def fingerprint(footprint: Footprint, hardware: Hardware) -> int:
     """A number that is equal for jobs that ask the same of the same card."""
-    stages = [round(sum(terms.values())) for terms in footprint.terms.values()]
+    stages = [
+        round(sum(mib for name, mib in terms.items() if name not in GIVEN_BACK))
+        for terms in footprint.terms.values()
+    ]
     return zlib.crc32(f"{hardware.card.name}{hardware.gpu_count}{stages}".encode())
 
 
 def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footprint) -> Estimate:
-    distances = beyond(job.tool.traits(job, hardware), fit.ranges)
-    if hardware.card.name not in fit.cards:
-        distances["this card"] = 1
-    distance = math.hypot(*distances.values())
-    scale = fit.error_scale * (1 + _WIDENING_PER_DOUBLING * distance)
-    missing_share = min(_MOST_MISSING, _MISSING_PER_DOUBLING * distance)
-    # Until runs of several models have sized the error, the formula's own stated one holds.
-    least_share = 0 if job.tool.priors or fit.is_calibrated else footprint.relative_error
-    coefficients, deviations = fit.factors(set().union(*footprint.terms.values()), job.tool)
-    terms, deviations_mib = {}, {}
-    for stage, nominal in footprint.terms.items():
+    distances = distances_from(fit, job.tool.traits(job, hardware), hardware)
+    widening, missing_share = doubts(distances, job.tool)
+    # Until runs of its own have sized the error, the formula's stated one holds.
+    if not fit.is_calibrated and not (job.tool.priors and fit.cards):
+        missing_share = max(missing_share, footprint.relative_error)
+    names = set().union(*footprint.terms.values(), *footprint.possible.values())
+    coefficients, deviations = fit.factors(names, job.tool)
+
+    def deviation_mib(nominal: Terms) -> float:
+        errors_mib = [deviations[name] * mib for name, mib in nominal.items()]
+        of_terms_mib = fit.error_scale * widening * math.hypot(fit.noise_mib, *errors_mib)
+        modelled = (coefficients[name] * mib for name, mib in nominal.items() if deviations[name])
+        return math.hypot(of_terms_mib, missing_share * sum(modelled))
+
+    terms, stages = {}, footprint.terms
+    for stage, nominal in stages.items():
         terms[stage] = {name: coefficients[name] * mib for name, mib in nominal.items()}
         if residual_mib := fit.residuals_mib.get(stage):
             terms[stage]["residual"] = residual_mib
-        errors_mib = [deviations[name] * mib for name, mib in nominal.items()]
-        modelled_mib = sum(mib for name, mib in nominal.items() if deviations[name])
-        of_terms_mib = scale * math.hypot(fit.noise_mib, *errors_mib)
-        fitted_mib = math.hypot(of_terms_mib, missing_share * modelled_mib)
-        deviations_mib[stage] = max(fitted_mib, least_share * sum(terms[stage].values()))
-    estimate = Estimate.of(footprint, terms, deviations_mib)
+    estimate = Estimate.of(footprint, terms, {at: deviation_mib(stages[at]) for at in stages})
+    estimate.need_deviations_mib = {
+        stage: deviation_mib(needed(nominal))
+        for stage, nominal in stages.items()
+        if not GIVEN_BACK.keys().isdisjoint(nominal)
+    }
+    estimate.possible_mib = {
+        stage: sum((coefficients[name] + deviations[name]) * mib for name, mib in nominal.items())
+        for stage, nominal in footprint.possible.items()
+    }
     if not fit.cards:
         unmeasured = f"{job.framework} run on {hardware.card.backend}"
-        estimate.notes.append(f"No {unmeasured} is in the fit: physics alone.")
+        basis = "the physics, as other runs sized it" if fit.coefficients else "physics alone"
+        estimate.notes.append(f"No {unmeasured} is in the fit: {basis}.")
     elif distances:
         estimate.basis = "extrapolated"
         estimate.notes.append(f"Beyond the measured runs: {', '.join(distances)}.")
@@ -134,6 +150,20 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
         is_measured = fingerprint(footprint, hardware) in fit.measured
         estimate.basis = "measured" if is_measured else "interpolated"
     return estimate
+
+
+def distances_from(fit: BackendFit, traits: Mapping[str, float], hardware: Hardware) -> Terms:
+    """All that lies outside the fitted runs, each with its distance in doublings."""
+    return beyond(traits, fit.ranges) | (
+        {} if hardware.card.name in fit.cards else {"this card": 1}
+    )
+
+
+def doubts(distances: Mapping[str, float], tool: Framework) -> tuple[float, float]:
+    """The factor on the terms' deviations, and the share of a stage that may be missing."""
+    distance = math.hypot(*distances.values())
+    missing_share = min(_MOST_MISSING, _MISSING_PER_DOUBLING * distance)
+    return 1 + _WIDENING_PER_DOUBLING * distance, math.hypot(missing_share, tool.scatter)
 
 
 def ranges_of(seen: Iterable[Mapping[str, float]]) -> Ranges:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from vramplan.core import Footprint
 from vramplan.core.framework import Framework
+from vramplan.memory.terms import needed
 from vramplan.predictor.bounds import REPEAT_ERROR
 from vramplan.predictor.calibration import KNOWN_EXACTLY, BackendFit, prior_of
 from vramplan.predictor.estimate import Estimate
@@ -73,11 +74,15 @@ class Correction:
             return
         features = self._features(footprint.terms)
         changes_mib = (features @ self._changes).tolist()
+        needs = {stage: needed(terms) for stage, terms in footprint.terms.items()}
+        in_cache_mib = ((features - self._features(needs)) @ self._changes).tolist()
         variances_before = (features**2 @ self._prior_variances).tolist()
         variances = self._variances(features).tolist()
         for row, (stage, mib) in enumerate(estimate.stages().items()):
             change_mib = max(changes_mib[row], -mib)
-            estimate.shift(stage, change_mib)
+            estimate.shift(stage, change_mib - in_cache_mib[row])
+            if in_cache_mib[row]:
+                estimate.shift(stage, in_cache_mib[row], "learned_cache")
             unseen = sum(
                 (self._deviation(name) * term_mib) ** 2
                 for name, term_mib in footprint.terms[stage].items()
@@ -91,6 +96,7 @@ class Correction:
     def _learn(self, case: Case, own_ways: Array, blamed_share: float) -> None:
         # A stage's reading is the less exact: it inherits memory from the stage before.
         readings = [(reading, _STAGE_READING_ERROR) for reading in case.stage_readings()]
+        readings += [(each, _STAGE_READING_ERROR) for each in case.counter_readings().values()]
         if peak := case.peak_reading():
             readings.append((peak, REPEAT_ERROR))
         for reading, error in readings:

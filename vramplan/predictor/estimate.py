@@ -2,13 +2,18 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vramplan.core import Footprint, Hardware, Job, format_mib
 from vramplan.core.carriage import as_launched
 from vramplan.core.footprint import Admission, Stages, Terms
-from vramplan.core.prediction import Basis, Label, Prediction
+from vramplan.core.framework import Framework
+from vramplan.core.hardware import GPU_MARGIN_MIB
+from vramplan.core.prediction import HIGHEST_CHANCE, Basis, Label, Prediction
 from vramplan.core.versions import version_notes
+from vramplan.memory.terms import CACHED, OUTSIDE_TORCH, needed
 
 NORMAL_90 = 1.645
 """Standard deviations in half of a 90% interval."""
@@ -33,6 +38,10 @@ class Estimate:
     kv_cache_mib: float | None
     host_mib: float | None
     notes: list[str]
+    need_deviations_mib: dict[str, float] = field(default_factory=dict)
+    """Of each stage without what a full GPU gives back, where that is less."""
+    possible_mib: dict[str, float] = field(default_factory=dict)
+    """Each stage's `Footprint.possible`."""
     basis: Basis = "analytic"
     seen: Label | None = None
     """The label that a measurement proves, whatever the figures say."""
@@ -45,10 +54,10 @@ class Estimate:
     def stages(self) -> dict[str, float]:
         return {stage: sum(terms.values()) for stage, terms in self.terms.items()}
 
-    def shift(self, stage: str, by_mib: float) -> None:
+    def shift(self, stage: str, by_mib: float, term: str = "learned") -> None:
         """Move a stage through a term of its own, so that the others keep their meaning."""
         terms = self.terms[stage]
-        self.terms[stage] = terms | {"learned": terms.get("learned", 0.0) + by_mib}
+        self.terms[stage] = terms | {term: terms.get(term, 0.0) + by_mib}
 
 
 def analytic(footprint: Footprint) -> Estimate:
@@ -58,39 +67,100 @@ def analytic(footprint: Footprint) -> Estimate:
     return Estimate.of(footprint, dict(stages), deviations_mib)
 
 
-def judge(estimate: Estimate, hardware: Hardware, *, offloads: bool) -> Prediction:
+class _Demand(NamedTuple):
+    """What a stage takes where there is room, and what it cannot do without."""
+
+    mib: float
+    deviation_mib: float
+    need_mib: float
+    need_deviation_mib: float
+
+    def level_mib(self, full_mib: float, deviations: float = 0) -> float:
+        """What the device shows, that many deviations off. Cache stops growing at `full_mib`."""
+        need_mib = self.need_mib + deviations * self.need_deviation_mib
+        return max(0.0, need_mib, min(self.mib + deviations * self.deviation_mib, full_mib))
+
+
+def judge(estimate: Estimate, job: Job, hardware: Hardware) -> Prediction:
     """The verdict: a label, the chance of fitting, and whether that is safe to recommend.
 
-    The estimate of host RAM errs high, so it only warns, unless the job `offloads` into it.
+    The estimate of host RAM errs high, so it only warns, unless the job offloads into it.
     """
-    stages, deviations = estimate.stages(), estimate.deviations_mib
-    highest = max(stages, key=stages.__getitem__)
+    settings, demands = job.settings, _demands(estimate, hardware)
+    # A device whose allocator gives cache back ends somewhere between these two.
+    capacity_mib = hardware.capacity_mib
+    nearly_full_mib = max(hardware.limit_mib, capacity_mib - GPU_MARGIN_MIB)
+    full_mib = (nearly_full_mib + capacity_mib) / 2
+    stages = {stage: each.level_mib(full_mib) for stage, each in demands.items()}
+    terms = {
+        stage: each | ({"given_back": less_mib} if less_mib < 0 else {})
+        for stage, each in estimate.terms.items()
+        for less_mib in [stages[stage] - demands[stage].mib]
+    }
+    highest = max(stages, key=lambda stage: (stages[stage], demands[stage].need_mib))
     peak_mib = stages[highest]
     broken = (rule for rule in estimate.admissions if _excess_mib(rule) > 0)
     refusal = max(broken, key=_excess_mib, default=None)
     label = estimate.seen or ("memory_failure" if refusal else label_of(peak_mib, hardware))
-    p_fit, p_crash = _chances(estimate, stages, hardware)
+    p_fit, p_crash = _chances(estimate, demands.values(), hardware)
     risk = _CRASH_COST * p_crash + _ABOVE_MARGIN_COST * (1 - p_fit - p_crash)
-    half_widths = [(mib, NORMAL_90 * deviations[stage]) for stage, mib in stages.items()]
+    low_mib = max(each.level_mib(nearly_full_mib, -NORMAL_90) for each in demands.values())
+    high_mib = max(
+        each._replace(mib=each.mib + estimate.possible_mib.get(stage, 0)).level_mib(
+            capacity_mib, NORMAL_90
+        )
+        for stage, each in demands.items()
+    )
     shortfall_mib = max(0, peak_mib - hardware.limit_mib, _excess_mib(refusal) if refusal else 0)
     host_warnings = _host_warnings(estimate, hardware)
+    offloads = settings.parameter_offload or settings.optimizer_offload
+    lacks_host = host_warnings and (offloads or settings.activation_offload)
     return Prediction(
         label=label,
-        approved=label == "within_margin" and risk < p_fit and not (offloads and host_warnings),
-        p_fit=round(p_fit, 4),
+        approved=label == "within_margin" and risk < p_fit and not lacks_host,
+        p_fit=round(p_fit * (1 if estimate.seen else HIGHEST_CHANCE.get(estimate.basis, 1)), 4),
         peak_mib=round(peak_mib, 1),
-        peak_low_mib=round(max(0.0, *(mib - half for mib, half in half_widths)), 1),
-        peak_high_mib=round(max(mib + half for mib, half in half_widths), 1),
+        peak_low_mib=round(low_mib, 1),
+        peak_high_mib=round(high_mib, 1),
         limiting_stage=refusal.stage if refusal else highest,
         stages={stage: round(mib, 1) for stage, mib in stages.items()},
         basis=estimate.basis,
+        allocated_mib=None if hardware.is_cpu else _counter_mib(terms, job.tool, "allocated"),
+        reserved_mib=None if hardware.is_cpu else _counter_mib(terms, job.tool, "reserved"),
         kv_cache_mib=None if estimate.kv_cache_mib is None else round(estimate.kv_cache_mib, 1),
         host_mib=None if estimate.host_mib is None else round(estimate.host_mib, 1),
         refusal=refusal.message if refusal else None,
         shortfall_mib=round(float(shortfall_mib), 1),
-        terms=estimate.terms,
+        terms=terms,
         notes=host_warnings + estimate.notes,
     )
+
+
+def counted(terms: Terms, tool: Framework, counter: str) -> Terms:
+    """The terms that torch's `reserved` or `allocated` counter shows."""
+    unseen = OUTSIDE_TORCH | tool.outside_torch
+    unseen |= CACHED | tool.cached if counter == "allocated" else frozenset()
+    return {name: mib for name, mib in terms.items() if name not in unseen}
+
+
+def _counter_mib(stages: Stages, tool: Framework, counter: str) -> float:
+    """Its highest value. Corrections fall on the cache, until they have used it up."""
+    highest_mib = max(sum(counted(terms, tool, counter).values()) for terms in stages.values())
+    if counter == "allocated":
+        return round(min(highest_mib, _counter_mib(stages, tool, "reserved")), 1)
+    return round(max(0.0, highest_mib), 1)
+
+
+def _demands(estimate: Estimate, hardware: Hardware) -> dict[str, _Demand]:
+    """The CPU gives nothing back, and neither did a setting that was seen to fail."""
+    gives_back = not hardware.is_cpu and estimate.seen != "memory_failure"
+    demands = {}
+    for stage, terms in estimate.terms.items():
+        mib, deviation_mib = sum(terms.values()), estimate.deviations_mib[stage]
+        need_mib = sum(needed(terms).values()) if gives_back else mib
+        of_need_mib = estimate.need_deviations_mib.get(stage, math.inf) if gives_back else math.inf
+        demands[stage] = _Demand(mib, deviation_mib, need_mib, min(deviation_mib, of_need_mib))
+    return demands
 
 
 def label_of(peak_mib: float, hardware: Hardware) -> Label:
@@ -114,16 +184,19 @@ def _host_warnings(estimate: Estimate, hardware: Hardware) -> list[str]:
     ]
 
 
-def _chances(estimate: Estimate, stages: Terms, hardware: Hardware) -> tuple[float, float]:
+def _chances(
+    estimate: Estimate, demands: Iterable[_Demand], hardware: Hardware
+) -> tuple[float, float]:
     """The chances of finishing within the margin, and of a memory failure.
 
     The stages share most of their terms, so the worst of them decides; their errors do not add.
     """
     p_fit = p_finish = min(map(p_admitted, estimate.admissions), default=1.0)
-    for stage, mib in stages.items():
-        deviation_mib = estimate.deviations_mib[stage]
-        p_fit = min(p_fit, _p_below(mib, hardware.limit_mib, deviation_mib))
-        p_finish = min(p_finish, _p_below(mib, hardware.capacity_mib, deviation_mib))
+    for mib, deviation_mib, need_mib, need_deviation_mib in demands:
+        p_fit = min(p_fit, _p_below(need_mib, hardware.limit_mib, need_deviation_mib))
+        if hardware.margin_mib:
+            p_fit = min(p_fit, _p_below(mib, hardware.limit_mib, deviation_mib))
+        p_finish = min(p_finish, _p_below(need_mib, hardware.capacity_mib, need_deviation_mib))
     if estimate.seen == "within_margin":
         p_fit, p_finish = max(p_fit, _P_REPEATS), max(p_finish, _P_REPEATS)
     elif estimate.seen:

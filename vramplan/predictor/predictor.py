@@ -40,16 +40,18 @@ class Predictor:
     def fit(
         cls, measurements: Iterable[Measurement] | str | os.PathLike[str] | None = None
     ) -> Predictor:
-        """Fit on these alone: measurements, or a folder with `configs.csv` and `runs.csv`.
+        """Fit on these alone: measurements, or a folder of tables.
 
-        Default: the shipped tables.
+        The folder has `configs.csv` with `runs.csv`, or `trainer_runs.csv`, or all three. Default:
+        the shipped tables.
         """
         from vramplan.predictor import fitting
-        from vramplan.predictor.calibration import SHIPPED_TABLES
+        from vramplan.predictor.calibration import SHIPPED_FOLDERS
         from vramplan.predictor.tables import measurements_from_tables
 
         if measurements is None or isinstance(measurements, str | os.PathLike):
-            measurements = measurements_from_tables(Path(measurements or SHIPPED_TABLES))
+            folders = [Path(measurements)] if measurements else SHIPPED_FOLDERS
+            measurements = [each for at in folders for each in measurements_from_tables(at)]
         return cls(fitting.fit(measurements))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -72,9 +74,7 @@ class Predictor:
             if key not in self._lessons:
                 self._lessons[key] = Lesson(self._measurements, job, hardware, fit)
             self._lessons[key].apply(estimate, job, hardware, physics)
-        settings = job.settings
-        offloads = settings.parameter_offload or settings.optimizer_offload
-        prediction = judge(estimate, hardware, offloads=offloads or settings.activation_offload)
+        prediction = judge(estimate, job, hardware)
         if problem := precision_problem(job, hardware):
             notes = [problem, *prediction.notes]
             return msgspec.structs.replace(prediction, approved=False, notes=notes)

@@ -2,8 +2,10 @@
 
 import difflib
 import logging
+import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -27,12 +29,18 @@ _BLANKS = frozenset({"", "nan", "null", "n/a", "na"})
 class RowReader:
     """Reads the columns that it knows and ignores the others.
 
-    `card` and `settings` (`--gpu` and `--set`) hold for every row, whatever its cells say.
+    `card` and `settings` (`--gpu` and `--set`) hold for every row, whatever its cells say. A
+    model's folder is looked for in the working folder, then in the table's `folder`.
     """
 
     def __init__(
-        self, columns: Iterable[Any], card: str | None, settings: Mapping[str, Any] | None
+        self,
+        columns: Iterable[Any],
+        card: str | None,
+        settings: Mapping[str, Any] | None,
+        folder: Path = Path(),
     ) -> None:
+        self._model = cache(partial(_model_named, folder))
         self._keys = {column: column_key(str(column)) for column in columns}
         self._setting_columns: dict[tuple[str, str], dict[Any, str]] = {}
         self._place_columns: dict[str, Any] = {}
@@ -58,7 +66,7 @@ class RowReader:
                 raise InputError(f"the {name} is blank. Fill it in, or delete the row.")
         kind = place.get("algorithm") or self._usual_kind
         framework = place.get("framework") and str(place["framework"])
-        job = Job(str(kind), str(place["model"]), framework)
+        job = Job(str(kind), self._model(str(place["model"])), framework)
         values = {
             self._keys[column]: _setting_cell(fields, column, name)
             for column, name in self._columns_for(job).items()
@@ -123,6 +131,11 @@ def cell(fields: Mapping[Any, Any], column: Any) -> Any:
 def read_number(value: Any, column: str, *, whole: bool = False) -> float:
     parse = declare.whole() if whole else declare.number(0)
     return declare.parsed(lambda raw: parse(plain_number(str(raw))), value, column)
+
+
+def _model_named(folder: Path, name: str) -> str:
+    is_beside = os.path.isdir(folder / name.strip()) and not os.path.isdir(name.strip())  # noqa: PTH112 (Path's can raise)
+    return str(folder / name.strip()) if is_beside else name
 
 
 def _setting_cell(fields: Mapping[Any, Any], column: Any, name: str) -> Any:

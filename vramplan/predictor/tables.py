@@ -1,4 +1,4 @@
-"""Measurements from tables: RLVRAMBench's `configs.csv` and `runs.csv`, or vLLM start-ups."""
+"""Measurements from tables: RLVRAMBench's, trainers' runs, or vLLM's start-ups."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,10 +7,12 @@ from typing import Any, get_args
 
 import pandas as pd
 
-from vramplan.core import InputError, Label, Measurement, VramplanError
+from vramplan.core import Hardware, InputError, Label, Measurement, VramplanError
 from vramplan.core.migrations import settings_from_v1
+from vramplan.core.settings.declare import flag, parsed
 from vramplan.core.versions import package_of
 from vramplan.inputs import Row, Table, column_key, open_table
+from vramplan.memory.runtime import driver_reserve_mib
 from vramplan.predictor.estimate import label_of
 from vramplan.predictor.rows import RowReader, cell, read_number
 
@@ -26,12 +28,15 @@ _STAGES = {
 _BEST_TO_WORST = pd.CategoricalDtype(get_args(Label), ordered=True)
 _OUTCOMES: dict[str, Label | None] = {
     **{label: label for label in get_args(Label)},
-    "started": "within_margin",
-    "refused": "memory_failure",
+    **dict.fromkeys(("started", "ran"), "within_margin"),
+    **dict.fromkeys(("refused", "oom"), "memory_failure"),
     "other": None,
 }
 _MEASURED_STAGES = list(_STAGES.values())
 _OBSERVED = ["outcome", "peak_mib", "kv_cache_mib", "failure_stage", *_MEASURED_STAGES]
+_OF_A_FOLDER = ("configs.csv", "trainer_runs.csv")
+_DEVICE_LEVELS = ("max_peak_mib", "peak_mib", "peak_nvml_mib", "peak_undocumented_mib")
+_COUNTERS = {"allocated": "peak_allocated_mib", "reserved": "peak_reserved_mib"}
 
 
 def measurements_from_tables(
@@ -41,7 +46,7 @@ def measurements_from_tables(
     card: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> list[Measurement]:
-    """One for each row that has a result. `configs` may be a folder that holds both tables."""
+    """One for each row that has a result. `configs` may be a folder of the tables."""
     return [each for _, each in named_measurements(configs, runs, card=card, settings=settings)]
 
 
@@ -58,13 +63,17 @@ def named_measurements(
     With `role`, only the runs that have it count, and a row without any is left out.
     """
     if configs.is_dir():
-        runs = runs or next(configs.glob("runs.csv"), None)
-        configs = configs / "configs.csv"
+        tables = [configs / name for name in _OF_A_FOLDER if (configs / name).exists()]
+        for path in tables or [configs / _OF_A_FOLDER[0]]:
+            beside = runs or next(configs.glob("runs.csv"), None)
+            own_runs = beside if path.name == _OF_A_FOLDER[0] else None
+            yield from named_measurements(path, own_runs, card=card, settings=settings, role=role)
+        return
     seeds = _seeds(runs, role) if runs else pd.DataFrame(columns=["config", *_OBSERVED])
     table = open_table(configs)
     with located(table):
-        reader = RowReader(table.columns, card, settings)
-        results = {"label", "outcome", "max_peak_mib", "peak_mib"}
+        reader = RowReader(table.columns, card, settings, configs.parent)
+        results = {"label", "outcome", *_DEVICE_LEVELS, *_COUNTERS.values()}
         if seeds.empty and not role and results.isdisjoint(map(column_key, table.columns)):
             raise InputError(f"it holds no results. Add one of: {', '.join(sorted(results))}.")
     records = []
@@ -72,8 +81,14 @@ def named_measurements(
         with located(table, row):
             job, hardware = reader.read(row.fields)
             observed = _observed(row) if role is None else {"config": _config_name(row)}
+            if str(cell(_by_key(row), "fills_length")).lower() == "true" and job.applies(
+                "mean_length"
+            ):
+                job = job.replace(mean_length=job.settings.max_length)
+            if role is None:
+                observed |= _of_a_log(row, hardware, observed)
             records.append({"job": job, "hardware": hardware, **observed})
-    own = pd.DataFrame(records, columns=["job", "hardware", "config", *_OBSERVED])
+    own = pd.DataFrame(records, columns=["job", "hardware", "config", "counters_mib", *_OBSERVED])
     rows = _with_seeds(own, seeds)
     for found in rows.dropna(subset="outcome").to_dict("records"):
         known = {name: value for name, value in found.items() if pd.notna(value)}
@@ -131,11 +146,30 @@ def _observed(row: Row) -> dict[str, Any]:
     return {
         "config": _config_name(row),
         "outcome": _OUTCOMES.get(word),
-        "peak_mib": figure("max_peak_mib") or figure("peak_mib") or None,
+        "peak_mib": next(filter(None, map(figure, _DEVICE_LEVELS)), None),
         "kv_cache_mib": kv_cache_gib and kv_cache_gib * 1024,
         "failure_stage": failure_stage and _STAGES.get(failure_stage, str(failure_stage)),
         **{stage: figure(f"{name}_mib") or None for name, stage in _STAGES.items()},
     }
+
+
+def _of_a_log(row: Row, hardware: Hardware, observed: Mapping[str, Any]) -> dict[str, Any]:
+    """torch's counters, the peak with the driver's reserve in it, and the label that they give."""
+    fields, peak_mib = _by_key(row), observed.get("peak_mib")
+    given = {counter: cell(fields, column) for counter, column in _COUNTERS.items()}
+    counters = {name: read_number(raw, _COUNTERS[name]) for name, raw in given.items() if raw}
+    has_reserve = cell(fields, "nvml_has_driver_reserve")
+    is_bare = has_reserve is not None and not parsed(flag, has_reserve, "nvml_has_driver_reserve")
+    found: dict[str, Any] = {}
+    if peak_mib and is_bare:
+        peak_mib = found["peak_mib"] = peak_mib + driver_reserve_mib(hardware)
+    has_run = column_key(str(cell(fields, "outcome") or "")) == "ran"
+    if "outcome" in observed and (counters or has_run):
+        found["counters_mib"] = counters
+        level_mib = peak_mib or max(counters.values(), default=0) + driver_reserve_mib(hardware)
+        if has_run or observed["outcome"] is None:
+            found["outcome"] = label_of(min(level_mib, hardware.capacity_mib), hardware)
+    return found
 
 
 def _with_seeds(rows: pd.DataFrame, seeds: pd.DataFrame) -> pd.DataFrame:

@@ -11,24 +11,29 @@ from vramplan.core import MIB, Footprint, Hardware, Job
 from vramplan.core.footprint import Stages
 from vramplan.frameworks.trainer import process, recipe
 from vramplan.frameworks.trainer.model import build_trainer
-from vramplan.memory.heads import FullLogitsHead, ScoreHead
+from vramplan.memory.heads import LogitsHead, ScoreHead
 from vramplan.memory.inference import EngineShare
 from vramplan.memory.passes import Head, Trainer, highest
 from vramplan.memory.runtime import CONTEXT_MIB
+from vramplan.memory.weights import FP32
 
-_RELATIVE_ERROR = 0.15  # chosen: half as much again as TRL's where that was not compared
+_RELATIVE_ERROR = 0.1  # chosen: as TRL's where that was not compared
 _REFIT_SHARE_OF_FREE = 0.3  # the default of NRL_REFIT_BUFFER_MEMORY_RATIO
-_NOTE = "NeMo RL's memory follows from its design alone, and was never compared with a run."
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
     trainer = build_trainer(job, hardware)
-    tensors = _tensor_stages(job, trainer)
-    stages = {name: process.device_mib(hardware, terms) for name, terms in tensors.items()}
+    # The loss holds the fp32 logits and their log-softmax, and a gradient for each.
+    head = ScoreHead(trainer) if job.kind == "rm" else LogitsHead(trainer, backward_bytes=4 * FP32)
+    tensors = _tensor_stages(job, trainer, head)
+    stages = process.device_stages(job, hardware, trainer, head, tensors)
     host_bytes = trainer.state.host if job.settings.parameter_offload else 0
     if job.kind == "dpo" or recipe.needs_reference(job):
         host_bytes += trainer.weights.total_bytes / hardware.gpu_count
-    alone = Footprint(stages, relative_error=_RELATIVE_ERROR, notes=[_NOTE])
+    possible = process.possible_mib(job, hardware, trainer, head)
+    alone = Footprint(
+        stages, relative_error=_RELATIVE_ERROR, notes=recipe.model_notes(job), possible=possible
+    )
     if job.kind != "grpo":
         return replace(alone, host_mib=process.host_mib(job, hardware, host_bytes))
     engine = process.colocated_engine(job, hardware)
@@ -43,10 +48,9 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
     )
 
 
-def _tensor_stages(job: Job, trainer: Trainer) -> Stages:
+def _tensor_stages(job: Job, trainer: Trainer, head: Head) -> Stages:
     settings = job.settings
-    head: Head = ScoreHead(trainer) if job.kind == "rm" else FullLogitsHead(trainer)
-    tokens = settings.train_mb_tokens or recipe.pass_tokens(job, settings.actor_micro_batch)
+    tokens = recipe.training_tokens(job)
     stages = {}
     if job.kind == "dpo":
         stages["reference"] = trainer.idle() | trainer.inference(tokens, head)

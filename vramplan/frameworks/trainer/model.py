@@ -1,25 +1,35 @@
 """A job's model as a trainer built on transformers holds it."""
 
+import msgspec
+
 from vramplan.core import DTYPE_BYTES, CannotJudgeError, Hardware, Job
+from vramplan.core.shape import Linear, ModelShape
 from vramplan.frameworks.trainer import recipe
 from vramplan.frameworks.trainer.batch import accumulation_steps
+from vramplan.frameworks.trainer.habits import TODAYS, Habits
 from vramplan.memory.layers import Adapter, Layer
-from vramplan.memory.passes import Trainer
+from vramplan.memory.passes import Trainer, in_experts
 from vramplan.memory.sharding import Weights, training_state
 from vramplan.memory.weights import FP32, stored_dtype
 
 
-def build_trainer(job: Job, hardware: Hardware, *, adapts_experts: bool = False) -> Trainer:
-    settings, shape = job.settings, job.shape
+def build_trainer(job: Job, hardware: Hardware, habits: Habits = TODAYS) -> Trainer:
+    settings = job.settings
     if settings.sequence_parallel_size > 1:
         raise CannotJudgeError(f"Sequence parallelism is not modelled for {job.framework}.")
+    is_prequantised = recipe.quantization(job) == job.shape.quantization != "none"
+    shape = (
+        _with_linear_experts(job.shape) if habits.linear_experts or is_prequantised else job.shape
+    )
     stored_bytes = DTYPE_BYTES[stored_dtype(job)]
     compute_bytes = 2 if recipe.mixed_precision(job, hardware) else stored_bytes
+    is_whole, is_quantised = settings.strategy == "ddp", recipe.quantization(job) != "none"
+    if habits.upcasts_unquantised and is_whole and recipe.quantization(job) in ("nf4", "int8"):
+        stored_bytes = FP32
     # FSDP and DeepSpeed cast the weights themselves; under DDP only autocast's operations are.
-    stream_bytes = stored_bytes if settings.strategy == "ddp" else compute_bytes
-    is_quantised = recipe.quantization(job) != "none"
-    adapter_bytes = FP32 if settings.strategy == "ddp" and not is_quantised else compute_bytes
-    adapter = _adapter(job, adapter_bytes, adapts_experts)
+    stream_bytes = stored_bytes if is_whole else compute_bytes
+    adapter_bytes = FP32 if is_whole and habits.fp32_adapter else compute_bytes
+    adapter = _adapter(job, shape, adapter_bytes, habits.adapts_experts)
     # A reward model has a one-column head in place of the vocabulary's.
     drops_head = job.kind == "rm" and not shape.tied_embeddings
     weights = Weights.of(
@@ -35,31 +45,40 @@ def build_trainer(job: Job, hardware: Hardware, *, adapts_experts: bool = False)
     attention = settings.attn_implementation
     widest_linear = max((each.in_features * each.out_features for each in shape.linears), default=0)
     has_trained_head = adapter is None and job.kind != "rm"
+    state = training_state(weights, settings, hardware.gpu_count, accumulates, hardware.is_cpu)
+    is_frozen_under_fsdp1 = adapter is not None and settings.strategy == "fsdp"
+    if is_frozen_under_fsdp1 and habits.flat_adapter and state.resident["unreduced_gradients"]:
+        state.resident["unreduced_gradients"] = weights.gathered_bytes
+    rows = settings.actor_micro_batch if settings.packing and habits.flattens_packed else 1
+    checkpointing = settings.gradient_checkpointing
     return Trainer(
         layer=Layer(
             shape=shape,
-            length=recipe.sequence_tokens(job),
+            length=rows * recipe.sequence_tokens(job),
             stream_bytes=stream_bytes,
             compute_bytes=compute_bytes,
             attention=attention if attention in ("sdpa", "eager") else "flash",
             adapter=adapter,
             on_cpu=hardware.is_cpu,
+            fused_kernels=habits.fused_kernels and not hardware.is_cpu,
         ),
         weights=weights,
-        state=training_state(weights, settings, hardware.gpu_count, accumulates, hardware.is_cpu),
-        checkpointing=settings.gradient_checkpointing,
+        state=state,
+        checkpointing=checkpointing,
         accumulates=accumulates,
         offloads_activations=settings.activation_offload,
         head_parameters=shape.vocab_size * shape.hidden_size if has_trained_head else 0,
         dequantised_bytes=widest_linear * (stored_bytes + compute_bytes) if is_quantised else 0,
+        # FSDP1 learns when to reshard a frozen layer from a hook on its input, and keeps the hook.
+        keeps_layer_inputs=is_frozen_under_fsdp1 and checkpointing and habits.reentrant,
+        keeps_logits=habits.keeps_logits,
     )
 
 
-def _adapter(job: Job, element_bytes: int, on_experts: bool) -> Adapter | None:
+def _adapter(job: Job, shape: ModelShape, element_bytes: int, on_experts: bool) -> Adapter | None:
     rank = job.settings.lora_rank
     if not rank:
         return None
-    shape = job.shape
     # TRL's DPO and reward trainers switch every dropout off.
     dropout = job.settings.lora_dropout > 0 and job.kind in ("sft", "grpo") and not on_experts
     expert_widths = 0
@@ -70,3 +89,16 @@ def _adapter(job: Job, element_bytes: int, on_experts: bool) -> Adapter | None:
         expert_widths = shape.layers * shape.experts * each
     targets = shape.lora_targets(job.settings.lora_target_modules)
     return Adapter(rank, targets, element_bytes, dropout, expert_widths)
+
+
+def _with_linear_experts(shape: ModelShape) -> ModelShape:
+    if not shape.experts:
+        return shape
+    hidden, inner = shape.hidden_size, shape.intermediate_size // shape.experts_per_token
+    count = in_experts(shape) // (3 * hidden * inner)
+    experts = (
+        Linear("gate_proj", hidden, inner, count),
+        Linear("up_proj", hidden, inner, count),
+        Linear("down_proj", inner, hidden, count),
+    )
+    return msgspec.structs.replace(shape, linears=shape.linears + experts)

@@ -1,9 +1,11 @@
 """What a trainer's device shows beside its tensors: the runtime, and a vLLM that shares it."""
 
 from vramplan.core import MIB, Hardware, Job, Terms
+from vramplan.core.footprint import Stages
 from vramplan.frameworks.trainer import recipe
+from vramplan.memory import cache, runtime
 from vramplan.memory import inference as vllm
-from vramplan.memory import runtime
+from vramplan.memory.passes import Head, Trainer
 
 # Resident sizes with torch 2.13 for the CPU: the trainer, and the `trl` command that waits for it.
 _TRAINER_PROCESS_MIB = 520
@@ -12,19 +14,36 @@ _TRL_COMMAND_MIB = 385
 _CPU_SLACK = 0.35
 _FROM_LAYERS = ("activations", "layer_in_use", "inference_pass")
 
-# Not measured: usual sizes on CUDA.
-_GPU_SLACK = 0.15
+# Not measured: usual sizes.
 _HOST_PROCESS_MIB = 2048
 _DATALOADER_WORKER_MIB = 200
 
-_LONG_LIVED = {"weights", "reference_weights", "optimizer_state", "ddp_buckets"}
+
+def device_stages(
+    job: Job, hardware: Hardware, trainer: Trainer, head: Head, tensors: Stages
+) -> Stages:
+    """Each stage's tensors as MiB, with the runtime and the allocator's cache beside them."""
+    if hardware.is_cpu:
+        return {name: device_mib(hardware, terms) for name, terms in tensors.items()}
+    added = {
+        "training": cache.split(trainer, head, recipe.training_tokens(job)),
+        "optimizer_step": cache.left_by(tensors["training"]),
+    }
+    return {name: device_mib(hardware, terms, added.get(name)) for name, terms in tensors.items()}
 
 
-def device_mib(hardware: Hardware, tensors: Terms) -> dict[str, float]:
-    """The tensors' bytes as MiB, with the runtime and the allocator's slack beside them.
+def possible_mib(job: Job, hardware: Hardware, trainer: Trainer, head: Head) -> Stages:
+    if hardware.is_cpu or not recipe.lengths_may_vary(job):
+        return {}
+    outgrown = cache.outgrown(trainer, head, recipe.training_tokens(job))
+    in_mib = {name: size / MIB for name, size in outgrown.items()}
+    return dict.fromkeys(("training", "optimizer_step"), in_mib)
 
-    Slack is what the allocator keeps of tensors that come and go, in blocks that do not fit.
-    """
+
+def device_mib(hardware: Hardware, tensors: Terms, cached: Terms | None = None) -> Terms:
+    """The tensors' bytes as MiB, with the runtime and the allocator's slack beside them."""
+    if not hardware.is_cpu:
+        tensors = tensors | cache.slack(tensors) | (cached or {})
     terms = {name: size / MIB for name, size in tensors.items() if size}
     if hardware.is_cpu:
         return {
@@ -33,13 +52,7 @@ def device_mib(hardware: Hardware, tensors: Terms) -> dict[str, float]:
             **terms,
             "allocator_slack": _CPU_SLACK * sum(terms.get(name, 0) for name in _FROM_LAYERS),
         }
-    passing_mib = sum(size for name, size in terms.items() if name not in _LONG_LIVED)
-    return {
-        "driver_reserve": runtime.driver_reserve_mib(hardware),
-        "context": runtime.process_mib(communicates=hardware.gpu_count > 1),
-        **terms,
-        "allocator_slack": _GPU_SLACK * passing_mib,
-    }
+    return runtime.trainer_mib(hardware) | terms
 
 
 def host_mib(job: Job, hardware: Hardware, process_bytes: float) -> float:

@@ -8,9 +8,9 @@ _HOPPER_PADDING_TOKENS = 128
 
 
 def quantization(job: Job) -> str:
-    """How frozen weights are stored. TRL expands an fp8 checkpoint as it loads."""
+    """How frozen weights are stored. An fp8 or mxfp4 checkpoint trains only once expanded."""
     stored = job.settings.quantization or job.shape.quantization
-    return "none" if stored == "fp8" else stored
+    return "none" if stored in ("fp8", "mxfp4") else stored
 
 
 def mixed_precision(job: Job, hardware: Hardware) -> str | None:
@@ -47,6 +47,8 @@ def prompt_tokens(job: Job) -> int:
 def sequence_tokens(job: Job) -> int:
     """The longest row of a training batch."""
     settings = job.settings
+    if settings.packing:
+        return settings.max_length
     if job.kind != "grpo":
         longest = settings.longest_length or settings.max_length
         return min(settings.max_length, round_up(longest, _HOPPER_PADDING_TOKENS))
@@ -55,6 +57,31 @@ def sequence_tokens(job: Job) -> int:
     return prompt_tokens(job) + settings.max_response_length
 
 
+def lengths_may_vary(job: Job) -> bool:
+    """Whether passes may differ in size, as they do unless the rows are packed or all full."""
+    settings = job.settings
+    is_full = job.kind != "grpo" and (settings.mean_length or 0) >= settings.max_length
+    return not (settings.packing or settings.train_mb_tokens or is_full)
+
+
 def pass_tokens(job: Job, examples: int) -> int:
     """The tokens of a pass over that many examples. A pair is two rows."""
     return examples * (2 if job.kind in ("dpo", "rm") else 1) * sequence_tokens(job)
+
+
+def training_tokens(job: Job) -> int:
+    return job.settings.train_mb_tokens or pass_tokens(job, job.settings.actor_micro_batch)
+
+
+def model_notes(job: Job) -> list[str]:
+    """What of the model is only roughly counted."""
+    shape = job.shape
+    notes = {
+        "Layers without attention are counted as if they had it.": shape.state,
+        "The data is taken to be text: images and audio would add tokens and their encoder's "
+        "activations.": shape.tower_parameters,
+        f"The {shape.quantization} checkpoint is counted as expanded: load it dequantised.": (
+            shape.quantization != "none" and quantization(job) == "none"
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,11 +1,12 @@
 """TRL's DPO, reward, SFT and GRPO trainers."""
 
-from vramplan.core import Job, Tuning
+from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.versions import Releases
-from vramplan.frameworks.trainer import batch, space
+from vramplan.frameworks.trainer import batch, space, traits
 from vramplan.frameworks.trl import export, memory, rules, settings
+from vramplan.frameworks.trl import releases as by_release
 from vramplan.launch.command import Command, ReadPart, TrialPart
-from vramplan.memory import inference
+from vramplan.memory import inference, terms
 
 
 class Trl(Command):
@@ -17,13 +18,15 @@ class Trl(Command):
     space = space
     export = export
     releases = {
-        "trl_version": Releases(known="1.20.0", oldest="1.20", newest="1.20"),
-        "transformers_version": Releases(known="5.27.0", oldest="5.5", newest="5.27"),
+        "trl_version": Releases(known="1.20.0", oldest="0.9", newest="1.20"),
+        "transformers_version": Releases(known="5.27.0", oldest="4.39", newest="5.27"),
         "vllm_version": inference.RELEASES,
         "torch_version": Releases(known="2.13.0", oldest="2.0", newest="2.14"),
         "peft_version": Releases(known="0.22.0", oldest="0.5", newest="0.22"),
         "accelerate_version": Releases(known="1.16.0", oldest="0.24", newest="1.16"),
     }
+    priors = terms.TRAINER_PRIORS
+    scatter = traits.SCATTER
     start_up_seconds = 20
     cuts_prompts = False
     templates_text = False
@@ -42,6 +45,10 @@ class Trl(Command):
         from vramplan.frameworks.trl import trial
 
         return trial
+
+    def traits(self, job: Job, hardware: Hardware) -> dict[str, float]:
+        is_chunked = job.kind != "rm" and by_release.loss_head(job) in ("chunks", "tiles")
+        return traits.traits(job, hardware, {"TRL's chunked loss": is_chunked})
 
     def unsaid(self, job: Job) -> Tuning:
         """No field caps a prompt; the user's config says if it evaluates, and what the data is."""

@@ -7,7 +7,7 @@ from typing import Any
 from vramplan.core import Hardware, InputError, Job
 from vramplan.core.versions import release, version_of
 from vramplan.frameworks.trainer import batch, recipe
-from vramplan.frameworks.trl.memory import adapts_experts
+from vramplan.frameworks.trl.releases import adapts_experts
 from vramplan.frameworks.trl.settings import COMMANDS, NEW_FIELDS_TRANSFORMERS
 from vramplan.launch import keys
 from vramplan.launch.keys import shell_text

@@ -1,15 +1,14 @@
-"""Memory of TRL 1.20's DPO, reward, SFT and GRPO trainers, by stage."""
+"""Memory of TRL's DPO, reward, SFT and GRPO trainers, by stage."""
 
 from dataclasses import replace
 
 from vramplan.core import DTYPE_BYTES, MIB, Footprint, Hardware, Job, Terms
 from vramplan.core.footprint import Stages
-from vramplan.core.versions import release, version_of
 from vramplan.frameworks.trainer import process, recipe
 from vramplan.frameworks.trainer.batch import generated_completions
 from vramplan.frameworks.trainer.model import build_trainer
+from vramplan.frameworks.trl import releases
 from vramplan.frameworks.trl.settings import BATCHED_TOKENS
-from vramplan.memory.heads import ChunkedHead, FullLogitsHead, ScoreHead
 from vramplan.memory.layers import logits_bytes
 from vramplan.memory.passes import Head, Trainer, highest
 from vramplan.memory.runtime import CONTEXT_MIB
@@ -17,18 +16,18 @@ from vramplan.memory.weights import FP32
 
 # The logits, their fp32 copy, the tempered scores, the probabilities and the sampler's noise.
 _SAMPLING_COPIES = 5
-_REACH_EXPERTS = {"all-linear", "gate_proj", "up_proj", "down_proj"}
 # One standard deviation: where benchmarks/trl_memory.py compares it with TRL on a CPU, and not.
 _ERROR_COMPARED = 0.06
 _ERROR_UNCOMPARED = 0.1
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
-    trainer = build_trainer(job, hardware, adapts_experts=adapts_experts(job))
+    trainer = build_trainer(job, hardware, releases.habits(job, hardware))
     tensors = _tensor_stages(job, hardware, trainer, written_only=hardware.is_cpu)
     if hardware.is_cpu:
         tensors = {"loading": _loading(job, trainer)} | tensors
-    stages = {name: process.device_mib(hardware, terms) for name, terms in tensors.items()}
+    head = releases.head(job, trainer, written_only=False)
+    stages = process.device_stages(job, hardware, trainer, head, tensors)
     tokens = recipe.pass_tokens(job, job.settings.actor_micro_batch)
     host_bytes = trainer.state.host + trainer.offloaded_activation_bytes(tokens)
     if _has_reference_model(job, trainer):
@@ -38,26 +37,20 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
         host_mib=None if hardware.is_cpu else process.host_mib(job, hardware, host_bytes),
         relative_error=_ERROR_COMPARED if _was_compared(job) else _ERROR_UNCOMPARED,
         notes=_notes(job),
+        possible=process.possible_mib(job, hardware, trainer, head),
     )
     return _with_engine(job, hardware, trainer, alone) if recipe.colocates_vllm(job) else alone
 
 
-def adapts_experts(job: Job) -> bool:
-    """Whether PEFT puts adapters on a mixture's experts, which are not linear modules."""
-    targets = job.settings.lora_target_modules or ["all-linear"]
-    is_asked = job.settings.lora_rank > 0 and not _REACH_EXPERTS.isdisjoint(targets)
-    return is_asked and job.shape.experts > 0
-
-
 def tensor_stages(job: Job, hardware: Hardware) -> Stages:
     """Bytes of torch's tensors alone: what benchmarks/trl_memory.py compares with the trainers."""
-    trainer = build_trainer(job, hardware, adapts_experts=adapts_experts(job))
+    trainer = build_trainer(job, hardware, releases.habits(job, hardware))
     return _tensor_stages(job, hardware, trainer, written_only=False)
 
 
 def _tensor_stages(job: Job, hardware: Hardware, trainer: Trainer, written_only: bool) -> Stages:
     settings = job.settings
-    head = _head(job, trainer, written_only)
+    head = releases.head(job, trainer, written_only)
     tokens = recipe.pass_tokens(job, settings.actor_micro_batch)
     stages: Stages = {}
     if job.kind == "grpo" and not settings.use_vllm:
@@ -74,17 +67,6 @@ def _tensor_stages(job: Job, hardware: Hardware, trainer: Trainer, written_only:
     if settings.precompute_ref_log_probs and not settings.ref_logps_given:
         stages = {"precompute": _precompute(job, trainer, head)} | stages
     return stages
-
-
-def _head(job: Job, trainer: Trainer, written_only: bool) -> Head:
-    """The output head. A release before the one that was read is bounded by holding all logits."""
-    if job.kind == "rm":
-        return ScoreHead(trainer)
-    return FullLogitsHead(trainer) if _is_older(job) else ChunkedHead(trainer, written_only)
-
-
-def _is_older(job: Job) -> bool:
-    return release(version_of(job, "trl_version")) < (1, 20)
 
 
 def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprint) -> Footprint:
@@ -116,16 +98,15 @@ def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprin
 def _was_compared(job: Job) -> bool:
     """Whether benchmarks/trl_memory.py covers this way of training."""
     settings = job.settings
+    is_tiled = releases.loss_head(job) == "tiles"
     is_plain = recipe.quantization(job) == "none" and not settings.activation_offload
-    return is_plain and settings.strategy == "ddp" and not (job.shape.experts or _is_older(job))
+    return is_plain and settings.strategy == "ddp" and is_tiled and not job.shape.experts
 
 
 def _notes(job: Job) -> list[str]:
-    notes = []
+    notes = recipe.model_notes(job)
     if job.settings.use_vllm and not recipe.colocates_vllm(job):
         notes.append("vLLM's server has GPUs of its own: plan them with `vramplan suggest serve`.")
-    if job.shape.attention_layers < job.shape.layers:
-        notes.append("Layers without attention are counted as if they had it.")
     return notes
 
 
@@ -160,7 +141,7 @@ def _precompute(job: Job, trainer: Trainer, head: Head) -> Terms:
     pairs = settings.precompute_ref_batch_size or largest_batch
     return {
         "weights": sum(state.reference.values()),
-        "gathered_weights": state.reference_gathered + trainer.dequantised_bytes,
+        "gathered_weights": state.reference_gathered,
         **trainer.inference(recipe.pass_tokens(job, pairs), head),
     }
 

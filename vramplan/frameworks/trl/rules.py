@@ -6,7 +6,7 @@ from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer import rules as shared
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
 from vramplan.frameworks.trainer.recipe import colocates_vllm, mixed_precision, quantization
-from vramplan.frameworks.trl.memory import adapts_experts
+from vramplan.frameworks.trl.releases import adapts_experts
 from vramplan.memory.weights import stored_dtype
 
 
