@@ -57,6 +57,7 @@ VALUES = {
     "vllm_gpu_memory_utilization": [0.4],
     "vllm_mode": ["server"],
     "adv_estimator": ["rloo"],
+    "rollout_temperature": [0.7],
     "entropy_coeff": [0.01],
     "update_weights_bucket_mib": [512],
     "critic_model": ["Qwen/Qwen2.5-0.5B-Instruct"],

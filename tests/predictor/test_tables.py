@@ -12,9 +12,9 @@ QWEN = "Qwen/Qwen2.5-3B-Instruct"
 
 def test_every_configuration_of_the_study_is_read(study):
     assert Counter(row.outcome for row in study) == {
-        "within_margin": 345,
-        "above_margin": 51,
-        "memory_failure": 88,
+        "within_margin": 388,
+        "above_margin": 56,
+        "memory_failure": 110,
     }
 
 

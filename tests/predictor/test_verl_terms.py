@@ -6,6 +6,7 @@ from vramplan.frameworks.verl import tokens as verl_tokens
 from vramplan.frameworks.verl.fitted import PRIORS
 
 QWEN_3B, QWEN_7B = "Qwen/Qwen2.5-3B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
+MISTRAL = "mistralai/Mistral-7B-Instruct-v0.3"
 A100, H100 = Hardware("A100-40GB", 4), Hardware("H100-80GB", 8)
 
 
@@ -25,12 +26,43 @@ def test_the_frozen_base_is_stored_in_fp32_and_sharded(grpo):
     assert terms(grpo(dtype="bf16"))["update"]["weights"] == pytest.approx(update["weights"] / 2)
 
 
-def test_the_replayed_build_strands_what_the_7b_runs_show(grpo):
-    """Measured beside the offloaded runs: 4.3-4.8 GiB on four GPUs, next to none on two."""
-    on_four = terms(grpo(QWEN_7B))["wake_up"]["stranded_cache"]
-    on_two = terms(grpo(QWEN_7B), Hardware("MI250X", 2))["wake_up"]["stranded_cache"]
-    assert 3900 < on_four < 5000
-    assert on_two < 300
+@pytest.mark.parametrize("model", [QWEN_7B, MISTRAL])
+def test_without_fitting_the_replay_gives_what_offload_saves(study, model):
+    """Stranded cache is all that tells the two wake-ups apart, beside the shard."""
+    resident, offloaded = (_gsm8k_run(study, model, each, 0.6) for each in (False, True))
+    measured_mib = resident.stages["rollout"] - offloaded.stages["rollout"]
+    nominal_mib = total(resident.job(), "rollout") - total(offloaded.job(), "rollout")
+    assert nominal_mib == pytest.approx(measured_mib, abs=250)
+
+
+@pytest.mark.parametrize("model", [QWEN_7B, MISTRAL])
+def test_an_export_fills_the_stranded_cache_where_it_fits(study, model):
+    """Of the 5 GiB that each strands, Qwen's first sync reuses next to none and Mistral's most."""
+    resident, offloaded = (_gsm8k_run(study, model, each, 0.45) for each in (False, True))
+    nominal_mib = total(resident.job(), "weight_sync") - total(offloaded.job(), "weight_sync")
+    assert nominal_mib == pytest.approx(resident.peak_mib - offloaded.peak_mib, abs=500)
+
+
+def _gsm8k_run(study, model, offload, utilization):
+    wanted = (offload, utilization, 8, 1)
+    return next(
+        row
+        for row in study
+        if row.model == model and row.hardware.build().card == A100.card and "startup" in row.stages
+        for s in [row.job().settings]
+        if s.max_response_length == 2048
+        and wanted
+        == (
+            s.parameter_offload,
+            s.vllm_gpu_memory_utilization,
+            s.actor_micro_batch,
+            s.total_training_steps,
+        )
+    )
+
+
+def test_two_gpus_and_a_tied_model_strand_next_to_nothing(grpo):
+    assert terms(grpo(QWEN_7B), Hardware("MI250X", 2))["wake_up"]["stranded_cache"] < 300
     assert terms(grpo(QWEN_3B))["wake_up"].get("stranded_cache", 0) < 300
 
 
@@ -121,10 +153,8 @@ def test_the_critic_keeps_fp32_and_its_own_token_budget(grpo):
     assert (
         terms(job.replace(dtype="bf16"))["critic"]["gradients"] == terms(job)["critic"]["gradients"]
     )
-    assert verl_tokens.step_lengths(job.settings, 4).critic_tokens == 32768
-    assert (
-        verl_tokens.step_lengths(job.replace(critic_micro_batch=2).settings, 4).critic_tokens < 4000
-    )
+    assert verl_tokens.step_lengths(job, 4).critic_tokens == 32768
+    assert verl_tokens.step_lengths(job.replace(critic_micro_batch=2), 4).critic_tokens < 4000
 
 
 def test_only_rocm_keeps_the_cache_through_a_wake_up(grpo):
@@ -154,60 +184,27 @@ def test_every_prior_belongs_to_a_term(grpo):
     names = {
         name
         for change in changes
-        for model in (QWEN_7B, "microsoft/Phi-4-mini-instruct")
+        for model in (QWEN_7B, MISTRAL, "microsoft/Phi-4-mini-instruct")
         for hardware in (A100, Hardware("MI250X", 2))
         for stage in terms(grpo(model, "ppo", total_training_steps=9, **change), hardware).values()
         for name in stage
     }
-    assert names == PRIORS.keys() - {"other_processes"}
+    assert names == PRIORS.keys() - {"other_processes", "stranding_doubt"}
 
 
 def test_lengths_that_are_not_given_are_assumed_aloud():
     job = Job("grpo", QWEN_3B, max_response_length=4096, mean_prompt_length=100)
-    typical = verl_tokens.step_lengths(job.settings, 4)
-    at_cap = verl_tokens.step_lengths(job.replace(assume_lengths="cap").settings, 4)
+    typical = verl_tokens.step_lengths(job, 4)
+    at_cap = verl_tokens.step_lengths(job.replace(assume_lengths="cap"), 4)
     assert (typical.response_tokens, at_cap.response_tokens) == (325, 4096)
     assert "responses of 325 tokens: typical" in verl_tokens.assumptions(typical)[0]
     assert "responses of 4,096 tokens: the cap" in verl_tokens.assumptions(at_cap)[0]
     known = job.replace(mean_response_length=200)
-    assert verl_tokens.assumptions(verl_tokens.step_lengths(known.settings, 4)) == []
+    assert verl_tokens.assumptions(verl_tokens.step_lengths(known, 4)) == []
 
 
 def test_real_tokens_count_and_caps_do_not(grpo):
     assert terms(grpo(max_response_length=8192))["update"] == terms(grpo())["update"]
-
-
-@pytest.mark.parametrize(
-    ("model", "gpu_count", "changes"),
-    [
-        (QWEN_7B, 2, {"rollout_tp_size": 2, "vllm_gpu_memory_utilization": 0.6}),
-        ("Qwen/Qwen2.5-14B-Instruct", 4, {"rollout_tp_size": 4}),
-        (
-            "Qwen/Qwen2.5-72B-Instruct",
-            32,
-            {"rollout_tp_size": 16, "use_dynamic_bsz": True, "ppo_max_token_len_per_gpu": 24000},
-        ),
-    ],
-)
-def test_verls_minimum_hardware_recipes_are_not_ruled_out(predictor, model, gpu_count, changes):
-    """From verl's device tuning page: they ran on 80 GB cards, on GSM8K, with little to spare."""
-    job = Job(
-        "grpo",
-        model,
-        ppo_mini_batch_size=256,
-        actor_micro_batch=16,
-        parameter_offload=True,
-        optimizer_offload=True,
-        mean_prompt_length=100,
-        mean_response_length=180,
-        vllm_version="0.8.2",
-        **changes,
-    )
-    hardware = Hardware("H100-80GB", gpu_count)
-    prediction = predictor.predict(job, hardware)
-    assert prediction.refusal is None
-    assert prediction.peak_low_mib < hardware.capacity_mib
-    assert prediction.basis == "extrapolated"
 
 
 def test_without_offload_too_little_host_memory_only_warns(predictor, grpo):

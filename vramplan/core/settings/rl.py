@@ -43,6 +43,9 @@ class RlSettings:
     use_kl_in_reward: bool = _keyed(
         False, flag, "Put the KL penalty in the reward instead of the loss."
     )
+    rollout_temperature: float = _keyed(
+        1.0, number(0), "Sampling temperature. At any other than 1, verl copies the logits."
+    )
     use_remove_padding: bool = _keyed(True, flag, "Compute real tokens only.")
     use_fused_kernels: bool = _keyed(False, flag, "A fused output head that holds no full logits.")
     entropy_coeff: float = _keyed(0.0, number(0), "Weight of the entropy bonus.")

@@ -21,7 +21,7 @@ class Verl(Command):
     space = space
     export = export
     releases = {
-        "verl_version": Releases(known=VERSION, oldest="0.9", newest="0.10"),
+        "verl_version": Releases(known=VERSION, oldest="0.2", newest="0.10"),
         # The one that was measured, which needs a little more than the newest.
         "vllm_version": inference.RELEASES._replace(known="0.18.0"),
     }

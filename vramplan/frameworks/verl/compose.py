@@ -128,6 +128,6 @@ def _refuse_foreign(first: str, *others: str) -> None:
     moved = [key for key in section if key.endswith(f".{ending}")]
     raise CannotJudgeError(
         f"verl {VERSION} has no key {first}{also}. Either it is misspelt, or the script is "
-        f"for another version of verl, whose memory is not modelled."
+        f"for another version of verl, whose keys are not read."
         f"{did_you_mean(first, moved or keys.known_keys())}"
     )

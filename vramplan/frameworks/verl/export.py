@@ -82,7 +82,7 @@ def launch_text(job: Job, hardware: Hardware) -> str:
 def _derived(job: Job, hardware: Hardware, actor_path: str) -> dict[str, Any]:
     """Derived defaults written out, and None for the settings that do nothing in this job."""
     settings = job.settings
-    lengths = tokens.step_lengths(settings, hardware.gpu_count)
+    lengths = tokens.step_lengths(job, hardware.gpu_count)
     logprob_batch = settings.rollout_logprob_micro_batch or settings.actor_micro_batch
     values: dict[str, Any] = {
         "adv_estimator": "gae" if job.kind == "ppo" else "grpo",
@@ -136,7 +136,7 @@ def _critic(job: Job, hardware: Hardware) -> dict[str, Any]:
     settings = job.settings
     parallel = settings.sequence_parallel_size
     one_sequence = (settings.max_prompt_length + settings.max_response_length) / parallel
-    planned = tokens.step_lengths(settings, hardware.gpu_count).critic_tokens
+    planned = tokens.step_lengths(job, hardware.gpu_count).critic_tokens
     budget_tokens = math.ceil(max(one_sequence, planned))
     return {
         "critic.ppo_max_token_len_per_gpu": budget_tokens,

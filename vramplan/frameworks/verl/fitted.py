@@ -8,6 +8,7 @@ No prior comes from a fit. The terms themselves were chosen with the measured ru
 from vramplan.core import Hardware, Job
 from vramplan.core.footprint import Prior, Stages
 from vramplan.frameworks.verl import tokens as verl_tokens
+from vramplan.frameworks.verl.behaviour import steps_from_measured
 from vramplan.frameworks.verl.memory import before_first_update
 
 _OFF, _ON = 1, 2
@@ -26,22 +27,24 @@ _TERMS_BY_PRIOR = {
     Prior(1, 0.2): """
         checkpoints layer_in_use saved_activations logits scoring_logits exported_weights
         stranded_cache unreused_cache unsharded_gradients optimizer_temporaries
-        vllm_dropped_head weights_bucket build_buffers
+        vllm_dropped_head weights_bucket first_sync_buffers build_buffers saved_logits
     """,
     # Estimated.
     Prior(1, 0.5): """
         contexts cuda_graphs gathered_weights gathered_gradients reference_embeddings
-        layer_activations scoring_activations saved_logits prefill sampler
+        layer_activations scoring_activations prefill sampler adapter_copies
     """,
     # Only part of it stays.
     Prior(0.5, 0.5): """
-        adapter_bucket vllm_idle_activations
+        entropy_softmax vllm_idle_activations
     """,
     # Only measurements show it.
     Prior(0, 1): """
         sampler_cache sampler_growth retained_logits retained_activations
         retained_small_blocks retained_weights retained_reload retained_critic_cache
     """,
+    # No run shows it, so it only widens the interval.
+    Prior(0, 0.3): "stranding_doubt",
 }
 PRIORS = {term: prior for prior, terms in _TERMS_BY_PRIOR.items() for term in terms.split()}
 
@@ -49,7 +52,7 @@ PRIORS = {term: prior for prior, terms in _TERMS_BY_PRIOR.items() for term in te
 def traits(job: Job, hardware: Hardware) -> dict[str, float]:
     """Positive figures, compared by ratio. A switch counts as a doubling."""
     settings, shape = job.settings, job.shape
-    batch = verl_tokens.step_lengths(settings, hardware.gpu_count)
+    batch = verl_tokens.step_lengths(job, hardware.gpu_count)
     switches = {
         "PPO": job.kind == "ppo",
         "full fine-tuning": not settings.lora_rank,
@@ -70,9 +73,12 @@ def traits(job: Job, hardware: Hardware) -> dict[str, float]:
         or settings.kv_cache_dtype != "auto",
         "a mixture of experts": shape.experts > 0,
         "latent or hybrid attention": shape.latent_kv_dim or shape.attention_layers < shape.layers,
+        "a vision or audio encoder": shape.tower_parameters > 0,
+        "soft-capped logits": shape.logit_softcap,
     }
     return {
         "model size": shape.parameters,
+        "this release of verl": 2 ** steps_from_measured(job),
         "GPU count": hardware.gpu_count,
         "several nodes": min(hardware.nodes, _ON),
         "tensor parallelism": settings.rollout_tp_size,
@@ -99,4 +105,8 @@ def seen_during(role: str, job: Job, hardware: Hardware, stages: Stages) -> Stag
         "critic": ("critic", "critic_step"),
         "weight_sync": ("weight_sync", "wake_up", *update),
     }.get(role, (role,))
-    return {name: stages[name] for name in names if name in stages}
+    return {
+        name: {term: mib for term, mib in stages[name].items() if term != "first_sync_buffers"}
+        for name in names
+        if name in stages
+    }

@@ -9,7 +9,8 @@ from dataclasses import replace
 from vramplan.core import GIB, MIB, Footprint, Hardware, Job, ModelShape, Settings, Terms
 from vramplan.core.footprint import Stages
 from vramplan.core.models import load_shape
-from vramplan.frameworks.verl import model, tokens
+from vramplan.frameworks.verl import checkpoint, model, sync, tokens
+from vramplan.frameworks.verl.behaviour import behaviour
 from vramplan.frameworks.verl.model import ShardedModel
 from vramplan.frameworks.verl.settings import of_critic
 from vramplan.memory import inference
@@ -17,7 +18,7 @@ from vramplan.memory.layers import logits_bytes
 from vramplan.memory.runtime import CONTEXT_MIB, driver_reserve_mib
 from vramplan.memory.weights import BF16, FP32
 
-_CONTEXTS_MIB = 2 * CONTEXT_MIB + 200  # the trainer's and vLLM's, and NCCL's channels; fitted
+_CHANNELS_MIB = 200  # NCCL's; fitted with the contexts
 # These three only scale terms whose coefficients are fitted from 0.
 _WIDEST_MEASURED_BATCH = 256
 _LOG_LONGEST_MEASURED_RUN = math.log(100)
@@ -48,7 +49,7 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
         admissions=run.engine.admissions(run.held_at_engine_start_mib()),
         kv_cache_mib=run.kv_cache["kv_cache"],
         host_mib=run.host_mib(),
-        notes=tokens.assumptions(run.lengths),
+        notes=tokens.assumptions(run.lengths) + checkpoint.notes(job),
     )
 
 
@@ -63,13 +64,15 @@ class _Stages:
     def __init__(self, job: Job, hardware: Hardware) -> None:
         self.job, self.hardware = job, hardware
         self.settings = settings = job.settings
-        self.lengths = tokens.step_lengths(settings, hardware.gpu_count)
+        self.lengths = tokens.step_lengths(job, hardware.gpu_count)
+        self.does = does = behaviour(job)
         self.actor = actor = self._sharded(job.shape, settings)
         self.critic, self.critic_settings = self._critic()
-        self.engine = engine = inference.engine(job, hardware, lora_rank=settings.lora_rank)
+        served = checkpoint.as_served(job)
+        self.engine = engine = inference.engine(served, hardware, lora_rank=settings.lora_rank)
         # With LoRA the reference is the actor with its adapters off.
         self.has_reference_model = settings.use_kl_reference and not settings.lora_rank
-        # ROCm has no expandable segments, so `empty_cache` cannot free a partly used one.
+        # In the runs on ROCm, `empty_cache` freed nothing of a segment that was partly in use.
         self.has_fixed_segments = hardware.card.backend == "rocm"
 
         self.engine_weights = {
@@ -85,7 +88,7 @@ class _Stages:
         self.idle = self._idle()
         self.working = self._working()
         update_tokens = self.lengths.update_tokens
-        self.logits = model.training_logits(job.shape, settings, update_tokens)
+        self.logits = model.training_logits(job.shape, settings, does, update_tokens)
         logits_mib = self.logits["logits"]
         self.activations = model.training_activations(actor, settings, update_tokens, logits_mib)
         self.retained = self._retained()
@@ -94,10 +97,10 @@ class _Stages:
         """Building the models, before vLLM starts. The first sync counts as `weight_sync`."""
         return {
             "driver_reserve": self.idle["driver_reserve"],
-            "contexts": _CONTEXTS_MIB,
+            "contexts": self.idle["contexts"],
             "weights": self.actor.shard_mib,
             "critic_weights": self.idle["critic_weights"],
-            "build_buffers": self.actor.build_mib,
+            "build_buffers": self.actor.overhead.build_bytes / MIB,
         }
 
     def rollout(self) -> Terms:
@@ -122,13 +125,17 @@ class _Stages:
         """The old policy's pass, with entropy, or the reference's where that is the larger."""
         actor, settings, lengths = self.actor, self.settings, self.lengths
         reference_tokens = lengths.reference_tokens if self.has_reference_model else 0
-        policy = model.scoring(actor, settings, lengths.log_prob_tokens, entropy=True)
-        reference = model.scoring(actor, settings, reference_tokens, entropy=False)
+        policy = model.scoring(actor, settings, self.does, lengths.log_prob_tokens, entropy=True)
+        reference = model.scoring(actor, settings, self.does, reference_tokens, entropy=False)
         return {**self.working, **{name: max(policy[name], reference[name]) for name in policy}}
 
     def update(self) -> Terms:
         """The actor's backward pass."""
-        return self._training() | self.actor.gathered_gradients | self.logits | self.activations
+        actor, lengths = self.actor, self.lengths
+        later_share = lengths.later_update_tokens / lengths.update_tokens
+        spare_share = 0 if self.has_fixed_segments else 1 - later_share
+        own = model.backward_pass(actor, self.does, self.logits, self.activations, spare_share)
+        return self._training() | own
 
     def optimizer_step(self) -> Terms:
         """AdamW's update, in the activations' blocks. Fixed segments keep the others too."""
@@ -156,14 +163,12 @@ class _Stages:
 
     def weight_sync(self) -> Terms:
         """vLLM's weights are awake, and the actor's are exported to it."""
-        bucket = "adapter_bucket" if self.actor.is_lora else "weights_bucket"
         return {
             **self.idle,
             **self.engine_weights,
             **self.unslept_engine,
             **self.retained,
-            **self._export(),
-            bucket: self.settings.update_weights_bucket_mib,
+            **sync.transfer(self.actor, self.settings, self.does, self.hardware.gpu_count),
         }
 
     def wake_up(self) -> Terms:
@@ -184,6 +189,7 @@ class _Stages:
         kept = self.activations.get("checkpoints") or self.activations["saved_activations"]
         # Every rank holds the whole model while it summons adapters, or loads tied weights.
         summons = actor.is_lora and settings.layered_summon and settings.strategy != "fsdp2"
+        summons = summons and not self.does.summons_by_layer
         of_each_rank = [
             (self.engine.weights_mib, actor.is_lora and settings.free_cache_engine),
             (actor.shard_mib, settings.parameter_offload),
@@ -205,7 +211,7 @@ class _Stages:
             self.hardware.gpu_count,
             strategy=settings.strategy,
             dtype=settings.dtype,
-            defers=model.defers_reduction(self.job),
+            defers=self.does.defers_reduction,
             lora_rank=settings.lora_rank,
             lora_targets=settings.lora_target_modules,
         )
@@ -228,17 +234,20 @@ class _Stages:
         actor, settings = self.actor, self.settings
         critic, critics = self.critic, self.critic_settings
         critic_moments_mib = critic.moments_mib if critic else 0
-        # The reference lives on the CPU, but FSDP never frees its root unit after a forward pass.
+        stranded_mib = actor.overhead.stranded_bytes / MIB
+        # The reference lives on the CPU, but FSDP does not free its root unit after a forward pass.
+        keeps_root = self.has_reference_model and self.does.keeps_reference_root
         root_mib = actor.shape.embedding_parameters * BF16 / MIB
         return {
             "driver_reserve": driver_reserve_mib(self.hardware),
-            "contexts": _CONTEXTS_MIB,
+            "contexts": (1 + self.does.has_engine_process) * CONTEXT_MIB + _CHANNELS_MIB,
             "vllm_buffers": self.engine.buffers_mib,
             "cuda_graphs": self.engine.graphs_mib,
             "weights": 0 if settings.parameter_offload else actor.shard_mib,
-            "stranded_cache": 0 if settings.parameter_offload else actor.stranded_mib,
+            "stranded_cache": 0 if settings.parameter_offload else stranded_mib,
+            "stranding_doubt": 0 if settings.parameter_offload else actor.doubtful_mib,
             "optimizer_state": 0 if settings.optimizer_offload else actor.moments_mib,
-            "reference_embeddings": root_mib if self.has_reference_model else 0,
+            "reference_embeddings": root_mib if keeps_root else 0,
             "critic_weights": critic.shard_mib if critic and not critics.parameter_offload else 0,
             "critic_optimizer_state": 0 if critics.optimizer_offload else critic_moments_mib,
         }
@@ -266,17 +275,6 @@ class _Stages:
             "retained_critic_cache": critic.shard_mib + critic.whole_mib / 2 if critic else 0,
         }
 
-    def _export(self) -> Terms:
-        """The actor's weights on their way out. FSDP1 loads them even when they are offloaded."""
-        actor = self.actor
-        if actor.is_lora and not self.settings.layered_summon:
-            return {"weights": actor.shard_mib, "summoned_model": actor.whole_mib}
-        if self.settings.strategy == "fsdp2" and not actor.is_lora:
-            return {"exported_weights": actor.largest_unit_mib}
-        # The export copies the shard; on many GPUs one gathered unit is the larger.
-        exported_mib = max(actor.shard_mib, actor.largest_unit_mib)
-        return {"weights": actor.shard_mib, "exported_weights": exported_mib}
-
     def _retained(self) -> Terms:
         """The passes' cache, where the first Adam moments land in it and pin fixed segments.
 
@@ -287,9 +285,10 @@ class _Stages:
         has_holes = self.idle["stranded_cache"] > actor.moments_mib + two_layers_mib
         if has_holes or not self.has_fixed_segments:
             return {}
-        scoring = model.training_logits(actor.shape, self.settings, self.lengths.log_prob_tokens)
+        scored_tokens = self.lengths.log_prob_tokens
+        scoring = model.scoring(actor, self.settings, self.does, scored_tokens, entropy=True)
         return {
-            "retained_logits": max(sum(self.logits.values()), scoring["logits"]),
+            "retained_logits": max(sum(self.logits.values()), scoring["scoring_logits"]),
             "retained_activations": sum(self.activations.values()),
             "retained_small_blocks": _RETAINED_SMALL_BLOCKS_MIB,
             "retained_weights": actor.shard_mib if self.settings.parameter_offload else 0,

@@ -1,14 +1,15 @@
 """One model that verl's FSDP engine trains: its state on a GPU, and what a pass through it needs.
 
-Checked against `workers/engine/fsdp/transformer_impl.py` of verl 0.9.0 and 0.9.1. Compute is bf16.
+Follows verl's `workers/engine/fsdp/transformer_impl.py`; `behaviour` has what differs by release.
+Compute is bf16.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
-from vramplan.core import DTYPE_BYTES, MIB, Job, ModelShape, Settings, Terms
-from vramplan.core.versions import version_of
-from vramplan.memory.allocator import BuildOverhead, build_overhead
+from vramplan.core import DTYPE_BYTES, MIB, ModelShape, Settings, Terms
+from vramplan.frameworks.verl.behaviour import Behaviour
+from vramplan.memory.allocator import Overhead, Units, overhead
 from vramplan.memory.layers import Adapter, Layer, logits_bytes
 from vramplan.memory.sharding import Weights, fsdp_state
 from vramplan.memory.weights import BF16
@@ -17,6 +18,8 @@ from vramplan.memory.weights import BF16
 _FUSED_HEAD_CHUNK_TOKENS = 512
 _ENTROPY_CHUNK_TOKENS = 2048
 _LAYERS_KEPT_BY_ACTIVATION_OFFLOAD = 2  # the one in use, and the one on its way
+LOGITS_DIVIDED_IN_PLACE = 4
+"""At once, in autograd's `CopySlices`: the gradient, two copies of it, and the quotient."""
 
 
 class ShardedModel(NamedTuple):
@@ -33,8 +36,11 @@ class ShardedModel(NamedTuple):
     gathered_gradients: Terms
     """Whole ones, which the backward pass frees as it ends."""
     step_mib: float
-    stranded_mib: float
-    build_mib: float
+    overhead: Overhead
+    unreplayed_mib: float
+    """Of `shard_mib`, what `overhead` leaves out: adapters, encoders, uneven layers."""
+    doubtful_mib: float
+    """The shard, where the replay's one kind of layer is a guess and up to that can be stranded."""
 
     @property
     def shape(self) -> ModelShape:
@@ -73,10 +79,15 @@ def sharded_model(
         optim="adamw_torch",
         defers_reduction=defers and gpu_count > 1,
     )
+    units = _units(shape, element_bytes)
+    replayed_bytes = units.layers * sum(units.layer) + sum(units.root)
+    # Only the first rank loads an untied model; the others, which strand more, start on meta.
+    from_meta = strategy != "fsdp2" and gpu_count > 1 and not shape.tied_embeddings
+    is_doubtful = from_meta and shape.attention_layers < shape.layers
     if strategy == "fsdp2":  # It shards tensor by tensor, so no flat buffer is cut up.
-        overhead = BuildOverhead(0, shape.largest_tensor_parameters * element_bytes)
+        cache = Overhead(shape.largest_tensor_parameters * element_bytes, 0, 0, 0, 0)
     else:
-        overhead = _flat_build(shape, element_bytes, gpu_count)
+        cache = overhead(units, gpu_count, from_meta=from_meta, on_host=adapter is not None)
     return ShardedModel(
         layer=Layer(shape=shape, stream_bytes=BF16, compute_bytes=BF16, adapter=adapter),
         element_bytes=element_bytes,
@@ -90,13 +101,13 @@ def sharded_model(
             "gathered_gradients": state.reducing / MIB,
         },
         step_mib=state.step_scratch / MIB,
-        stranded_mib=overhead.stranded_bytes / MIB,
-        build_mib=overhead.peak_bytes / MIB,
+        overhead=cache,
+        unreplayed_mib=(state.resident["weights"] - replayed_bytes / gpu_count) / MIB,
+        doubtful_mib=is_doubtful * state.resident["weights"] / MIB,
     )
 
 
-@lru_cache(maxsize=1024)
-def _flat_build(shape: ModelShape, element_bytes: int, gpu_count: int) -> BuildOverhead:
+def _units(shape: ModelShape, element_bytes: int) -> Units:
     layer = [
         linear.in_features * linear.out_features
         for linear in shape.linears
@@ -106,38 +117,37 @@ def _flat_build(shape: ModelShape, element_bytes: int, gpu_count: int) -> BuildO
         # Experts are two fused tensors: gate with up, and down.
         third = max(0, shape.largest_layer_parameters - sum(layer)) // 3
         layer += [2 * third, third]
-    copies = 1 if shape.tied_embeddings else 2
-    root = (shape.embedding_parameters // copies * element_bytes,) * copies
-    layer_bytes = tuple(elements * element_bytes for elements in layer)
-    return build_overhead(layer_bytes, shape.layers, root, gpu_count)
+    # The norms are tiny, but they make the broadcast copy the tensor that shares their bucket.
+    norm, embedding = shape.hidden_size, shape.vocab_size * shape.hidden_size
+    root = [embedding, norm] if shape.tied_embeddings else [embedding, norm, embedding]
+    layer_bytes = tuple(elements * element_bytes for elements in (*layer, norm, norm))
+    return Units(layer_bytes, shape.layers, tuple(elements * element_bytes for elements in root))
 
 
-def defers_reduction(job: Job) -> bool:
-    """Whether gradients stay whole between micro-batches.
-
-    0.9.0 and the measured 0.10.0.dev0 always keep them so; 0.9.1 has a switch, which is off.
-    """
-    if (asked := job.settings.use_no_sync_for_gradient_accumulation) is not None:
-        return asked
-    return version_of(job, "verl_version") in ("0.9.0", "0.9.0.dev0", "0.10.0.dev0")
-
-
-def scoring(model: ShardedModel, settings: Settings, tokens: float, *, entropy: bool) -> Terms:
-    """A pass without gradients: logits, their scaled copy, and the softmax behind the entropy."""
+def scoring(
+    model: ShardedModel, settings: Settings, does: Behaviour, tokens: float, *, entropy: bool
+) -> Terms:
+    """A pass without gradients: logits, any scaled copy, and the softmax behind the entropy."""
     entropy_tokens = min(tokens, _ENTROPY_CHUNK_TOKENS) if settings.entropy_chunking else tokens
-    logits = logits_bytes(model.shape, _head_tokens(settings, tokens), BF16, BF16)
-    softmax = logits_bytes(model.shape, _head_tokens(settings, entropy_tokens), BF16)
     return {
-        "scoring_logits": (logits + (softmax if entropy else 0)) / MIB,
+        "scoring_logits": _plain_copies(settings, does)
+        * _logits_mib(model.shape, settings, tokens),
+        "entropy_softmax": entropy * _logits_mib(model.shape, settings, entropy_tokens),
         "scoring_activations": tokens * model.layer.inference_peak / MIB,
     }
 
 
-def training_logits(shape: ModelShape, settings: Settings, tokens: float) -> Terms:
-    """Logits and their gradient. An entropy bonus or a soft cap saves two more of that size."""
-    pair_mib = logits_bytes(shape, _head_tokens(settings, tokens), BF16, BF16) / MIB
-    saved_pairs = sum([settings.entropy_coeff > 0, shape.logit_softcap])
-    return {"logits": pair_mib, "saved_logits": saved_pairs * pair_mib}
+def training_logits(shape: ModelShape, settings: Settings, does: Behaviour, tokens: float) -> Terms:
+    """The logits, which flash-attn's loss overwrites with their gradient, and what copies them.
+
+    An entropy bonus or a soft cap adds two of that size. The bonus's are gone before the backward
+    pass of an in-place division makes its three.
+    """
+    one_mib = _logits_mib(shape, settings, tokens)
+    in_place = does.divides_in_place
+    copies = LOGITS_DIVIDED_IN_PLACE if in_place else _plain_copies(settings, does)
+    saved_pairs = (settings.entropy_coeff > 0 and not in_place) + shape.logit_softcap
+    return {"logits": copies * one_mib, "saved_logits": 2 * saved_pairs * one_mib}
 
 
 def training_activations(
@@ -163,6 +173,33 @@ def training_activations(
     }
 
 
-def _head_tokens(settings: Settings, tokens: float) -> float:
-    """The rows of bf16 logits that exist at once. A fused head's fp32 chunk is worth two each."""
-    return min(tokens, 2 * _FUSED_HEAD_CHUNK_TOKENS) if settings.use_fused_kernels else tokens
+def backward_pass(
+    model: ShardedModel, does: Behaviour, logits: Terms, activations: Terms, spare_share: float
+) -> Terms:
+    """What the pass adds to the shards and their gradients, less the room that is used twice.
+
+    The first pass of a mini-batch makes the gradients as it unwinds. So they fit in the
+    `spare_share` of it by which any later pass is smaller.
+    """
+    saved_mib = sum(activations.values())
+    spare_mib = spare_share * (saved_mib + sum(logits.values()))
+    kept_share = max(0, 1 - min(model.gradients["gradients"], spare_mib) / saved_mib)
+    # The head's gradient comes after the copies of an in-place division, and takes their blocks.
+    copies_mib = does.divides_in_place * logits["logits"] * (1 - 1 / LOGITS_DIVIDED_IN_PLACE)
+    return {
+        **model.gathered_gradients,
+        "gathered_gradients": max(0, model.gathered_gradients["gathered_gradients"] - copies_mib),
+        **logits,
+        **{name: kept_share * mib for name, mib in activations.items()},
+    }
+
+
+def _plain_copies(settings: Settings, does: Behaviour) -> int:
+    """The logits, and their scaled copy where there is one. A fused head scales each chunk."""
+    return 1 + (does.copies_logits or settings.use_fused_kernels)
+
+
+def _logits_mib(shape: ModelShape, settings: Settings, tokens: float) -> float:
+    """One copy in bf16. A fused head holds one chunk, in fp32."""
+    rows = min(tokens, 2 * _FUSED_HEAD_CHUNK_TOKENS) if settings.use_fused_kernels else tokens
+    return logits_bytes(shape, rows, BF16) / MIB

@@ -14,7 +14,7 @@ def problems(job: Job, hardware: Hardware) -> Iterator[str]:
     yield from inference.problems(job, hardware, settings.max_model_len or cap_tokens(job))
     if settings.lora_rank > MAX_LORA_RANK:
         yield f"lora_rank ({settings.lora_rank}) is above vLLM's limit of {MAX_LORA_RANK}."
-    if settings.quantization not in (None, "fp8", job.shape.quantization):
+    if settings.quantization not in (None, "none", "fp8", job.shape.quantization):
         yield f"verl quantises its rollouts to fp8, but not to {settings.quantization}."
     yield from _batch_problems(job, hardware)
 

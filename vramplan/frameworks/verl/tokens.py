@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from vramplan.core import Job, Settings
+from vramplan.frameworks.verl.behaviour import Order, behaviour
 
 # The means over the RLVRAMBench configurations, 226 and 318, rounded up.
 TYPICAL_PROMPT_TOKENS = 300
@@ -30,11 +31,20 @@ class StepLengths(NamedTuple):
     mini_batch_sequences: float
     log_steps: float
     settings: Settings
+    ranks: float
+    order: Order
 
     @property
     def update_tokens(self) -> float:
         budget = self.settings.ppo_max_token_len_per_gpu
         return self._tokens(self.settings.actor_micro_batch, budget, self.mini_batch_sequences)
+
+    @property
+    def later_update_tokens(self) -> float:
+        """A pass that follows another of its mini-batch, and so has at most half of that."""
+        budget, half = self.settings.ppo_max_token_len_per_gpu, self.mini_batch_sequences / 2
+        tokens = self._tokens(self.settings.actor_micro_batch, budget, math.ceil(half))
+        return min(tokens, self.update_tokens)
 
     @property
     def critic_tokens(self) -> float:
@@ -60,22 +70,36 @@ class StepLengths(NamedTuple):
         return self._tokens(size or settings.actor_micro_batch, budget, self.sequences)
 
     def _tokens(self, size: float, budget_tokens: float, available: float) -> float:
-        """The fullest micro-batch. verl sorts by length, so one gets a rank's longest sequences."""
+        """The fullest micro-batch."""
         settings = self.settings
         size = available if settings.use_dynamic_bsz else min(size, available)
         padded_to = size if settings.use_remove_padding else 1
-        tokens = size * self._mean_of_longest(padded_to) / settings.sequence_parallel_size
+        tokens = size * self._mean_in_fullest(padded_to) / settings.sequence_parallel_size
         return min(tokens, budget_tokens) if settings.use_dynamic_bsz else tokens
 
-    def _mean_of_longest(self, count: float) -> float:
-        within_a_step = math.log(self.sequences / count)
-        rarity = within_a_step + _TAIL_FOR_STEPS * self.log_steps / math.sqrt(count)
-        prompt = self.prompt_tokens * (1 + _PROMPT_TAIL * rarity)
-        response = self.response_tokens * (1 + _RESPONSE_TAIL * rarity)
+    def _mean_in_fullest(self, count: float) -> float:
+        """The mean length in the run's fullest group of `count` neighbouring sequences."""
+        over_steps = _TAIL_FOR_STEPS * self.log_steps / math.sqrt(count)
+
+        def longest_of(sequences: float) -> float:
+            return math.log(max(1, sequences / count)) + over_steps
+
+        # In no order, it is the luckiest of all the run's groups.
+        luck = (math.log(self.sequences / count * self.ranks) + self.log_steps) / count
+        by_chance = min(luck + math.sqrt(luck), longest_of(self.sequences))
+        prompt_rarity = response_rarity = by_chance
+        if self.order == "length":
+            prompt_rarity = response_rarity = longest_of(self.sequences)
+        elif self.order == "finish":  # The last to finish are the longest of those running.
+            running = min(self.sequences, self.settings.max_num_seqs)
+            response_rarity = max(by_chance, longest_of(running))
+        prompt = self.prompt_tokens * (1 + _PROMPT_TAIL * prompt_rarity)
+        response = self.response_tokens * (1 + _RESPONSE_TAIL * response_rarity)
         return min(prompt, self.longest_prompt_tokens) + min(response, self.longest_response_tokens)
 
 
-def step_lengths(settings: Settings, gpu_count: int) -> StepLengths:
+def step_lengths(job: Job, gpu_count: int) -> StepLengths:
+    settings = job.settings
     prompt_cap = min(settings.max_prompt_length, settings.longest_prompt_length or math.inf)
     response_cap = settings.max_response_length
     prompt, response = prompt_cap, response_cap
@@ -92,6 +116,8 @@ def step_lengths(settings: Settings, gpu_count: int) -> StepLengths:
         mini_batch_sequences=max(1, mini_batch * per_prompt),
         log_steps=math.log(min(settings.total_training_steps, _GROWTH_ENDS_AT_STEP)),
         settings=settings,
+        ranks=max(1, gpu_count / settings.sequence_parallel_size),
+        order=behaviour(job).order,
     )
 
 

@@ -88,7 +88,7 @@ def _overruled(job: Job, composed: Any) -> str | None:
 def _forced_response_tokens(job: Job, hardware: Hardware) -> int:
     """The response length that makes every micro-batch as full as the plan's fullest."""
     settings = job.settings
-    lengths = step_lengths(settings, hardware.gpu_count)
+    lengths = step_lengths(job, hardware.gpu_count)
     sequences = min(settings.actor_micro_batch, lengths.mini_batch_sequences)
     fullest = lengths.update_tokens * settings.sequence_parallel_size / sequences
     tokens = fullest - lengths.prompt_tokens

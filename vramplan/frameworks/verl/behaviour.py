@@ -1,0 +1,54 @@
+"""What each release of verl does differently to memory, read from its wheels of 0.2 to 0.9.1."""
+
+from typing import Literal, NamedTuple
+
+from vramplan.core import Job
+from vramplan.core.versions import release, version_of
+
+# 0.10.0.dev0, on which the A100 runs were made, branched from 0.9.0 and is older than 0.9.1.
+_SAME_AS = {"0.10.0.dev0": "0.9.0"}
+_MEASURED_MINORS = ((0, 9), (0, 10))
+_ENGINE_WORKERS = (0, 8)  # Until then the default was `fsdp_workers.py` with `dp_actor.py`.
+
+Order = Literal["data", "length", "finish"]
+
+
+class Behaviour(NamedTuple):
+    order: Order
+    """Of a rank's sequences: as in the data, sorted by length, or as their rollouts finished."""
+    divides_in_place: bool
+    """The logits, by the temperature, through a view: autograd then copies them three times."""
+    copies_logits: bool
+    """To divide them by the temperature."""
+    defers_reduction: bool
+    """Gradients stay whole between micro-batches."""
+    keeps_reference_root: bool
+    """The reference's embeddings stay gathered after its pass."""
+    summons_by_layer: bool
+    """`layered_summon` works under FSDP1. From 0.9 it finds no adapter, and summons to the CPU."""
+    has_engine_process: bool
+    has_bucket: bool
+
+
+def behaviour(job: Job) -> Behaviour:
+    settings, name = job.settings, version_of(job, "verl_version")
+    version = release(_SAME_AS.get(name, name))
+    is_v1 = version >= (0, 9) and settings.use_v1 is not False
+    is_090 = version == (0, 9, 0)
+    defers = settings.use_no_sync_for_gradient_accumulation
+    return Behaviour(
+        order="finish" if is_v1 else "length" if version >= (0, 6, 1) else "data",
+        divides_in_place=version < (0, 9) and not settings.use_fused_kernels,
+        copies_logits=is_090 or (version > (0, 9, 0) and settings.rollout_temperature != 1),
+        defers_reduction=is_090 if defers is None else defers,
+        keeps_reference_root=version >= _ENGINE_WORKERS,
+        summons_by_layer=version < (0, 9),
+        has_engine_process=version >= (0, 7),
+        has_bucket=version >= (0, 7, 1),
+    )
+
+
+def steps_from_measured(job: Job) -> int:
+    """0 for the measured minor releases, 1 for another, 2 where the workers are other code."""
+    version = release(version_of(job, "verl_version"))
+    return (version[:2] not in _MEASURED_MINORS) + (version < _ENGINE_WORKERS)
