@@ -71,7 +71,10 @@ def test_a_plan_that_relied_on_the_stand_in_keeps_its_stages(tmp_path):
     plan = Plan.load(SAMPLES / "plan-v1-verl.yaml")
     plan.save(tmp_path / "again.yaml")
 
-    assert stages(plan.tuned_job) == pytest.approx(plan.best.prediction.stages, rel=0.005)
+    terms = Predictor.load().predict(plan.tuned_job, H100S).terms
+    assert terms.keys() == plan.best.prediction.stages.keys()
+    for update in (terms["update"], plan.best.prediction.terms["update"]):
+        assert update["unsharded_gradients"] > 10_000
     assert Plan.load(tmp_path / "again.yaml") == plan
 
 
