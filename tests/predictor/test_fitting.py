@@ -4,7 +4,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from benchmarks import accuracy, accuracy_plot, learning
+from benchmarks import accuracy, accuracy_plot, fine_tuning, learning
 from benchmarks.harness import Options
 from vramplan import Hardware, InputError, Job, Measurement, Predictor
 from vramplan.predictor.calibration import SHIPPED_FIT, read_fit
@@ -18,8 +18,10 @@ A100 = Hardware("A100-40GB", 4)
 def test_the_shipped_fit_is_what_the_shipped_tables_give(tmp_path):
     """If this fails after a change to the terms, run `python -m vramplan.predictor`."""
     Predictor.fit().save(tmp_path / "fit.json")
-    for name, fresh in read_fit(tmp_path / "fit.json").frameworks["verl"].items():
-        shipped = read_fit(SHIPPED_FIT).frameworks["verl"][name]
+    fits = read_fit(tmp_path / "fit.json").frameworks
+    for framework, backend in ((name, backend) for name in fits for backend in fits[name]):
+        fresh = fits[framework][backend]
+        shipped = read_fit(SHIPPED_FIT).frameworks[framework][backend]
         assert shipped.coefficients == pytest.approx(fresh.coefficients, abs=2e-3)
         assert shipped.deviations == pytest.approx(fresh.deviations, abs=2e-3)
         assert shipped.residuals_mib == pytest.approx(fresh.residuals_mib, abs=2)
@@ -27,7 +29,7 @@ def test_the_shipped_fit_is_what_the_shipped_tables_give(tmp_path):
         assert (shipped.ranges, shipped.measured) == (fresh.ranges, fresh.measured)
 
 
-@pytest.mark.parametrize("benchmark", [accuracy, learning])
+@pytest.mark.parametrize("benchmark", [accuracy, fine_tuning, learning])
 def test_the_held_out_targets_are_met(benchmark, tmp_path):
     results = benchmark.measure(Options(scratch=tmp_path, quick=True))
     with_target = [result for result in results if result.target is not None]

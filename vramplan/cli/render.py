@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vramplan.core import Hardware, Job, Prediction
+from vramplan.core.prediction import BASES
 from vramplan.core.units import format_chance, format_mib
 
 BAR_CELLS = 36
@@ -121,7 +122,7 @@ def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> No
     )
     say(
         f"90% interval {format_mib(prediction.peak_low_mib)} to "
-        f"{format_mib(prediction.peak_high_mib)}; basis: {prediction.basis}\n"
+        f"{format_mib(prediction.peak_high_mib)}; basis: {prediction.basis}. {BASES[prediction.basis]}\n"
     )
     width = max(map(len, prediction.stages), default=0)
     for stage, mib in prediction.stages.items():
@@ -134,6 +135,9 @@ def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> No
     if prediction.host_mib and not hardware.is_cpu:
         legend.append(f"host RAM {format_mib(prediction.host_mib)} a node")
     say(f"  {'':<{width}}  {'; '.join(legend)}", style="dim")
+    if prediction.allocated_mib and prediction.reserved_mib:
+        allocated, reserved = map(format_mib, (prediction.allocated_mib, prediction.reserved_mib))
+        say(f"  {'':<{width}}  in torch: {allocated} allocated, {reserved} reserved", style="dim")
     if prediction.refusal:
         say(f"\n{prediction.refusal}", style="red")
 

@@ -29,7 +29,8 @@ def outgrown(trainer: Trainer, head: Head, tokens: int) -> Terms:
 
 def left_by(training: Terms) -> Terms:
     """The passes' blocks that the optimizer's tensors do not fit into."""
-    return {"kept_cache": sum(training.get(name, 0) for name in _OF_A_PASS)}
+    kept = sum(training.get(name, 0) for name in _OF_A_PASS)
+    return {"kept_cache": kept, "stream_cache": slack(training)["stream_cache"]}
 
 
 def _largest_block(trainer: Trainer, head: Head, tokens: int) -> float:

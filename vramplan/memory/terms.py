@@ -3,31 +3,18 @@
 from vramplan.core.footprint import Prior, Terms
 
 OUTSIDE_TORCH = frozenset(
-    [
-        "driver_reserve",
-        "other_processes",
-        "context",
-        "communication",
-        "runtime",
-        "vllm_context",
-        "vllm_buffers",
-        "paged_optimizer_state",
-    ]
+    {
+        *("driver_reserve", "other_processes", "context", "communication", "runtime"),
+        *("vllm_context", "vllm_buffers", "paged_optimizer_state"),
+    }
 )
 """In neither of torch's counters."""
 
 CACHED = frozenset(
-    [
-        "allocator_slack",
-        "stream_cache",
-        "split_blocks",
-        "kept_cache",
-        "outgrown_blocks",
-        "cuda_graphs",
-        "residual",
-        "learned",
-        "given_back",
-    ]
+    {
+        *("allocator_slack", "stream_cache", "split_blocks", "kept_cache", "outgrown_blocks"),
+        *("cuda_graphs", "residual", "learned", "learned_cache", "given_back"),
+    }
 )
 """Reserved by torch, and held by no tensor."""
 

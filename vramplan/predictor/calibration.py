@@ -33,6 +33,7 @@ _WIDENING_PER_DOUBLING = 0.25
 # A term may also be missing out there: this share of a stage, less what is known exactly.
 _MISSING_PER_DOUBLING = 0.015
 _MOST_MISSING = 0.05
+_WORTH_A_NOTE = 0.15
 Ranges = dict[str, tuple[float, float]]
 
 # Token counts are smooth and only roughly known, so a little past the data is still inside it.
@@ -139,6 +140,12 @@ def calibrated(fit: BackendFit, job: Job, hardware: Hardware, footprint: Footpri
         stage: sum((coefficients[name] + deviations[name]) * mib for name, mib in nominal.items())
         for stage, nominal in footprint.possible.items()
     }
+    possible_mib = max(estimate.possible_mib.values(), default=0)
+    if possible_mib > _WORTH_A_NOTE * max(estimate.stages().values()):
+        estimate.notes.append(
+            "Rows of varying length can leave much more in torch's cache, which it gives back "
+            "before it fails. The interval's upper end includes that."
+        )
     if not fit.cards:
         unmeasured = f"{job.framework} run on {hardware.card.backend}"
         basis = "the physics, as other runs sized it" if fit.coefficients else "physics alone"

@@ -26,6 +26,8 @@ _WILDEST_DEVIATIONS = 3
 _MOST_WIDENING = 2
 # Above 0.9, since the next model tends to be further off than the few that were left out.
 _COVERAGE = 0.93
+# No model with this many peaks is left with a smaller share of them inside.
+_ENOUGH_PEAKS, _LEAST_COVERAGE = 10, 0.85
 _DIGITS = 4
 
 
@@ -71,11 +73,17 @@ def sized(
     scales = np.sqrt(unexplained / (squares @ variances))
     order = np.argsort(scales)
     covering = np.searchsorted(np.cumsum(weights[order]), _COVERAGE * weights.sum())
+    models = np.array([each.model for each in left_out])
+    of_models = [
+        np.quantile(scales[models == model], _LEAST_COVERAGE)
+        for model, rows in rows_of.items()
+        if rows >= _ENOUGH_PEAKS
+    ]
     *deviations, noise_mib = np.sqrt(variances).tolist()
     return msgspec.structs.replace(
         fit,
         deviations={n: round(each, _DIGITS) for n, each in zip(names, deviations, strict=True)},
         noise_mib=round(noise_mib, 1),
-        error_scale=round(max(1.0, float(scales[order[covering]])), _DIGITS),
+        error_scale=round(float(max(1, scales[order[covering]], *of_models)), _DIGITS),
         is_calibrated=True,
     )

@@ -6,6 +6,7 @@ import shlex
 import jinja2
 
 from vramplan.core import Plan, Prediction, VramplanError
+from vramplan.core.prediction import BASES
 from vramplan.core.units import format_chance, format_mib
 from vramplan.inputs import train_argv
 from vramplan.launch.command import command_of
@@ -32,6 +33,7 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
         plan=plan,
         hardware=plan.hardware,
         prediction=prediction,
+        bases=BASES,
         confirmed=plan.confirmed if _confirms_the_pick(plan) else None,
         stages=stage_chart(prediction, plan.hardware),
         map=_map_if_possible(plan),

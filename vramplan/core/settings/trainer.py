@@ -29,6 +29,8 @@ OPTIMIZERS = {
     "adamw_8bit": (2, 1),
     "adamw_torch_8bit": (2, 1),
     "paged_adamw_8bit": (2, 1),
+    "paged_lion_32bit": (1, 4),
+    "paged_lion_8bit": (1, 1),
     "lion_32bit": (1, 4),
     "lion_8bit": (1, 1),
     "rmsprop": (1, None),
@@ -89,7 +91,11 @@ class TrainerSettings:
         None, flag, "Compute in bf16. Default: yes, unless `fp16` is set or the card lacks it."
     )
     fp16: bool | None = _keyed(None, flag, "Compute in fp16. Default: where the card lacks bf16.")
-    optim: str = _keyed("adamw_torch_fused", choice(*OPTIMIZERS), "The optimizer.")
+    optim: str = _keyed(
+        "adamw_torch_fused",
+        choice(*OPTIMIZERS),
+        "The optimizer. Before torch 2.8 or transformers 4.54, the default is `adamw_torch`.",
+    )
     attn_implementation: str = _keyed("sdpa", choice(*ATTENTION_KERNELS), "The attention kernel.")
     use_peft: bool | None = _keyed(
         None, flag, "Train an adapter, of rank 16 if none is given. Default: if `lora_rank` is set."

@@ -22,6 +22,7 @@ _ERROR_UNCOMPARED = 0.1
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
+    job = releases.with_its_precision(job, hardware)
     trainer = build_trainer(job, hardware, releases.habits(job, hardware))
     tensors = _tensor_stages(job, hardware, trainer, written_only=hardware.is_cpu)
     if hardware.is_cpu:
@@ -44,6 +45,7 @@ def footprint(job: Job, hardware: Hardware) -> Footprint:
 
 def tensor_stages(job: Job, hardware: Hardware) -> Stages:
     """Bytes of torch's tensors alone: what benchmarks/trl_memory.py compares with the trainers."""
+    job = releases.with_its_precision(job, hardware)
     trainer = build_trainer(job, hardware, releases.habits(job, hardware))
     return _tensor_stages(job, hardware, trainer, written_only=False)
 
@@ -107,6 +109,11 @@ def _notes(job: Job) -> list[str]:
     notes = recipe.model_notes(job)
     if job.settings.use_vllm and not recipe.colocates_vllm(job):
         notes.append("vLLM's server has GPUs of its own: plan them with `vramplan suggest serve`.")
+    if releases.is_other_trainer(job):
+        notes.append(
+            f"This TRL does not make a {job.settings.loss_head} loss, so the trainer is taken to "
+            "be another. For an older TRL, give trl_version."
+        )
     return notes
 
 

@@ -27,6 +27,12 @@ _UPCASTS_UNTIL = {"sft": (0, 26), "dpo": (0, 29), "grpo": (0, 26), "rm": (0, 26)
 _REACH_EXPERTS = {"all-linear", "gate_proj", "up_proj", "down_proj"}
 
 
+def with_its_precision(job: Job, hardware: Hardware) -> Job:
+    """The job with no mixed precision, where it asks for none and TRL did not yet default to it."""
+    is_off = _trl(job) < (0, 19) and hardware.card.bf16
+    return job.unless_given({"bf16": False}) if is_off else job
+
+
 def loss_head(job: Job) -> str:
     """A value of the setting, or `chunks` or `tiles` for TRL's own two."""
     return job.settings.loss_head or _stock_head(job)

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 from vramplan.core.settings import Key, Value
+from vramplan.core.versions import installed, release
 
 COMMANDS = {"dpo": "dpo", "rm": "reward", "sft": "sft", "grpo": "grpo"}
 PEFT_RANK = 16
 NEW_FIELDS_TRANSFORMERS = "5.23.0"
 """It renamed `gradient_checkpointing`, and made `fsdp` a switch."""
+_FUSED_SINCE = {"torch": "2.8.0", "transformers": "4.54.0"}
 
 _always = partial(Key, written="always")
 _by_code = partial(Key, written="by_code")
@@ -78,7 +80,10 @@ def defaults(kind: str) -> dict[str, Value]:
 
 
 def implied(given: Mapping[str, Any]) -> dict[str, Value]:
-    """Our settings as TRL's own fields of the same meaning have them: those fields win."""
+    """Our settings as TRL's own fields of the same meaning have them: those fields win.
+
+    Also the optimizer of the releases whose default was not yet the fused one.
+    """
     follows: dict[str, Value] = {}
     if "use_peft" in given:
         follows["lora_rank"] = (given.get("lora_rank") or PEFT_RANK) if given["use_peft"] else 0
@@ -86,4 +91,12 @@ def implied(given: Mapping[str, Any]) -> dict[str, Value]:
         follows["quantization"] = "nf4" if given.get("load_in_4bit") else "int8"
     if "beta" in given:
         follows["use_kl_reference"] = given["beta"] > 0
+    if "optim" not in given and not all(
+        _is_at_least(given, *each) for each in _FUSED_SINCE.items()
+    ):
+        follows["optim"] = "adamw_torch"
     return follows
+
+
+def _is_at_least(given: Mapping[str, Any], package: str, first: str) -> bool:
+    return release(given.get(f"{package}_version") or installed(package) or first) >= release(first)
