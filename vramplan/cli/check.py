@@ -42,7 +42,7 @@ def command(
     """Judge a launch script, a TRL or NeMo RL YAML, or a plan. The file is never run.
 
     Exit status: 0 it fits; 1 it does not, or breaks a rule of its framework; 2 a value is missing;
-    3 its back end or version is not modelled.
+    3 its back end, or a setting that may not fit, is not modelled.
 
     \b
     Examples:
@@ -59,7 +59,9 @@ def command(
     checks = [Check(file, job, hardware, predictor) for hardware in _targets(file, given)]
     if given.fewest:
         checks = [check.on_fewest_gpus() for check in checks]
-    check = min(checks, key=lambda each: (not each.passes, each.prediction.shortfall_mib))
+    check = min(
+        checks, key=lambda each: (not each.passes, each.status == 1, each.prediction.shortfall_mib)
+    )
     fix = check.fix()
     if out is not None:
         try:
@@ -75,7 +77,7 @@ def command(
         render.print_json(_fields(check) | mends | cards)
     else:
         _print(check, checks, fix, saved_as=out)
-    raise click.exceptions.Exit(0 if check.passes else 1)
+    raise click.exceptions.Exit(check.status)
 
 
 def _job(file: CheckedFile, given: PlanningOptions) -> tuple[Job, dict[str, Any]]:
@@ -131,6 +133,7 @@ def _fields(check: Check) -> dict[str, Any]:
         "problems": check.problems,
         "unmodelled": check.file.reading.unmodelled,
         "notes": check.notes(),
+        **({"error": _cannot_judge(check)} if check.status > 1 else {}),
         "versions": check.versions(),
     }
 
@@ -142,12 +145,21 @@ def _print(check: Check, compared: list[Check], fix: Fix, saved_as: Path | None)
     render.print_list("It fails whatever the memory", check.problems)
     render.print_list("Not modelled, so the real peak may differ", check.file.reading.unmodelled)
     render.print_list("Notes", dict.fromkeys(check.notes()))
-    if not check.passes:
+    if check.status > 1:
+        say(f"\n{_cannot_judge(check)}", style="bold yellow")
+    elif check.status:
         _print_fix(fix)
     if saved_as is not None:
         script = check.file.path if check.file.launch else "train.sh"
         probe = render.probe_command(check.job, saved_as, script)
         say(f"\nWrote {saved_as}. Tune and confirm it on the real hardware: {probe}")
+
+
+def _cannot_judge(check: Check) -> str:
+    return (
+        f"Cannot judge: the figures leave out {', '.join(check.doubts)}, which may need more than "
+        "the room that is left. Confirm the job with `vramplan probe`."
+    )
 
 
 def _print_fix(fix: Fix) -> None:

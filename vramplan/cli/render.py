@@ -122,7 +122,8 @@ def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> No
     )
     say(
         f"90% interval {format_mib(prediction.peak_low_mib)} to "
-        f"{format_mib(prediction.peak_high_mib)}; basis: {prediction.basis}. {BASES[prediction.basis]}\n"
+        f"{format_mib(prediction.peak_high_mib)}; basis: {prediction.basis}. "
+        f"{BASES[prediction.basis]}\n"
     )
     width = max(map(len, prediction.stages), default=0)
     for stage, mib in prediction.stages.items():

@@ -1,5 +1,6 @@
 """What reading a user's file yields."""
 
+import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,7 +45,14 @@ class Reading:
     """Broken rules that only the file shows, such as a required key left out."""
     unmodelled: list[str] = field(default_factory=list)
     """Each `key=value` that moves memory and that the prediction ignores."""
+    most_growth: dict[str, float] = field(default_factory=dict)
+    """Of `unmodelled`, by key: the most that it can add, as a share of the peak. 0 for one that
+    only saves. One that is not here has no bound, so the job cannot pass."""
     notes: list[str] = field(default_factory=list)
+
+    def growth(self, entry: str) -> float:
+        """The bound on an entry of `unmodelled`."""
+        return self.most_growth.get(entry.partition("=")[0], math.inf)
 
     def job(self, model: str | None = None) -> Job:
         """With the settings that are known, and a version that the file's own keys call for."""

@@ -7,7 +7,16 @@ from functools import cached_property
 from pathlib import Path
 
 from vramplan import planner
-from vramplan.core import DECLARATIONS, Hardware, InputError, Job, Plan, Prediction, Tuning
+from vramplan.core import (
+    DECLARATIONS,
+    CannotJudgeError,
+    Hardware,
+    InputError,
+    Job,
+    Plan,
+    Prediction,
+    Tuning,
+)
 from vramplan.core.carriage import with_margin
 from vramplan.core.units import format_mib
 from vramplan.core.versions import VersionUsed, package_of, versions
@@ -60,6 +69,26 @@ class Check:
 
     @property
     def passes(self) -> bool:
+        return self._passes_as_modelled and not self.doubts
+
+    @property
+    def status(self) -> int:
+        """0 promises that the job fits, so it is not given while anything may break that."""
+        if self._passes_as_modelled:
+            return CannotJudgeError.exit_status if self.doubts else 0
+        return 1
+
+    @cached_property
+    def doubts(self) -> list[str]:
+        """The settings that are not modelled, if they may raise the peak past the room left."""
+        reading = self.file.reading
+        growing = [entry for entry in reading.unmodelled if reading.growth(entry)]
+        peak_mib = self.prediction.peak_mib
+        growth_mib = sum(map(reading.growth, growing)) * peak_mib
+        return growing if peak_mib + growth_mib > self.hardware.limit_mib else []
+
+    @property
+    def _passes_as_modelled(self) -> bool:
         return self.prediction.approved and not self.problems
 
     @property
@@ -73,7 +102,7 @@ class Check:
         return next((check for check in resized if check.passes), self)
 
     def fix(self) -> Fix:
-        if self.passes:
+        if self._passes_as_modelled:
             return Fix()
         changes = self._smallest_changes()
         job = self.job.replace(**{name: changes[name] for name in changes if name != "gpu_count"})
