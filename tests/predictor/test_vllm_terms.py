@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from vramplan import Hardware, Job
+from vramplan.core.shape import RecurrentState
 from vramplan.memory import inference as vllm
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
@@ -42,21 +43,44 @@ def test_one_request_must_fit_the_pool(predictor):
     assert predictor.predict(halved, H100).label == "within_margin"
 
 
-def test_a_neighbour_on_the_gpu_makes_vllm_refuse_until_0_35(predictor):
+def test_a_neighbour_on_the_gpu_makes_vllm_refuse_until_0_34(predictor):
     shared = H100.replace(occupied_mib=10_000)
     assert "refuses to start" in predictor.predict(serve(), shared).refusal
-    newest = predictor.predict(serve(vllm_version="0.35.0"), shared)
+    newest = predictor.predict(serve(vllm_version="0.34.0"), shared)
     assert newest.refusal is None
-    assert newest.peak_mib == pytest.approx(H100.capacity_mib, abs=1)
+    assert H100.capacity_mib - 2048 < newest.peak_mib <= H100.capacity_mib - 1024
 
 
 def test_graphs_come_out_of_the_pool_from_0_21_on_nvidia():
     def graphs_taken_mib(hardware):
-        old, new = (vllm.engine(serve(vllm_version=v), hardware) for v in ("0.19.0", "0.24.0"))
+        old, new = (vllm.engine(serve(vllm_version=v), hardware) for v in ("0.19.0", "0.21.0"))
         return old.kv_cache_mib - new.kv_cache_mib
 
     assert graphs_taken_mib(H100) == pytest.approx(0.91 * 1024, rel=0.1)
     assert graphs_taken_mib(Hardware("MI300X")) == 0
+
+
+def test_the_second_runner_leaves_graphs_out_of_the_budget_until_0_29():
+    def above_budget_mib(version):
+        share = vllm.engine(serve(vllm_version=version), H100)
+        parts = (share.weights_mib, share.activations_mib, share.buffers_mib, share.graphs_mib)
+        return sum(parts) + share.kv_cache_mib - share.budget_mib
+
+    graphs_mib = vllm.engine(serve(), H100).graphs_mib
+    assert above_budget_mib("0.28.0") - above_budget_mib("0.29.0") == pytest.approx(graphs_mib)
+
+
+def test_a_colocated_hybrid_engine_needs_its_state_blocks_too():
+    hybrid = msgspec.structs.replace(
+        serve().shape, attention_layers=8, state=RecurrentState(24, 24576, 524288, is_float32=True)
+    )
+    job = Job("grpo", "hybrid", "verl", shape=hybrid, vllm_version="0.24.0", max_model_len=2048)
+    job = job.replace(gpu_memory_utilization=0.3, enforce_eager=False)
+    few, many = (
+        vllm.engine(job.replace(max_num_seqs=n), H100).admissions(0)[-1] for n in (64, 1024)
+    )
+    assert few.need_mib < few.available_mib
+    assert many.need_mib == 1024 * 8 * 528 * 4096 / 2**20 > many.available_mib
 
 
 def test_quantisation_shrinks_the_layers_and_not_the_embeddings():

@@ -103,3 +103,16 @@ def test_what_the_user_gives_fills_the_gaps(written):
     (measurement,) = measurements_from_log(written(POOL), **given)
     assert measurement.settings["vllm_gpu_memory_utilization"] == 0.9
     assert measurement.settings["max_num_seqs"] == 256
+
+
+def test_the_pool_after_the_warm_up_replaces_the_first_estimate(written):
+    arguments = f"non-default args: {{'model_tag': '{QWEN}'}}\n"
+    warm = (
+        "INFO Memory after warmup: 60.10 GiB free, 0.50 GiB committed to the KV cache, 1.20 GiB "
+        "kept for transient activations (1.10 GiB allocated at peak, 1.20 GiB of torch reservation "
+        "growth); 33353 KV cache blocks (58.37 GiB) fit within the requested 79.19 GiB.\n"
+    )
+    log = written(arguments + ENGINE.replace("0.24.0", "0.34.0") + POOL + warm)
+    (measurement,) = measurements_from_log(log, "H100-80GB")
+    assert measurement.kv_cache_mib == 58.37 * 1024
+    assert measurement.settings["vllm_gpu_memory_utilization"] == 1

@@ -19,7 +19,7 @@ class Vllm(Command):
     rules = rules
     space = space
     export = export
-    releases = {"vllm_version": inference.RELEASES}
+    releases = {"vllm_version": inference.RELEASES._replace(oldest="0.6")}
     start_up_seconds = 60
     sets_own_margin = True
     entry_points = "vllm serve"

@@ -34,7 +34,8 @@ def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> R
 
 
 def edit(launch: Launch, key: str, value: Any) -> tuple[Span | None, str]:
-    names = {key, *(short for short, name in SHORT_FLAGS.items() if name == key)}
+    aliases = next((own.names for own in settings.keys("serve").values() if key in own.names), ())
+    names = {key, *aliases, *(short for short, name in SHORT_FLAGS.items() if name == key)}
     return flag_edit(launch, names, arguments({key: value}))
 
 
@@ -46,6 +47,8 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         )
     if str(values.get("max_model_len")) in ("-1", "auto"):
         doubts["max_model_len"] = "it is left for vLLM to fit to the memory that it finds"
+    if values.get("quantization") in settings.FP8_NAMES:
+        values["quantization"] = "fp8"
     if values.get("quantization") not in QUANTIZATIONS:  # The checkpoint says the same.
         values.pop("quantization", None)
     found = keys.read("serve", "vllm", lambda key: _plain(values.get(key)), doubts, _dashed)

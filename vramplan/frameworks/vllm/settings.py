@@ -1,17 +1,20 @@
-"""vLLM's engine arguments, from `vllm/engine/arg_utils.py` of 0.24."""
+"""vLLM's engine arguments, from `vllm/engine/arg_utils.py`."""
 
 from typing import Any
 
 from vramplan.core import Hardware, Job
 from vramplan.core.settings import Key, Value
+from vramplan.core.versions import release
+from vramplan.memory.inference_release import RELEASES, Release, batch_defaults, default_utilization
 
-UTILIZATION = 0.92
 QUANTIZATIONS = {"bitsandbytes": "nf4", "fp8": "fp8"}
 """Methods applied at loading, by our names. The others are properties of a checkpoint."""
+FP8_NAMES = ("fp8_per_tensor", "fp8_per_block", "fp8_per_channel")
+"""Newer names of `fp8`."""
 
 _KEYS = {
     "vllm_gpu_memory_utilization": Key(
-        "gpu_memory_utilization", default=UTILIZATION, written="always"
+        "gpu_memory_utilization", "device_memory_utilization", written="always"
     ),
     "rollout_tp_size": Key("tensor_parallel_size", default=1, written="always"),
     "max_model_len": Key("max_model_len"),
@@ -42,11 +45,19 @@ UNMODELLED = (
     "speculative_config",
     "compilation_config",
     "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "language_model_only",
+    "skip_mm_profiling",
+    "mamba_cache_dtype",
+    "mamba_ssm_cache_dtype",
+    "enable_extensible_kv_cache",
+    "disable_hybrid_kv_cache_manager",
+    "max_cudagraph_capture_size",
+    "cudagraph_capture_sizes",
+    "performance_mode",
     "hf_overrides",
     "decode_context_parallel_size",
 )
-
-_LARGE_CARD_MIB = 70 * 1024
 
 
 def keys(kind: str) -> dict[str, Key]:
@@ -54,13 +65,12 @@ def keys(kind: str) -> dict[str, Key]:
 
 
 def defaults(kind: str) -> dict[str, Value]:
-    return {"vllm_gpu_memory_utilization": UTILIZATION, "max_num_seqs": 1024}
+    utilization = default_utilization(release(RELEASES.known))
+    return {"vllm_gpu_memory_utilization": utilization, "max_num_seqs": 1024}
 
 
 def server_defaults(job: Job, hardware: Hardware) -> dict[str, Any]:
-    """`EngineArgs.get_batch_defaults` for the API server."""
-    is_large = hardware.card.usable_mib >= _LARGE_CARD_MIB and "A100" not in hardware.card.name
-    return {
-        "max_num_seqs": 1024 if is_large else 256,
-        "max_num_batched_tokens": 8192 if is_large else 2048,
-    }
+    """Those that depend on the release or the card."""
+    utilization = default_utilization(Release.of(job, hardware).version)
+    batches = batch_defaults(job, hardware, is_server=True)
+    return {"vllm_gpu_memory_utilization": utilization, **batches}

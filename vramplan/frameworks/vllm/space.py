@@ -3,21 +3,25 @@
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
 from vramplan.memory import roofline
+from vramplan.memory.inference_release import Release
 
 _UTILIZATIONS = [percent / 100 for percent in (*range(10, 70, 5), *range(70, 96))]
 # Each captured batch size and each sampled sequence takes memory outside the KV pool.
 _SEQUENCE_LIMITS = (1024, 256, 64)
+# A hybrid model must have a block of state for each sequence.
+_HYBRID_SEQUENCE_LIMITS = (1024, 512, 256, 128, 64, 32, 16)
 _USUAL_REQUEST_TOKENS = 2048
 _QUEUED_REQUESTS = 10**6
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     """One rung each: too low a utilization fails, as too high a one does."""
+    takes_what_is_free = Release.of(job, hardware).is_extensible and not hardware.occupied_mib
     tunings = axes.grid(
         job,
         rollout_tp_size=axes.tensor_parallel_sizes(job, hardware),
-        max_num_seqs=_SEQUENCE_LIMITS,
-        vllm_gpu_memory_utilization=_UTILIZATIONS,
+        max_num_seqs=_HYBRID_SEQUENCE_LIMITS if job.shape.state else _SEQUENCE_LIMITS,
+        vllm_gpu_memory_utilization=_UTILIZATIONS + [1.0] * takes_what_is_free,
     )
     return [[tuning] for tuning in tunings]
 

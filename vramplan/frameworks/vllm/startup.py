@@ -7,15 +7,19 @@ from typing import Any
 
 from vramplan.core import Hardware, InputError, Job, Measurement
 from vramplan.core.cards import Card, catalog, find_card
+from vramplan.core.versions import release
 from vramplan.frameworks.vllm import settings as table
 from vramplan.frameworks.vllm.settings import UNMODELLED, server_defaults
 from vramplan.launch.logs import matching_lines
 from vramplan.launch.logs.failures import NUMBER
+from vramplan.memory.inference_release import RELEASES, default_utilization
 
 _ARGUMENTS = "non-default args:"
 _ENGINE = "LLM engine (v"
 _FIGURES = {
     "Available KV cache memory": rf"Available KV cache memory: (?P<kv_gib>-?{NUMBER}) GiB",
+    # From 0.34 the line above is a first estimate, and this later one has the pool.
+    "Memory after warmup": rf"KV cache blocks \((?P<kv_gib>{NUMBER}) GiB\) fit within",
     "Chunked prefill is enabled": r"max_num_batched_tokens=(?P<max_num_batched_tokens>\d+)",
     "Desired GPU memory utilization": rf"/(?P<total_gib>{NUMBER}) GiB\) on startup\. "
     rf"Desired GPU memory utilization is \((?P<gpu_memory_utilization>{NUMBER}),",
@@ -35,8 +39,6 @@ _ENGINE_KEYS = (
 _ENGINE_FIELD = re.compile(r"\b(\w{1,40})=(?:torch\.)?'?([^,']{0,400})")
 _ARGUMENT_FIELD = re.compile(r"'(\w{1,40})': '?([^,'}]{0,400})")
 _SAME_CARD_MIB = 300
-_UTILIZATION_BY_MINOR = dict.fromkeys(range(19), 0.9) | {24: table.UTILIZATION}
-"""The default of vLLM 0.x, for the versions whose source was read."""
 
 
 def measurements_from_log(
@@ -104,14 +106,21 @@ def _measurement(
 
 def _logged_settings(found: dict[str, str]) -> dict[str, Any]:
     keys = table.keys("serve")
-    settings: dict[str, Any] = {name: found.get(key.names[0]) for name, key in keys.items()}
+    settings: dict[str, Any] = {
+        name: next(filter(None, map(found.get, key.names)), None) for name, key in keys.items()
+    }
     settings["max_model_len"] = found.get("max_seq_len", settings["max_model_len"])
     settings["trust_remote_code"] = None
     settings["vllm_version"] = found.get("vllm_version")
-    settings["quantization"] = table.QUANTIZATIONS.get(found.get("quantization", ""))
-    minor = re.match(r"0\.(\d+)", found.get("vllm_version", ""))
+    method = found.get("quantization", "")
+    settings["quantization"] = table.QUANTIZATIONS.get(
+        "fp8" if method in table.FP8_NAMES else method
+    )
+    minor = re.match(r"0\.(\d{1,4})", found.get("vllm_version", ""))
     if minor and "shows_arguments" in found and not settings["vllm_gpu_memory_utilization"]:
-        settings["vllm_gpu_memory_utilization"] = _UTILIZATION_BY_MINOR.get(int(minor[1]))
+        version = (0, int(minor[1]))
+        is_known = version <= release(RELEASES.newest)
+        settings["vllm_gpu_memory_utilization"] = default_utilization(version) if is_known else None
     return settings
 
 
