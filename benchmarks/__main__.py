@@ -22,6 +22,7 @@ MODULES = (
     "fine_tuning",
     "learning",
     "replay",
+    "recipes",
     "startup",
     "trl_memory",
     "handoff",
@@ -35,6 +36,8 @@ _EXISTING = click.Path(exists=True, path_type=Path, resolve_path=True)
 @click.argument("names", nargs=-1, type=click.Choice(MODULES))
 @click.option("--workloads", type=_EXISTING, help="Has questions.txt, context.txt, pairs.jsonl.")
 @click.option("--vllm-startups", type=_EXISTING, help="A table of vLLM start-ups.")
+@click.option("--recipes", type=_EXISTING, help="A table of launch scripts: repo, commit, path.")
+@click.option("--checkouts", type=_EXISTING, help="Has their repositories, as OWNER/NAME.")
 @click.option("--model", default=Options.model, show_default=True)
 @click.option("--repeats", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--quick", is_flag=True, help="Small inputs, only to see that everything runs.")

@@ -15,6 +15,9 @@ class Options:
     """A folder with questions.txt, context.txt and pairs.jsonl."""
     vllm_startups: Path | None = None
     """A table of vLLM start-ups."""
+    recipes: Path | None = None
+    checkouts: Path | None = None
+    """A table of launch scripts, and the folder of their repositories."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     repeats: int = 1
     quick: bool = False

@@ -73,6 +73,7 @@ def command(
             plan.save(out)
     if as_json:
         mends = {"fix": fix.changes, "diff": fix.diff, "ways_out": fix.ways_out}
+        mends |= {"blocker": fix.blocker} if fix.blocker else {}
         cards = {"cards": list(map(_fields, checks))} if len(checks) > 1 else {}
         render.print_json(_fields(check) | mends | cards)
     else:
@@ -132,6 +133,7 @@ def _fields(check: Check) -> dict[str, Any]:
         "settings": check.job.to_dict() | {"gpu_count": check.hardware.gpu_count},
         "problems": check.problems,
         "unmodelled": check.file.reading.unmodelled,
+        "fits_up_to": check.longest_fitting,
         "notes": check.notes(),
         **({"error": _cannot_judge(check)} if check.status > 1 else {}),
         "versions": check.versions(),
@@ -142,6 +144,8 @@ def _print(check: Check, compared: list[Check], fix: Fix, saved_as: Path | None)
     cards = [(each.hardware, each.prediction, each.passes) for each in compared]
     render.print_cards(cards, "passes", with_chance=False)
     render.print_prediction(check.job, check.hardware, check.prediction)
+    if check.length_line:
+        say(f"\n{check.length_line}", style="bold")
     render.print_list("It fails whatever the memory", check.problems)
     render.print_list("Not modelled, so the real peak may differ", check.file.reading.unmodelled)
     render.print_list("Notes", dict.fromkeys(check.notes()))
@@ -165,6 +169,7 @@ def _cannot_judge(check: Check) -> str:
 def _print_fix(fix: Fix) -> None:
     if fix.prediction is None:
         say("\nNo tuning, and no number of these GPUs, makes it pass.", style="bold")
+        say(fix.blocker)
         render.print_list("Ways out", fix.ways_out)
     elif fix.changes or fix.diff:
         changes = f": {render.assignments(fix.changes)}" if fix.changes else ""
@@ -173,5 +178,6 @@ def _print_fix(fix: Fix) -> None:
             f"Then the peak is {format_mib(fix.prediction.peak_mib)}, with a "
             f"{format_chance(fix.prediction.p_fit)} chance of fitting.\n"
         )
-        for line in fix.diff.splitlines():
-            say(line, style={"+": "green", "-": "red"}.get(line[:1]))
+        # Not through rich, which drops carriage returns and expands tabs.
+        for line in fix.diff.split("\n")[:-1]:
+            click.secho(line, fg={"+": "green", "-": "red"}.get(line[:1]))

@@ -85,7 +85,7 @@ def yaml_diff(source: SourceText, changes: Mapping[str, Any]) -> str:
         root = yaml.compose(text, yaml.SafeLoader)
         assert root, "an empty file is refused when it is read"
         text = _spliced(text, [_yaml_edit(text, root, key.split("."), json.dumps(value))])
-    return _diff(source, text)
+    return _diff(source, text.replace("\n", "\r\n") if "\r\n" in source.as_stored() else text)
 
 
 def _yaml_edit(text: str, node: yaml.Node, path: list[str], value: str) -> tuple[int, int, str]:
@@ -116,10 +116,11 @@ def _spliced(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
 
 
 def _diff(source: SourceText, edited: str) -> str:
-    """In the form that `patch` takes."""
+    """In the form that `patch` takes: against the file as it is stored."""
+    stored = source.as_stored()
     before, after = (
         [f"{line}\n" for line in lines[:-1]]
         + [f"{lines[-1]}\n\\ No newline at end of file\n"] * bool(lines[-1])
-        for lines in (source.text.split("\n"), edited.split("\n"))
+        for lines in (stored.split("\n"), edited.split("\n"))
     )
     return "".join(difflib.unified_diff(before, after, source.name, source.name, n=1))

@@ -86,9 +86,13 @@ def main_launches(launches: Sequence[Launch]) -> Sequence[Launch]:
     return [launch for launch in launches if launch.kind != "serve"] or launches
 
 
+def only_mentions(call: Call) -> bool:
+    return Path(without_marks(call.texts[0])).name in _ONLY_MENTION
+
+
 def _recognise(call: Call, readers: Sequence[tuple[Command, ReadPart]]) -> Launch | None:
     texts = [without_marks(text) for text in call.texts]
-    if Path(texts[0]).name in _ONLY_MENTION:
+    if only_mentions(call):
         return None
     for at, (text, following) in enumerate(pairwise([*texts, ""])):
         if "=" not in text and len(text) <= _LONGEST_PATH:

@@ -9,7 +9,9 @@ from vramplan.core import CannotJudgeError, InputError, VramplanError
 from vramplan.core.cards import matching_cards
 from vramplan.launch.command import commands
 from vramplan.launch.launches import Launch, find_launches, main_launches
+from vramplan.launch.other_tools import refuse_their_commands
 from vramplan.launch.reading import Reading
+from vramplan.launch.shell.faults import faults
 from vramplan.launch.shell.slurm import Allocation, read_allocation
 from vramplan.launch.shell.trace import Trace, read_source, trace
 from vramplan.launch.shell.unknowns import first_unknown, is_known
@@ -22,6 +24,7 @@ def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
     source = read_source(path)
     allocation = read_allocation(source.text)
     traced = trace(source, allocation.variables() | dict(env))
+    refuse_their_commands(traced.calls)
     launches = find_launches(traced.calls)
     if not launches:
         raise _nothing_launched(path, traced)
@@ -33,7 +36,8 @@ def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
     notes = [*reading.notes, *dict.fromkeys(traced.notes)]
     for other in dict.fromkeys(each.entry for each in launches if each.entry != main.entry):
         notes.append(f"The script also starts {other}; that and its memory were not judged.")
-    return _with_allocation(replace(reading, notes=notes), allocation), alike[0]
+    reading = replace(reading, notes=notes, problems=[*faults(source, traced), *reading.problems])
+    return _with_allocation(reading, allocation), alike[0]
 
 
 def _nothing_launched(path: Path, traced: Trace) -> VramplanError:

@@ -116,6 +116,14 @@ class Search:
         """The fastest approved tuning and real alternatives to it; else the nearest misses."""
         return [option.candidate() for option in self._approved() or self._nearest_misses()]
 
+    def least_mib(self) -> dict[str, float]:
+        """Each stage at its lowest, over all tunings that start."""
+        valid = [ladder[0].prediction for ladder in self._ladders if not ladder[0].problems]
+        least: dict[str, float] = {}
+        for prediction in [each for each in valid if not each.refusal] or valid:
+            least |= {at: min(mib, least.get(at, mib)) for at, mib in prediction.stages.items()}
+        return least
+
     def _approved(self) -> list[_Option]:
         by_layout = self._fastest_of_each_layout(LIKELY_FIT) or self._fastest_of_each_layout(0)
         by_rank = attrgetter("cost_with_risk")
@@ -210,9 +218,11 @@ def _fastest(
     return next((option for option in by_cost if option.is_likely(least_p_fit)), None)
 
 
-def _distance_from_fitting(option: _Option) -> tuple[float, float, float]:
+def _distance_from_fitting(option: _Option) -> tuple[float, bool, float, float]:
     prediction = option.prediction
-    return -round(prediction.p_fit, 2), prediction.shortfall_mib, option.cost
+    # A refusal that a higher utilization would lift must not hide the stage that blocks.
+    is_refused = prediction.refusal is not None
+    return -round(prediction.p_fit, 2), is_refused, prediction.shortfall_mib, option.cost
 
 
 def problems(job: Job, hardware: Hardware) -> list[str]:

@@ -11,7 +11,7 @@ from vramplan.core.settings.declare import TRAINING
 from vramplan.planner.notes import assumption_notes, check_notes
 from vramplan.planner.preparation import prepare, with_data
 from vramplan.planner.search import Search
-from vramplan.planner.ways_out import fewest_gpus, ways_out
+from vramplan.planner.ways_out import blocker, fewest_gpus, ways_out
 from vramplan.predictor import Predictor
 
 logger = logging.getLogger(__name__)
@@ -73,5 +73,6 @@ def _plan(
     if job.kind in TRAINING and prepared.settings.dataloader_num_workers is None:
         plan.notes.append("Give --cpus, the cores of a node, to get a data-loader worker count.")
     if not plan.fits:
+        plan.notes.insert(0, blocker(plan, predictor))
         plan.ways_out = ways_out(plan, predictor)
     return plan

@@ -57,6 +57,21 @@ def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
     return ways or ["No single change makes it fit. Try a smaller model, or larger cards."]
 
 
+def blocker(plan: Plan, predictor: Predictor) -> str:
+    """The stage that keeps a plan from fitting, whichever tuning is tried."""
+    hardware, nearest = plan.hardware, plan.best.prediction
+    least = Search(plan.base_job, hardware, predictor).least_mib()
+    stage = max(least, key=least.__getitem__)
+    if least[stage] > hardware.limit_mib:
+        return (
+            f"What blocks it is {stage}: at least {format_mib(least[stage])} under any tuning, "
+            f"where {format_mib(hardware.limit_mib)} may be used."
+        )
+    if nearest.refusal:
+        return f"What blocks it is {nearest.limiting_stage}. {nearest.refusal}"
+    return f"Each stage fits under some tuning. In the best, {nearest.limiting_stage} is too close."
+
+
 def _fits(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
     return Search(prepare(job, hardware), hardware, predictor).anything_fits()
 

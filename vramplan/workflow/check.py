@@ -18,9 +18,9 @@ from vramplan.core import (
     Tuning,
 )
 from vramplan.core.carriage import with_margin
-from vramplan.core.units import format_mib
 from vramplan.core.versions import VersionUsed, package_of, versions
-from vramplan.planner.ways_out import GPU_COUNTS, with_gpu_count
+from vramplan.planner import lengths
+from vramplan.planner.ways_out import GPU_COUNTS, blocker, with_gpu_count
 from vramplan.predictor import Predictor
 from vramplan.workflow.check_input import CheckedFile
 
@@ -36,6 +36,8 @@ class Fix:
     """The prediction with the changes made."""
     ways_out: list[str] = field(default_factory=list)
     """Where no tuning helps: changes to the job itself, or other cards, that would."""
+    blocker: str = ""
+    """And the stage that no tuning makes small enough."""
 
 
 @dataclass
@@ -110,7 +112,7 @@ class Check:
         hardware = with_gpu_count(self.hardware, count) if count else self.hardware
         prediction = self.predictor.predict(job, hardware)
         if not prediction.approved or planner.problems(job, hardware):
-            return Fix(ways_out=self._ways_out())
+            return self._no_fix()
         changes = {name: job.given[name] for name in self._missing} | changes
         diff = self.file.diff((self.job, self.hardware), (job, hardware), self._missing)
         return Fix(changes, diff, prediction)
@@ -124,11 +126,14 @@ class Check:
             options += [shorter | rest] if rest or check._fits() else []
         return min(options, key=lambda each: (not each, each.get("gpu_count", 0), len(each)))
 
-    def _ways_out(self) -> list[str]:
+    def _no_fix(self) -> Fix:
         try:
-            return self.plan({}, None).ways_out
+            plan = self.plan({}, None)
         except InputError:
-            return []  # It breaks a rule that no tuning mends, and `problems` says which.
+            return Fix()  # It breaks a rule that no tuning mends, and `problems` says which.
+        return Fix(
+            ways_out=plan.ways_out, blocker="" if plan.fits else blocker(plan, self.predictor)
+        )
 
     def _fits(self) -> bool:
         return self.prediction.approved and not planner.problems(self.job, self.hardware)
@@ -144,21 +149,24 @@ class Check:
     def notes(self) -> list[str]:
         return [*self.file.reading.notes, *self._length_notes(), *self.prediction.notes]
 
+    @cached_property
+    def longest_fitting(self) -> dict[str, int]:
+        return lengths.longest_fitting(self.job, self.hardware, self.predictor)
+
+    @property
+    def length_line(self) -> str:
+        """Up to which length the memory is enough; nothing where no length is short enough."""
+        return lengths.describe(self.job, self.longest_fitting) if self.longest_fitting else ""
+
     def _length_notes(self) -> list[str]:
-        """A note where a failure rests on assumed lengths, with the peak at typical ones."""
-        job = self.job
-        is_assumed = job.applies("assume_lengths") and job.settings.assume_lengths == "cap"
-        if self.prediction.approved or not is_assumed or job.settings.mean_response_length:
+        """Where a failure rests on lengths that were assumed, how to give the real ones."""
+        missing = self.longest_fitting.keys() - self.job.given
+        if self.prediction.approved or not missing:
             return []
-        typical = self.predictor.predict(job.replace(assume_lengths="typical"), self.hardware)
-        if typical.peak_mib >= self.prediction.peak_mib:
-            return []
-        data = self.file.reading.data or "FILE"
+        how = " and --set mean_response_length=TOKENS" * ("mean_response_length" in missing)
         return [
-            f"The verdict is for responses at their cap of {job.settings.max_response_length} "
-            "tokens. At the lengths of the measured runs the peak is "
-            f"{format_mib(typical.peak_mib)} ({typical.label.replace('_', ' ')}). Give real "
-            f"lengths with --data {data} and --set mean_response_length=TOKENS."
+            f"The verdict is for sequences at their cap. {self.length_line} Give real lengths with "
+            f"--data {self.file.reading.data or 'FILE'}{how}."
         ]
 
     def plan(self, pinned: Tuning, data: Path | None) -> Plan:

@@ -13,6 +13,7 @@ from vramplan.core.yaml_files import load_yaml
 from vramplan.launch import edits
 from vramplan.launch.command import command_of, commands
 from vramplan.launch.launches import Launch
+from vramplan.launch.other_tools import refuse_their_config
 from vramplan.launch.reading import Reading
 from vramplan.launch.scripts import read_script
 from vramplan.launch.shell.syntax import SourceText
@@ -78,6 +79,8 @@ def read_file(path: Path, env: Mapping[str, str]) -> CheckedFile:
     if looks_like_plan(raw):
         plan = Plan.load(path)
         return CheckedFile(path, _plan_reading(plan), plan=plan)
+    if isinstance(raw, dict):
+        refuse_their_config(str(path), raw)
     for tool in commands() if isinstance(raw, dict) else ():
         if reading := tool.reader().read_config(path, raw, env):
             return CheckedFile(path, reading)

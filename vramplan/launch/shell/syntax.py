@@ -21,6 +21,10 @@ class SourceText:
     name: str
     path: Path | None = None
 
+    def as_stored(self) -> str:
+        """With the line ends and the byte-order mark that its file has."""
+        return self.path.read_bytes().decode() if self.path and self.path.is_file() else self.text
+
     @cached_property
     def line_ends(self) -> list[int]:
         return [match.start() for match in re.finditer("\n", self.text)]

@@ -218,7 +218,10 @@ class _Tracer(Flow):
         state, texts, span = self.state, call.texts, call.command.span
         name, *rest = texts
         match texts:
-            case ["false", *_]:
+            case ["false", *_] | ["npu-smi", *_] | [_, "-c", "import torch_npu"]:
+                # No card that is planned for is an Ascend NPU.
+                return False
+            case ["command", "-v", "npu-smi"] | ["which", "npu-smi"]:
                 return False
             case ["test" | "[", *_]:
                 operands = rest[:-1] if name == "[" else rest
