@@ -5,25 +5,33 @@ The formula has no fitted coefficient, but its terms were found by studying the 
 DEVELOPMENT_SEED, so the score comes from another seed.
 """
 
-import gc
 import io
 import random
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 from benchmarks.harness import Options, Result
+from benchmarks.trainers import (
+    COMPLETION_TOKENS,
+    Case,
+    live_bytes,
+    peak_bytes,
+    predicted_peak_bytes,
+    recorded,
+    save_model,
+    trainer_arguments,
+    trainer_class,
+)
 from vramplan.core.hardware import Hardware
 from vramplan.core.job import Job
 from vramplan.core.units import MIB
 from vramplan.devices import local_hardware
-from vramplan.frameworks.trainer.batch import step_examples
-from vramplan.frameworks.trl.memory import tensor_stages
 from vramplan.launch.command import command_of
 
 DEVELOPMENT_SEED = 0
@@ -31,7 +39,6 @@ SCORED_SEED = 20
 CASES = 48
 ARCHITECTURES = ("llama", "qwen3", "phi3", "gemma2")
 KINDS = ("dpo", "sft", "rm", "grpo")
-COMPLETION_TOKENS = 12
 
 # Hidden sizes, layers, vocabularies and row lengths at which each part of the formula is large.
 REGIMES = {
@@ -39,15 +46,6 @@ REGIMES = {
     "weights": ((384, 512), (3, 4, 5), (2000, 8000), (16, 24)),
     "head": ((64, 128), (2, 3), (12000, 24000, 40000), (32, 48, 64)),
 }
-
-
-@dataclass(frozen=True)
-class Case:
-    kind: str
-    architecture: str
-    regime: str
-    config: dict[str, Any]
-    settings: dict[str, Any]
 
 
 def draw_cases(seed: int, count: int) -> list[Case]:
@@ -107,11 +105,10 @@ def _draw_case(rng: random.Random, kind: str, architecture: str, regime: str) ->
 
 def compare(case: Case, folder: Path) -> tuple[float, float]:
     """The predicted and the measured peak, in bytes."""
-    _save_model(case, folder)
+    save_model(case, folder)
     job = Job(case.kind, folder, "trl", **case.settings)
     hardware = local_hardware("cpu")
-    predicted = max(sum(terms.values()) for terms in tensor_stages(job, hardware).values())
-    return predicted, _measured_peak_bytes(job, hardware)
+    return predicted_peak_bytes(job, hardware), _measured_peak_bytes(job, hardware)
 
 
 def measure(options: Options) -> Iterator[Result]:
@@ -129,107 +126,21 @@ def measure(options: Options) -> Iterator[Result]:
     yield Result("trl-memory-worst", (max(errors),), "% error", 10, higher_is_better=False)
 
 
-def _save_model(case: Case, folder: Path) -> None:
-    import tokenizers
-    import transformers
-
-    config = transformers.AutoConfig.for_model(
-        case.architecture, pad_token_id=0, eos_token_id=1, bos_token_id=None, **case.config
-    )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words = {word: index for index, word in enumerate(["<pad>", "<eos>", "a", "b", "c"])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="c"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>"
-    ).save_pretrained(folder)
-
-
-def _rows(job: Job, count: int) -> list[dict[str, str]]:
-    """A word is a token. Rows differ a little in length, so that batches need a padding mask."""
-    length = job.settings.max_length
-    if job.kind == "grpo":
-        return [{"prompt": "a " * (job.settings.max_prompt_length - i % 2)} for i in range(count)]
-    if job.kind == "sft":
-        return [{"text": "a " * (length - 1 - i % 2)} for i in range(count)]
-    answer = length - length // 2 - 1
-    pair = {
-        "prompt": "a " * (length // 2),
-        "chosen": "b " * answer,
-        "rejected": "c " * (answer - 1),
-    }
-    return [pair] * count
-
-
 def _measured_peak_bytes(job: Job, hardware: Hardware) -> int:
     """The trainer gets the very arguments that vramplan writes."""
-    import datasets
-    import transformers
-    import trl
+    others_bytes, peaks = live_bytes(), []
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
-    name = {"dpo": "DPO", "sft": "SFT", "rm": "Reward", "grpo": "GRPO"}[job.kind]
-    arguments = [
-        *command_of(job).overrides(job, hardware),
-        *("--output_dir", f"{job.model}/output", "--max_steps", "2", "--save_strategy", "no"),
-        *("--train_sampling_strategy", "sequential"),
-    ]
-    parser = trl.TrlParser((getattr(trl, f"{name}Config"), trl.ModelConfig))
-    config, model = parser.parse_args_and_config(arguments)
-    config.model_init_kwargs = {
-        "dtype": model.dtype,
-        "attn_implementation": model.attn_implementation,
-    }
-    extras = {}
-    if job.kind == "grpo":
-        config.generation_kwargs = {"min_new_tokens": COMPLETION_TOKENS}
-        extras["reward_funcs"] = _reward_by_position
+    def measuring(function: Callable[[], Any]) -> Any:
+        held_bytes = live_bytes()
+        result, events = recorded(function)
+        peaks.append(peak_bytes(held_bytes, events))
+        return result
 
-    others_bytes, peaks = _live_bytes(), []
-
-    class Measured(getattr(trl, f"{name}Trainer")):
+    class Measured(trainer_class(job)):
         def _precompute_ref_logps(self, *arguments: Any) -> Any:
-            return _recording(peaks, super()._precompute_ref_logps, *arguments)
+            return measuring(partial(super()._precompute_ref_logps, *arguments))
 
+    flags = command_of(job).overrides(job, hardware)
     with redirect_stdout(io.StringIO()):
-        trainer = Measured(
-            model=job.model,
-            args=config,
-            train_dataset=datasets.Dataset.from_list(_rows(job, 4 * step_examples(job, hardware))),
-            processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(job.model),
-            peft_config=trl.get_peft_config(model),
-            **extras,
-        )
-        _recording(peaks, trainer.train)
+        measuring(Measured(**trainer_arguments(job, hardware, flags)).train)
     return max(peaks) - others_bytes
-
-
-def _reward_by_position(completions: list[str], **_: Any) -> list[float]:
-    return [float(position) for position in range(len(completions))]
-
-
-def _live_bytes() -> int:
-    import torch
-
-    gc.collect()
-    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
-    storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def _recording(peaks: list[int], function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call it, and append the most bytes that tensors held meanwhile."""
-    from torch.profiler import ProfilerActivity, profile
-
-    held = peak = _live_bytes()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        result = function(*arguments)
-    events = recorded.profiler.kineto_results.events()
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        if event.name() == "[memory]":
-            held += event.nbytes()
-            peak = max(peak, held)
-    peaks.append(peak)
-    return result

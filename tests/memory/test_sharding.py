@@ -39,3 +39,31 @@ def test_older_accelerate_converts_a_frozen_base_too(accelerate, element_bytes):
 def test_paged_state_has_a_term_of_its_own():
     resident = state(optim="paged_adamw_32bit").resident
     assert (resident["optimizer_state"], resident["paged_optimizer_state"]) == (0, 8 * PARAMETERS)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "bytes_per_parameter", "buffer_bytes"),
+    [
+        ("ddp", 2 + 2 + 2 + 4, 0),
+        ("zero1", 2 + 2 + 12 / 8, 0),
+        ("zero2", 2 + 14 / 8, 2 * 3584 * 18944),  # A tensor that straddles two devices' parts.
+        ("zero3", 16 / 8, 2 * 500_000_000),  # The bucket.
+        ("fsdp2", 16 / 8, 0),
+    ],
+)
+def test_the_state_is_the_textbook_size(strategy, bytes_per_parameter, buffer_bytes):
+    held = state(strategy=strategy)
+    expected = bytes_per_parameter * PARAMETERS + buffer_bytes
+    assert sum(held.resident.values()) + held.gradients == pytest.approx(expected)
+
+
+def test_an_8_bit_optimizer_keeps_the_embeddings_state_in_fp32():
+    embedding = 152064 * 3584
+    expected = 2 * (PARAMETERS - embedding) + 8 * embedding
+    assert state(optim="adamw_bnb_8bit").resident["optimizer_state"] == expected
+
+
+def test_the_scales_of_4_bit_weights_stay_on_every_gpu():
+    offloaded = state(strategy="fsdp", lora_rank=8, quantization="nf4", parameter_offload=True)
+    in_layers = PARAMETERS - 2 * 152064 * 3584
+    assert offloaded.resident["weights"] == pytest.approx(in_layers * 4 / 64, rel=0.001)

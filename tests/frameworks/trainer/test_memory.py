@@ -44,23 +44,6 @@ def test_the_precompute_batch_moves_only_its_own_stage():
     assert large["precompute"]["inference_pass"] > small["precompute"]["inference_pass"]
 
 
-@pytest.mark.parametrize(
-    ("strategy", "bytes_per_parameter"),
-    [
-        ("ddp", 4 + 4 + 4 + 8),
-        ("zero1", 2 + 2 + 12 / 8),
-        ("zero2", 2 + 14 / 8),
-        ("zero3", 16 / 8),
-        ("fsdp2", 16 / 8),
-    ],
-)
-def test_training_state_is_the_textbook_size(strategy, bytes_per_parameter):
-    step = terms("sft", EIGHT, strategy=strategy)["optimizer_step"]
-    names = ("weights", "gradients", "optimizer_state", "ddp_buckets")
-    state_mib = sum(step.get(name, 0) for name in names)
-    assert state_mib == pytest.approx(bytes_per_parameter * PARAMETERS_MIB)
-
-
 def test_fsdp_holds_whole_gradients_unless_it_syncs_each_batch():
     accumulating = {"strategy": "fsdp2", "gradient_accumulation_steps": 4}
     assert "unreduced_gradients" not in terms("sft", EIGHT, **accumulating)["training"]
