@@ -42,7 +42,7 @@ class EngineShare:
     slack_mib: float
     """What torch reserves and cannot use: around that pass, and between repacked weights."""
     buffers_mib: float
-    """cuBLAS, NCCL and the sampler's tables. They stay when the engine sleeps, as the graphs do."""
+    """cuBLAS, NCCL, workspaces and tables. They stay when the engine sleeps, as the graphs do."""
     graphs_mib: float
     kv_cache_mib: float
     pool_error_mib: float
@@ -112,6 +112,7 @@ def engine(
     busiest = parts.busiest_pass(job, vllm, element_bytes, request_tokens)
     buffers = parts.buffers(job, hardware, vllm)
     graphs = parts.graphs(job, hardware, vllm, element_bytes, lora_rank)
+    workspace = parts.attention_workspace(job, hardware)
     holes = parts.repacking_holes(job)
     penalties = parts.Part(parts.penalty_table_mib(job, vllm), 0)
     slack = parts.Part(_ALLOCATOR_SLACK * busiest.mib, 0.7 * _ALLOCATOR_SLACK * busiest.mib)
@@ -123,6 +124,7 @@ def engine(
         (graphs, vllm.counts_graphs),
         (holes, vllm.counts_all_growth),
         (penalties, vllm.counts_all_growth),
+        (workspace, vllm.is_extensible),
         (slack, vllm.is_extensible),
         (unprofiled, False),
         (context, vllm.counts_whole_device),
@@ -147,7 +149,7 @@ def engine(
         weights_mib=weights.mib,
         activations_mib=busiest.mib,
         slack_mib=slack.mib + holes.mib,
-        buffers_mib=buffers.mib + penalties.mib,
+        buffers_mib=buffers.mib + penalties.mib + workspace.mib,
         graphs_mib=graphs.mib,
         kv_cache_mib=budget_mib - neighbours_mib - sum(part.mib for part in inside),
         pool_error_mib=math.hypot(_TOTAL_ERROR_MIB, *(part.error_mib for part in inside)),

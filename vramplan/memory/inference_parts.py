@@ -34,6 +34,7 @@ _MIXTURE_KERNELS = 1.5
 _OLDER_CARD_GRAPHS = 0.85
 _BLACKWELL_TFLOPS = 2000
 _ATTENTION_SPLITS = 32
+_FLASHINFER_WORKSPACE_MIB = 394
 _NVLINK_BANDWIDTH_GB_S = 1500
 _SMALLEST_CONTEXT_MIB, _CONTEXT_MIB_PER_TFLOPS = 160, 2.5
 
@@ -118,6 +119,14 @@ def penalty_table_mib(job: Job, vllm: Release) -> float:
     """The second runner's int32 count of every token, for every sequence."""
     rows = job.settings.max_num_seqs * vllm.has_second_runner
     return logits_bytes(job.shape, rows, FP32) / MIB
+
+
+def attention_workspace(job: Job, hardware: Hardware) -> Part:
+    """FlashInfer's, which reads an fp8 cache on the cards where FlashAttention cannot."""
+    card = hardware.card
+    is_ampere_or_ada = card.backend == "cuda" and card.bf16 and not is_hopper_or_later(card)
+    mib = _FLASHINFER_WORKSPACE_MIB * (is_ampere_or_ada and job.settings.kv_cache_dtype == "fp8")
+    return Part(mib, _UNMEASURED * mib)
 
 
 def context_mib(hardware: Hardware) -> float:

@@ -59,6 +59,12 @@ def test_the_old_engine_profiles_a_whole_prompt(check):
     assert found["kv_cache_mib"] / 1024 == pytest.approx(2.89, rel=0.05)
 
 
+def test_suggest_gives_the_old_engine_room_for_a_whole_prompt():
+    job = ["serve", "--model", "Qwen/Qwen2.5-7B-Instruct", "--set", "vllm_version=0.6.4"]
+    result = CliRunner().invoke(main, ["suggest", *job, "--gpu", "A100-80GB", "--json"])
+    assert json.loads(result.stdout)["candidates"][0]["settings"]["max_num_batched_tokens"] == 32768
+
+
 def test_gemma_4_starts_because_most_layers_slide(check):
     flags = f"--max-model-len 131072 {UTILIZATION} 0.9 --enforce-eager"
     found = check("gemma-4-26B-A4B", flags, "A100-80GB", "0.19.0")

@@ -3,7 +3,7 @@
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
 from vramplan.memory import roofline
-from vramplan.memory.inference_release import Release
+from vramplan.memory.inference_release import Release, batch_defaults
 
 _UTILIZATIONS = [percent / 100 for percent in (*range(10, 70, 5), *range(70, 96))]
 # Each captured batch size and each sampled sequence takes memory outside the KV pool.
@@ -16,12 +16,15 @@ _QUEUED_REQUESTS = 10**6
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     """One rung each: too low a utilization fails, as too high a one does."""
-    takes_what_is_free = Release.of(job, hardware).is_extensible and not hardware.occupied_mib
+    vllm = Release.of(job, hardware)
+    takes_what_is_free = vllm.is_extensible and not hardware.occupied_mib
+    usual_tokens = batch_defaults(job, hardware, is_server=True)["max_num_batched_tokens"]
     tunings = axes.grid(
         job,
         rollout_tp_size=axes.tensor_parallel_sizes(job, hardware),
         max_num_seqs=_HYBRID_SEQUENCE_LIMITS if job.shape.state else _SEQUENCE_LIMITS,
         vllm_gpu_memory_utilization=_UTILIZATIONS + [1.0] * takes_what_is_free,
+        **({"max_num_batched_tokens": [usual_tokens]} if vllm.is_v0 else {}),
     )
     return [[tuning] for tuning in tunings]
 
