@@ -129,7 +129,7 @@ class CommonSettings:
     gradient_checkpointing: bool = _tuned(True, flag, "Recompute activations in the backward pass.")
     strategy: str = _tuned(
         "fsdp",
-        choice("ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3"),
+        choice("ddp", "fsdp", "fsdp2", "zero1", "zero2", "zero3", "megatron"),
         "How training state is spread over the GPUs.",
     )
     sequence_parallel_size: int = _tuned(1, whole(), "GPUs that share each sequence.")

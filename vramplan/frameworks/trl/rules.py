@@ -23,6 +23,8 @@ def problems(job: Job, hardware: Hardware) -> Iterator[str]:
         yield "Load in 4 bits or in 8, not both."
     if stored == "int8" and has_engine:
         yield "TRL cannot send 8-bit weights to vLLM. Use 4 bits, or none."
+    if strategy == "megatron":
+        yield "TRL has no Megatron back end. Set strategy=fsdp2, or use another framework."
     if is_fsdp and hardware.gpu_count == 1:
         yield "FSDP needs more than one GPU. Set strategy=ddp, or add GPUs."
     if hardware.is_cpu and strategy != "ddp":
