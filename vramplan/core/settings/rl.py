@@ -43,8 +43,8 @@ class RlSettings:
     use_kl_in_reward: bool = _keyed(
         False, flag, "Put the KL penalty in the reward instead of the loss."
     )
-    rollout_temperature: float = _keyed(
-        1.0, number(0), "Sampling temperature. At any other than 1, verl copies the logits."
+    rollout_temperature: float | None = _keyed(
+        None, number(0), "Sampling temperature. Default: 1, at which verl does not copy the logits."
     )
     use_remove_padding: bool = _keyed(True, flag, "Compute real tokens only.")
     use_fused_kernels: bool = _keyed(False, flag, "A fused output head that holds no full logits.")

@@ -35,11 +35,12 @@ def behaviour(job: Job) -> Behaviour:
     version = release(_SAME_AS.get(name, name))
     is_v1 = version >= (0, 9) and settings.use_v1 is not False
     is_090 = version == (0, 9, 0)
+    is_scaled = settings.rollout_temperature not in (None, 1)
     defers = settings.use_no_sync_for_gradient_accumulation
     return Behaviour(
         order="finish" if is_v1 else "length" if version >= (0, 6, 1) else "data",
         divides_in_place=version < (0, 9) and not settings.use_fused_kernels,
-        copies_logits=is_090 or (version > (0, 9, 0) and settings.rollout_temperature != 1),
+        copies_logits=is_090 or (version > (0, 9, 0) and is_scaled),
         defers_reduction=is_090 if defers is None else defers,
         keeps_reference_root=version >= _ENGINE_WORKERS,
         summons_by_layer=version < (0, 9),

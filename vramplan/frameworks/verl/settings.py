@@ -56,7 +56,7 @@ _KEYS = {
         default=False,
     ),
     "rollout_n": _key(f"{ROLLOUT}.n", default=1),
-    "rollout_temperature": Key(f"{ROLLOUT}.temperature", default=1.0),
+    "rollout_temperature": Key(f"{ROLLOUT}.temperature"),
     "rollout_logprob_micro_batch": _key(f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu"),
     "log_prob_max_token_len_per_gpu": _key(f"{ROLLOUT}.log_prob_max_token_len_per_gpu"),
     "vllm_gpu_memory_utilization": _key(f"{ROLLOUT}.gpu_memory_utilization", default=0.5),
