@@ -85,6 +85,7 @@ def test_a_patched_script_is_accepted_and_fits(cli, refusals, framework, kind):
     script = Path("train.sh")
     script.write_text(launching.launch_text(planner.suggest(job, roomy).tuned_job, roomy) + "\n")
     card = {"dpo": ["--gpu", "L40S"], "rm": ["--gpu", "RTX-5090"]}.get(kind, ["--gpu", "L4"])
+    card = ["--gpu", "L40S"] if framework == "verl" else card  # No L4 holds a sync of 7B weights.
     checked = cli("check", script, *card, "--json").json
     assert checked["diff"], (checked["fits"], checked["ways_out"])
 

@@ -35,7 +35,9 @@ def test_every_setting_has_a_real_key_and_takes_verls_default(defaults):
         f"{ACTOR}.fsdp_config.use_no_sync_for_gradient_accumulation",
         f"{MODEL}.target_modules",
         f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
+        f"{ROLLOUT}.temperature",
     }
+    assert defaults[f"{ROLLOUT}.temperature"] == 1
 
 
 def test_verls_own_defaults_are_inside_the_model(defaults):
