@@ -25,6 +25,7 @@ MODULES = (
     "recipes",
     "startup",
     "trl_memory",
+    "trl_heads",
     "handoff",
     "speed",
     "tuning",

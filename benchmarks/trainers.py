@@ -44,7 +44,7 @@ def save_model(case: Case, folder: Path) -> None:
     ).save_pretrained(folder)
 
 
-def _rows(job: Job, count: int) -> list[dict[str, str]]:
+def training_rows(job: Job, count: int) -> list[dict[str, str]]:
     """A word is a token. Rows differ a little in length, so that batches need a padding mask."""
     length = job.settings.max_length
     if job.kind == "grpo":
@@ -89,18 +89,20 @@ def trainer_arguments(job: Job, hardware: Hardware, flags: Sequence[str]) -> dic
     arguments = {
         "model": job.model,
         "args": config,
-        "train_dataset": datasets.Dataset.from_list(_rows(job, 4 * step_examples(job, hardware))),
+        "train_dataset": datasets.Dataset.from_list(
+            training_rows(job, 4 * step_examples(job, hardware))
+        ),
         "processing_class": transformers.PreTrainedTokenizerFast.from_pretrained(job.model),
         "peft_config": trl.get_peft_config(model),
         "quantization_config": trl.get_quantization_config(model),
     }
     if job.kind == "grpo":
         config.generation_kwargs = {"min_new_tokens": COMPLETION_TOKENS}
-        arguments["reward_funcs"] = _reward_by_position
+        arguments["reward_funcs"] = reward_by_position
     return arguments
 
 
-def _reward_by_position(completions: list[str], **_: Any) -> list[float]:
+def reward_by_position(completions: list[str], **_: Any) -> list[float]:
     return [float(position) for position in range(len(completions))]
 
 

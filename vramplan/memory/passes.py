@@ -92,16 +92,17 @@ class Trainer:
         held = self.held() | {"gradients_in_transit": self.state.reducing}
         if self.keeps_logits:
             held["kept_logits"] = logits_bytes(self.shape, tokens, self.layer.compute_bytes)
-        return highest(
-            held | self.saved(tokens) | {"output_head": head.backward(tokens)},
-            self._in_layer(held, tokens, self.shape.layers - 1),
-            self._in_layer(held, tokens, 0),
-            self._in_embedding(held, tokens),
-        )
+        places = {
+            "head": held | self.saved(tokens) | {"output_head": head.backward(tokens)},
+            "top_layer": self._in_layer(held, tokens, self.shape.layers - 1),
+            "bottom_layer": self._in_layer(held, tokens, 0),
+            "embedding": self._in_embedding(held, tokens),
+        }
+        return highest(*(places[place] | terms for place, terms in self.state.backward))
 
     def optimizer_step(self) -> Terms:
         scratch = {"gradients": self.state.gradients, "optimizer_scratch": self.state.step_scratch}
-        return self.state.resident | scratch
+        return self.state.resident | scratch | self.state.step
 
     def _activations(self, tokens: int, layers: int | None = None) -> int:
         """Of the lowest `layers` layers; by default of all, and of the final norm."""

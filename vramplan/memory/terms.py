@@ -33,7 +33,7 @@ _TERMS_BY_PRIOR = {
     # Counted from the parameters.
     Prior(1, 0.02): """
         weights reference_weights gradients optimizer_state paged_optimizer_state ddp_buckets
-        unreduced_gradients
+        unreduced_gradients gradient_buffers
     """,
     # Counted from the source, and checked on the CPU.
     Prior(1, 0.1): """

@@ -22,13 +22,16 @@ def build_trainer(job: Job, hardware: Hardware, habits: Habits = TODAYS) -> Trai
         _with_linear_experts(job.shape) if habits.linear_experts or is_prequantised else job.shape
     )
     stored_bytes = DTYPE_BYTES[stored_dtype(job)]
-    compute_bytes = 2 if recipe.mixed_precision(job, hardware) else stored_bytes
+    is_mixed = recipe.mixed_precision(job, hardware) is not None
+    if settings.strategy == "zero3" and not is_mixed:
+        stored_bytes = FP32  # DeepSpeed builds the model in its own type.
+    compute_bytes = 2 if is_mixed else stored_bytes
     is_whole, is_quantised = settings.strategy == "ddp", recipe.quantization(job) != "none"
     if habits.upcasts_unquantised and is_whole and recipe.quantization(job) in ("nf4", "int8"):
         stored_bytes = FP32
     # FSDP and DeepSpeed cast the weights themselves; under DDP only autocast's operations are.
     stream_bytes = stored_bytes if is_whole else compute_bytes
-    adapter_bytes = FP32 if is_whole and habits.fp32_adapter else compute_bytes
+    adapter_bytes = FP32 if (is_whole or not is_mixed) and habits.fp32_adapter else compute_bytes
     adapter = _adapter(job, shape, adapter_bytes, habits.adapts_experts)
     # A reward model has a one-column head in place of the vocabulary's.
     drops_head = job.kind == "rm" and not shape.tied_embeddings
@@ -44,6 +47,9 @@ def build_trainer(job: Job, hardware: Hardware, habits: Habits = TODAYS) -> Trai
     accumulates = accumulation_steps(job, hardware) > 1
     attention = settings.attn_implementation
     widest_linear = max((each.in_features * each.out_features for each in shape.linears), default=0)
+    expanded_bytes = stored_bytes + compute_bytes
+    if hardware.is_cpu and recipe.quantization(job) == "int8":
+        expanded_bytes += FP32  # The CPU's kernel scales the weights in fp32.
     has_trained_head = adapter is None and job.kind != "rm"
     state = training_state(weights, settings, hardware.gpu_count, accumulates, hardware.is_cpu)
     is_frozen_under_fsdp1 = adapter is not None and settings.strategy == "fsdp"
@@ -68,7 +74,7 @@ def build_trainer(job: Job, hardware: Hardware, habits: Habits = TODAYS) -> Trai
         accumulates=accumulates,
         offloads_activations=settings.activation_offload,
         head_parameters=shape.vocab_size * shape.hidden_size if has_trained_head else 0,
-        dequantised_bytes=widest_linear * (stored_bytes + compute_bytes) if is_quantised else 0,
+        dequantised_bytes=widest_linear * expanded_bytes if is_quantised else 0,
         # FSDP1 learns when to reshard a frozen layer from a hook on its input, and keeps the hook.
         keeps_layer_inputs=is_frozen_under_fsdp1 and checkpointing and habits.reentrant,
         keeps_logits=habits.keeps_logits,

@@ -137,7 +137,7 @@ def _reference_pass(job: Job, trainer: Trainer, tokens: int, head: Head) -> Term
     """The reference's pass: in DPO while the policy's graph is alive, in GRPO beforehand."""
     policy = trainer.held() | trainer.saved(tokens) if job.kind == "dpo" else trainer.idle()
     if _has_reference_model(job, trainer):
-        policy["gathered_weights"] += trainer.state.reference_gathered
+        policy["gathered_weights"] = trainer.state.reference_gathered
     return policy | trainer.inference(tokens, head)
 
 
