@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from vramplan import Predictor
 from vramplan.core import store
 from vramplan.core.paths import DATA_DIR
 
@@ -63,7 +64,9 @@ def test_runs_join_their_configurations_in_either_order_or_as_a_folder(cli, writ
 
 
 def test_every_shipped_measurement_can_be_imported(cli):
-    assert cli("learn", next(DATA_DIR.rglob("configs.csv")).parent, "--json").json["read"] >= 480
+    result = cli("learn", next(DATA_DIR.rglob("configs.csv")).parent, "--json").json
+    assert result["added"] >= 480
+    assert "set_aside" not in result
 
 
 def test_a_vllm_log_needs_only_what_it_does_not_say(cli, write):
@@ -89,15 +92,54 @@ def test_an_export_moves_to_a_colleague_and_one_row_can_be_removed(cli, write, t
 
 
 @pytest.mark.parametrize(
-    ("peak", "message"),
-    [("38.1", "in MiB"), ("40000000000", "Check the unit"), ("lots", "line 3")],
+    ("peak", "message"), [("38.1", "in MiB"), ("40000000000", "Check the unit")]
 )
-def test_one_bad_figure_keeps_everything_out(cli, write, peak, message):
-    finished = cli("learn", write("good.csv", TABLE), write("bad.csv", f"{TABLE}{ROW},{peak}\n"))
-    assert finished.status == 2
+def test_a_bad_figure_costs_only_its_row(cli, write, peak, message):
+    finished = cli("learn", write("bad.csv", f"{TABLE}{ROW},{peak}\n"))
+    assert finished.stdout == "Learned 1 measurement (1 set aside).\n"
     assert "bad.csv" in finished.stderr
     assert message in finished.stderr
-    assert store.load() == []
+    assert [row.peak_mib for row in store.load()] == [39000]
+
+
+def test_a_file_without_one_readable_row_stops_the_import(cli, write):
+    in_gib = write("bad.csv", TABLE.replace("39000", "38.1"))
+    assert (cli("learn", write("good.csv", TABLE), in_gib).status, store.load()) == (2, [])
+
+
+def test_a_peak_below_the_weights_does_not_approve_a_failing_script(cli, write):
+    table = (
+        "model,device,gpu_count,algorithm,lora_rank,actor_micro_batch,"
+        "vllm_gpu_memory_utilization,max_peak_mib\n"
+        "Qwen/Qwen2.5-7B-Instruct,A100-40GB,4,grpo,64,64,0.8,12000\n"
+    )
+    result = cli("learn", write("wrong_peak.csv", table), "--json").json
+    assert (result["read"], result["added"], store.load()) == (1, 0, [])
+    assert "11.7 GiB, but weights" in result["set_aside"][0]["message"]
+
+
+def test_a_suspect_row_is_stored_listed_and_counts_once_other_files_agree(cli, write):
+    before_mib = suggested_peak_mib(cli)
+    low_mib = round(0.55 * before_mib)
+    files = [write(f"{n}.csv", TABLE.replace("39000", str(low_mib + n))) for n in range(3)]
+    (aside,) = cli("learn", files[0], "--json").json["set_aside"]
+    assert f"learn --remove {aside['id']}" in aside["message"]
+    assert aside["id"] in cli("learn", "--list").stderr
+    assert cli("learn", "--list", "--json").json["measurements"][0]["set_aside"]
+    assert suggested_peak_mib(cli) == before_mib
+    assert cli("learn", *files[1:], "--json").json == {"read": 2, "added": 2}
+    row = store.load()[-1]
+    assert Predictor.load().predict(row.job(), row.hardware.build()).peak_mib == row.peak_mib
+
+
+def test_a_damaged_line_of_an_export_is_named_and_the_rest_imported(cli, write, tmp_path):
+    cli("learn", write("ours.csv", TABLE))
+    good = store.path().read_bytes()
+    cli("learn", "--remove", "all")
+    (tmp_path / "theirs.jsonl").write_bytes(b"\xff\x00\n" + good + good[:200])
+    result = cli("learn", tmp_path / "theirs.jsonl", "--json").json
+    first, last = (each["message"] for each in result["set_aside"])
+    assert (result["added"], "line 1 " in first, "line 3 " in last) == (1, True, True)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +150,7 @@ def test_an_export_that_the_predictor_cannot_use_is_refused(cli, write, change):
     row = json.loads(store.path().read_text())
     finished = cli("learn", write("edited.jsonl", json.dumps(row | change, sort_keys=True)))
     assert (finished.status, len(store.load())) == (2, 1)
-    assert "edited.jsonl, measurement 1" in finished.stderr
+    assert "edited.jsonl, line 1" in finished.stderr
 
 
 def test_a_listing_shows_names_as_text(cli, write):

@@ -72,6 +72,20 @@ def test_unreadable_rows_are_skipped_aloud_and_survive_other_edits(caplog):
     assert store.path().read_text().startswith(f"{newer}\n\n{{broken\n")
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [b"\xff\xfe\n", b'{"version": 2, "model": "\xe9"}\n', b"\0" * 50 + b"\n", b'{"versi\n'],
+    ids=["binary", "latin-1", "nuls", "truncated"],
+)
+def test_a_damaged_line_costs_only_itself(damage, caplog):
+    good = msgspec.json.encode(measured(100)) + b"\n"
+    store.path().write_bytes(good + damage + b"\0\0" + good + good[:99])
+    store.append(measured(200))
+    assert peaks() == [100, 100, 200]
+    assert "2 of your measurements are not used" in caplog.text
+    assert damage in store.path().read_bytes()
+
+
 def test_an_export_saved_on_windows_reads_the_same(tmp_path):
     rows = [measured(100), measured(200)]
     store.export(rows, tmp_path / "clean.jsonl")

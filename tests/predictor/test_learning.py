@@ -36,7 +36,7 @@ def finished(job, hardware, peak_mib, **observed):
     return Measurement.of(job, hardware, outcome, peak_mib=peak_mib, **observed)
 
 
-@pytest.mark.parametrize("factor", [0.7, 1.3])
+@pytest.mark.parametrize("factor", [0.8, 1.3])
 def test_a_peak_overrides_its_setting_and_moves_its_neighbour(predictor, ladder, factor):
     _, job, neighbour, hardware = ladder
     peak_mib = round(factor * predictor.predict(job, hardware).peak_mib)

@@ -1,6 +1,7 @@
 """`vramplan learn`: import, list, export and remove the user's own measurements."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -11,6 +12,10 @@ from vramplan.cli.options import PATH, output_options, set_option
 from vramplan.core import Measurement, format_mib, store
 from vramplan.core.errors import InputError, did_you_mean
 from vramplan.core.files import refuse_existing
+
+logger = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 20
 
 
 @click.command("learn")
@@ -50,9 +55,7 @@ def command(
     if not files and (card or model or assignments):
         raise click.UsageError("--gpu, --model and --set describe files to import; give the files.")
     if files:
-        from vramplan.workflow.learn import read_measurements
-
-        result = _import(read_measurements(files, card, model, assignments))
+        result = _import(files, card, model, assignments)
     elif export:
         result = _export(export, overwrite)
     else:
@@ -60,10 +63,24 @@ def command(
     render.print_result(as_json, *result)
 
 
-def _import(read: list[Measurement]) -> tuple[object, str]:
-    added = len(store.merge(read))
-    known = f" ({len(read) - added:,} known already)" if added < len(read) else ""
-    return {"read": len(read), "added": added}, f"Learned {_counted(added)}{known}."
+def _import(
+    files: Sequence[Path], card: str | None, model: str | None, settings: Mapping[str, str]
+) -> tuple[object, str]:
+    from vramplan.workflow.learn import import_files
+
+    imported = import_files(files, card, model, settings)
+    _warn([each.message for each in imported.set_aside])
+    known = imported.read - imported.added - len(imported.set_aside)
+    counts = {"known already": known, "set aside": len(imported.set_aside)}
+    rest = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
+    return imported, f"Learned {_counted(imported.added)}{f' ({rest})' if rest else ''}."
+
+
+def _warn(messages: Sequence[str]) -> None:
+    for message in messages[:_MOST_WARNINGS]:
+        logger.warning("%s", _printable(message))
+    if rest := messages[_MOST_WARNINGS:]:
+        logger.warning("%d more are set aside. --json names them all.", len(rest))
 
 
 def _export(out: Path, overwrite: bool) -> tuple[object, str]:
@@ -89,10 +106,17 @@ def _remove(names: Sequence[str]) -> tuple[object, str]:
 
 
 def _list(*, with_table: bool) -> tuple[object, str]:
+    from vramplan.workflow.learn import verdicts
+
     measurements, path = store.load(), store.path()
+    judged = verdicts(measurements)
     if measurements and with_table:
         render.say(render.table(list(map(_row, measurements))), "")
-    rows = [{"id": store.identify(row), **msgspec.structs.asdict(row)} for row in measurements]
+        _warn([each.message() for each in judged if each.doubts])
+    rows = [
+        {"id": store.identify(row), **msgspec.structs.asdict(row), "set_aside": verdict.reason}
+        for row, verdict in zip(measurements, judged, strict=True)
+    ]
     return {"path": path, "measurements": rows}, f"{_counted(len(measurements))} in {path}"
 
 
@@ -112,7 +136,11 @@ def _row(measurement: Measurement) -> dict[str, str]:
         "outcome": measurement.outcome,
         "measured": ", ".join(f"{name} {format_mib(mib)}" for name, mib in sizes.items() if mib),
     }
-    return {title: cell if cell.isprintable() else repr(cell) for title, cell in cells.items()}
+    return {title: _printable(cell) for title, cell in cells.items()}
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
 
 
 def _names(measurement: Measurement) -> set[str]:

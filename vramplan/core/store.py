@@ -3,6 +3,7 @@
 Writers take a lock and replace the file whole, so a reader needs no lock and never sees half a row.
 """
 
+import codecs
 import hashlib
 import logging
 import os
@@ -13,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from vramplan.core.errors import InputError
-from vramplan.core.files import atomic_path, check_version, read_text
+from vramplan.core.files import atomic_path, check_version
 from vramplan.core.measurement import MEASUREMENT_VERSION, Measurement
 from vramplan.core.paths import user_data_dir
 from vramplan.core.units import MIB
@@ -94,14 +95,19 @@ def export(measurements: Iterable[Measurement], file: Path) -> None:
 
 def read_export(file: Path) -> list[Measurement]:
     """Every row of a file that `export` wrote; one bad row refuses the file."""
-    rows = list(_parse(_lines(file), file))
+    rows = export_rows(file)
     if errors := [row for row in rows if isinstance(row, InputError)]:
         raise errors[0]
     return [row for row in rows if isinstance(row, Measurement)]
 
 
+def export_rows(file: Path) -> list[Measurement | InputError | None]:
+    """For each line of such a file, its row, what is wrong with it, or None where it is blank."""
+    return list(_parse(_lines(file), file))
+
+
 @contextmanager
-def _editing() -> Iterator[list[str]]:
+def _editing() -> Iterator[list[bytes]]:
     from filelock import FileLock, Timeout  # slow to import, and `suggest` only reads
 
     try:
@@ -118,27 +124,34 @@ def _editing() -> Iterator[list[str]]:
         ) from error
 
 
-def _stored_lines() -> list[str]:
+def _stored_lines() -> list[bytes]:
     return _lines(path()) if os.path.exists(path()) else []  # noqa: PTH110 (Path's can raise)
 
 
-def _lines(file: Path) -> list[str]:
-    text = read_text(file, MAX_FILE_BYTES).rstrip()
-    return text.split("\n") if text else []
+def _lines(file: Path) -> list[bytes]:
+    """Bytes, not text, so that damage costs only its own line."""
+    try:
+        with file.open("rb") as opened:
+            content = opened.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{file} is over the limit of {MAX_FILE_BYTES // MIB} MiB.")
+    return content.rstrip().splitlines()
 
 
-def _line(measurement: Measurement) -> str:
-    return msgspec.json.encode(measurement).decode()
+def _line(measurement: Measurement) -> bytes:
+    return msgspec.json.encode(measurement)
 
 
-def _write(lines: Iterable[str], file: Path) -> None:
-    with atomic_path(file) as temporary, temporary.open("w", encoding="utf-8") as out:
-        out.writelines(f"{line}\n" for line in lines)
+def _write(lines: Iterable[bytes], file: Path) -> None:
+    with atomic_path(file) as temporary, temporary.open("wb") as out:
+        out.writelines(line + b"\n" for line in lines)
         out.flush()
         os.fsync(out.fileno())
 
 
-def _parse(lines: Iterable[str], file: Path) -> Iterator[Measurement | InputError | None]:
+def _parse(lines: Iterable[bytes], file: Path) -> Iterator[Measurement | InputError | None]:
     """One item for each line: None for a blank one."""
     for number, line in enumerate(lines, 1):
         where = f"{file}, line {number}"
@@ -146,10 +159,12 @@ def _parse(lines: Iterable[str], file: Path) -> Iterator[Measurement | InputErro
             yield _decode(line, where) if line.strip() else None
         except InputError as error:
             yield error
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             yield InputError(f"{where} is not a measurement ({error}). Mend or delete the line.")
 
 
-def _decode(line: str, where: str) -> Measurement:
+def _decode(line: bytes, where: str) -> Measurement:
+    # A crash can leave NULs before a whole row, and joined files a byte-order mark.
+    line = line.strip(b"\0").removeprefix(codecs.BOM_UTF8)
     check_version(msgspec.json.decode(line, type=dict).get("version"), MEASUREMENT_VERSION, where)
     return msgspec.json.decode(line, type=Measurement)

@@ -2,16 +2,17 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import median
 
-from vramplan.core import Footprint, Hardware, Job, Measurement, VramplanError
+from vramplan.core import Footprint, Hardware, Job, Measurement
 from vramplan.core.versions import package_of
 from vramplan.predictor.bounds import Bounds
 from vramplan.predictor.calibration import BackendFit
 from vramplan.predictor.correction import Correction
 from vramplan.predictor.estimate import Estimate
 from vramplan.predictor.evidence import Case
+from vramplan.predictor.screening import Predict, Verdict, screen
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +26,28 @@ class Lesson:
     """What the measurements say about one model in one framework on one card."""
 
     def __init__(
-        self, measured: Sequence[Measurement], job: Job, hardware: Hardware, fit: BackendFit | None
+        self,
+        measured: Sequence[Measurement],
+        job: Job,
+        hardware: Hardware,
+        fit: BackendFit | None,
+        prior: Predict,
     ) -> None:
         bearing = [each for each in measured if _bears_on(each, job, hardware)]
-        related = _on_newest_stack(bearing, job)
-        own = [each for each in related if each.shape == job.shape]
-        others = [each for each in related if each.shape != job.shape]
-        self._own = list(_cases(own[-MOST_MEASUREMENTS:]))
-        self._others = list(_cases(others[-MOST_MEASUREMENTS:]))
+        verdicts = screen(_newest(bearing, job), prior)
+        believed: list[Case] = []
+        self._set_aside: list[Verdict] = []
+        for verdict in _on_newest_stack(verdicts, job):
+            if verdict.case and not verdict.doubts:
+                believed.append(verdict.case)
+            elif verdict.case is None or verdict.measurement.shape == job.shape:
+                self._set_aside.append(verdict)
+        if self._set_aside:
+            more = len(self._set_aside) - 1
+            rest = f" So are {more} more, which `vramplan learn --list` shows." if more else ""
+            logger.warning("%s%s", self._set_aside[-1].message(), rest)
+        self._own = [case for case in believed if case.measurement.shape == job.shape]
+        self._others = [case for case in believed if case.measurement.shape != job.shape]
         self._bounds = Bounds(self._own)
         self._correction = Correction(self._own, self._others, job.tool, fit)
 
@@ -42,6 +57,12 @@ class Lesson:
             self._correct_kv_cache(estimate, job)
             self._bounds.apply(estimate, job, hardware, footprint)
             estimate.notes.append(f"Corrected by {count} of your measurements.")
+        # An unexplained failure teaches nothing, but its setting is not recommended again.
+        for verdict in self._set_aside:
+            if estimate.seen != "memory_failure" and _went_badly(verdict, hardware, footprint):
+                estimate.seen = verdict.measurement.outcome
+                estimate.notes.append(f"These settings did not fit before. {verdict.message()}")
+                break
 
     def _correct_kv_cache(self, estimate: Estimate, job: Job) -> None:
         """By this model's error where it was logged, else by half of the other models' usual."""
@@ -78,32 +99,45 @@ def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
     )
 
 
-def _on_newest_stack(measurements: Sequence[Measurement], job: Job) -> list[Measurement]:
-    """Those of the newest software, oldest first: after an upgrade the others no longer count."""
+def _newest(measurements: Sequence[Measurement], job: Job) -> list[Measurement]:
+    """The newest of this model and of the others, oldest first."""
     oldest_first = sorted(measurements, key=lambda each: each.created)
-    newest = {
-        package: _minor(each.stack[package])
-        for each in oldest_first
-        for package in (*_LIBRARIES, *map(package_of, job.tool.releases))
-        if package in each.stack
-    }
-    return [
-        each
-        for each in oldest_first
-        if all(_minor(each.stack[name]) == newest[name] for name in newest if name in each.stack)
-    ]
+    own = [each for each in oldest_first if each.shape == job.shape]
+    others = [each for each in oldest_first if each.shape != job.shape]
+    kept = set(map(id, own[-MOST_MEASUREMENTS:] + others[-MOST_MEASUREMENTS:]))
+    return [each for each in oldest_first if id(each) in kept]
+
+
+def _on_newest_stack(verdicts: Sequence[Verdict], job: Job) -> list[Verdict]:
+    """After an upgrade, older runs no longer count. Only a believed run shows an upgrade."""
+    newest: dict[str, list[str]] = {}
+    packages = (*_LIBRARIES, *map(package_of, job.tool.releases))
+    current = []
+    for verdict in reversed(verdicts):
+        stack = verdict.measurement.stack
+        used = {name: _minor(stack[name]) for name in packages if name in stack}
+        if not verdict.doubts:
+            newest = used | newest
+        if all(newest.get(name, minor) == minor for name, minor in used.items()):
+            current.append(verdict)
+    return current[::-1]
 
 
 def _minor(version: object) -> list[str]:
     return str(version).split(".")[:2]
 
 
-def _cases(measurements: Sequence[Measurement]) -> Iterator[Case]:
-    for measurement in measurements:
-        try:
-            yield Case.of(measurement)
-        except VramplanError as error:
-            logger.warning("A measurement of %s is left out: %s", measurement.model, error)
+def _went_badly(verdict: Verdict, hardware: Hardware, footprint: Footprint) -> bool:
+    """Whether that run asked exactly this, had as much room, and did worse than was expected."""
+    if (case := verdict.case) is None or case.footprint.terms != footprint.terms:
+        return False
+    if case.failed:
+        return case.hardware.capacity_mib >= hardware.capacity_mib
+    return (
+        case.measurement.outcome == "above_margin"
+        and verdict.ratios["peak"] > 1
+        and case.hardware.limit_mib >= hardware.limit_mib
+    )
 
 
 def _kv_errors_mib(cases: Sequence[Case], job: Job) -> list[float]:

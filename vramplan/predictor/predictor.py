@@ -72,7 +72,8 @@ class Predictor:
 
             key = lesson_key(job, hardware)
             if key not in self._lessons:
-                self._lessons[key] = Lesson(self._measurements, job, hardware, fit)
+                prior = Predictor(self._fit).predict
+                self._lessons[key] = Lesson(self._measurements, job, hardware, fit, prior)
             self._lessons[key].apply(estimate, job, hardware, physics)
         prediction = judge(estimate, job, hardware)
         if problem := precision_problem(job, hardware):

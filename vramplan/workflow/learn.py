@@ -5,34 +5,100 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
+import msgspec
+
 from vramplan.core import InputError, Measurement, VramplanError, store
 from vramplan.inputs import column_key, open_table
 from vramplan.launch.command import commands
 from vramplan.predictor import Predictor
+from vramplan.predictor.screening import Verdict, screen
 from vramplan.predictor.tables import measurements_from_tables
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".json", ".jsonl", ".xlsx"}
 _HEAD_BYTES = 8192
-_LEAST_GPU_PEAK_MIB = 300
-_MOST_OVER_CARD = 1.05  # drivers differ in the total that they report
+
+Found = tuple[str, Measurement] | VramplanError
+"""A measurement after its place in a file, or why a row gave none."""
 
 
-def read_measurements(
+class SetAside(msgspec.Struct, frozen=True):
+    message: str
+    id: str | None = None
+    """Of a row that is stored, and counts once other runs agree with it."""
+
+
+class Imported(msgspec.Struct, frozen=True, omit_defaults=True):
+    read: int
+    added: int
+    """New rows that are learned from."""
+    set_aside: list[SetAside] = []
+
+
+def import_files(
     files: Sequence[Path], card: str | None, model: str | None, settings: Mapping[str, str]
-) -> list[Measurement]:
-    """The files' measurements. The other arguments supply what a table or a log does not say."""
+) -> Imported:
+    """Store the files' measurements. The other arguments supply what a file does not say.
+
+    A bad row costs only itself. A file without one readable row stops the whole import.
+    """
+    found = list(_read(files, card, model, settings))
+    rows = [each for file in found for each in file if isinstance(each, tuple)]
+    judged = iter(verdicts([row for _, row in rows] + store.load()))
+    set_aside, kept, believed = [], [], set()
+    for file in found:
+        unreadable = []
+        for each in file:
+            if isinstance(each, VramplanError):
+                unreadable.append(str(each))
+                continue
+            (where, row), verdict = each, next(judged)
+            if verdict.case is None:
+                unreadable.append(f"{where}: {verdict.reason}")
+            elif verdict.is_impossible:
+                set_aside.append(SetAside(f"{where} is not imported: {verdict.reason}"))
+            elif verdict.doubts:
+                set_aside.append(SetAside(f"{where}: {verdict.message()}", store.identify(row)))
+                kept.append(row)
+            else:
+                believed.add(id(row))
+                kept.append(row)
+        if len(unreadable) == len(file):
+            raise InputError(unreadable[0])
+        set_aside += [SetAside(f"{error} That row is not imported.") for error in unreadable]
+    added = sum(id(row) in believed for row in store.merge(kept))
+    return Imported(sum(map(len, found)), added, set_aside)
+
+
+def verdicts(measurements: Sequence[Measurement]) -> list[Verdict]:
+    return screen(measurements, Predictor.load(learned=False).predict)
+
+
+def _read(
+    files: Sequence[Path], card: str | None, model: str | None, settings: Mapping[str, str]
+) -> Iterator[list[Found]]:
+    """The rows of each file."""
     exports = [file for file in files if _is_export(file)]
     tables = [file for file in files if file not in exports and _is_table(file)]
     logs = [file for file in files if file not in exports + tables]
-    measurements = [each for file in exports for each in _usable(store.read_export(file), file)]
+    for file in exports:
+        lines = enumerate(store.export_rows(file), 1)
+        yield [
+            (f"{file}, line {number}", row) if isinstance(row, Measurement) else row
+            for number, row in lines
+            if row
+        ]
     for configs, runs in _with_their_runs(tables):
         given = {**settings, "model": model} if model else settings
-        found = measurements_from_tables(configs, runs, card=card, settings=given)
-        measurements += _usable(found, configs)
+        yield _numbered(measurements_from_tables(configs, runs, card=card, settings=given), configs)
     for log in logs:
         read = (tool.measurements_from_log(log, card, model, settings) for tool in commands())
-        measurements += _usable(list(chain.from_iterable(read)), log)
-    return measurements
+        yield _numbered(list(chain.from_iterable(read)), log)
+
+
+def _numbered(measurements: Sequence[Measurement], file: Path) -> list[Found]:
+    if not measurements:
+        raise InputError(f"{file} has no row with a result, so there is nothing to learn from it.")
+    return [(f"{file}, measurement {n}", row) for n, row in enumerate(measurements, 1)]
 
 
 def _is_export(file: Path) -> bool:
@@ -42,7 +108,7 @@ def _is_export(file: Path) -> bool:
         return False
     with file.open("rb") as opened:
         head = opened.read(_HEAD_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
-    return head.startswith(b"{") and b'"version"' in head
+    return b'"version"' in head and (head.startswith(b"{") or b'"shape"' in head)
 
 
 def _is_table(file: Path) -> bool:
@@ -66,34 +132,3 @@ def _holds_runs(table: Path) -> bool:
         return False
     columns = set(map(column_key, open_table(table).columns))
     return {"config", "outcome"} <= columns and columns.isdisjoint({"model", "gpu_count"})
-
-
-def _usable(measurements: Sequence[Measurement], file: Path) -> Iterator[Measurement]:
-    """The measurements, each tried on the predictor now, since it enters every later prediction."""
-    if not measurements:
-        raise InputError(f"{file} has no row with a result, so there is nothing to learn from it.")
-    predictor = Predictor.load()
-    for number, measurement in enumerate(measurements, 1):
-        try:
-            _check_sizes(measurement)
-            predictor.predict(measurement.job(), measurement.hardware.build())
-        except (VramplanError, ArithmeticError, TypeError) as error:
-            raise InputError(f"{file}, measurement {number}: {error}") from error
-        yield measurement
-
-
-def _check_sizes(measurement: Measurement) -> None:
-    """Refuse the usual slip, a figure in GiB or bytes where MiB are meant."""
-    card = measurement.hardware.card
-    sizes = {"peak_mib": measurement.peak_mib, "kv_cache_mib": measurement.kv_cache_mib}
-    for name, mib in (sizes | measurement.stages).items():
-        if mib is not None and not 0 <= mib <= _MOST_OVER_CARD * card.total_mib:
-            raise InputError(
-                f"{name} is {mib:,.0f} MiB, on a {card.name} of {card.total_mib:,} MiB. "
-                "Check the unit and the card."
-            )
-    if card.backend != "cpu" and 0 < (measurement.peak_mib or 0) < _LEAST_GPU_PEAK_MIB:
-        raise InputError(
-            f"a peak of {measurement.peak_mib:g} MiB is less than a GPU's context alone. "
-            "Give peaks in MiB, without thousands separators."
-        )
