@@ -49,7 +49,10 @@ def test_a_peak_below_the_certain_terms_is_never_learned(predictor, job, caplog)
     ("job", "observed", "says"),
     [
         (Job("sft", LARGE), {}, "said to fit"),
-        (TOO_LARGE, {"peak_mib": 36_000}, "are expected"),
+        (TOO_LARGE, {"peak_mib": 33_000}, "alone take"),
+        (TINY.replace(actor_micro_batch=16, max_length=32768), {"peak_mib": 5000}, "are expected"),
+        (TINY, {"counters_mib": {"allocated": 7.5}}, "allocated memory"),
+        (TINY, {"counters_mib": {"reserved": math.nan}}, "nan MiB"),
         (SERVER, {"peak_mib": 22_000}, "alone take"),
         (SERVER, {"peak_mib": 33.5}, "in MiB"),
         (SERVER, {"peak_mib": 0.0}, "in MiB"),
@@ -85,9 +88,9 @@ def test_a_tiny_jobs_failure_stops_only_that_setting(predictor, outcome):
         assert taught.predict(other, H200) == predictor.predict(other, H200)
 
 
-def test_three_probes_that_fail_rule_out_heavier_settings_but_one_table_does_not(predictor):
+def test_two_probes_that_fail_rule_out_heavier_settings_but_one_table_does_not(predictor):
     def approved_after(source):
-        jobs = (TINY.replace(actor_micro_batch=size) for size in (1, 2, 4))
+        jobs = (TINY.replace(actor_micro_batch=size) for size in (2, 4))
         rows = [Measurement.of(job, H200, "memory_failure", source=source) for job in jobs]
         heavier = TINY.replace(actor_micro_batch=8)
         return predictor.with_measurements(rows).predict(heavier, H200).approved

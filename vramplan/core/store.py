@@ -8,7 +8,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -32,7 +32,9 @@ def path() -> Path:
 
 def identify(measurement: Measurement) -> str:
     """A digest of what was observed, so one run has one id under any file name or import date."""
-    as_stored = msgspec.json.decode(msgspec.json.encode(measurement), type=Measurement)
+    as_stored = measurement
+    with suppress(msgspec.ValidationError):  # JSON has no NaN, so such a row has no stored form
+        as_stored = msgspec.json.decode(msgspec.json.encode(measurement), type=Measurement)
     observed = msgspec.structs.replace(as_stored, version=1, source="", created="")
     return hashlib.sha256(msgspec.json.encode(observed, order="sorted")).hexdigest()[:ID_LENGTH]
 

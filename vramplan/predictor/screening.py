@@ -37,11 +37,11 @@ _MOST_OVER_CARD = 1.05  # drivers differ in the total that they report
 
 # Chosen, so that no shipped run is doubted, even by a fit that has not seen its card.
 # Shares of the certain terms: under the first a reading is suspect, under the second impossible.
-_SUSPECT_SHARE, _IMPOSSIBLE_SHARE = 0.85, 0.5
+_SUSPECT_SHARE, _IMPOSSIBLE_SHARE = 0.95, 0.5
 # Factors beyond the interval. Formulas miss terms more often than they invent them.
 _FAR_BELOW, _FAR_ABOVE = 1.5, 2.5
 _SLACK_MIB = 512
-# A stage's reading is sampled, and inherits memory from the stage before.
+# Stands in for an interval where the prediction has none: a stage, or one of torch's counters.
 _STAGE_LOOSENESS = 1.5
 # Of the card: how far off a KV pool, or a framework's own check, can be.
 _BUDGET_ERROR_SHARE = 0.15
@@ -50,6 +50,8 @@ _UNIT_SLIP = 256
 
 WITNESSES = 3
 """Runs that must agree before they overrule the prediction."""
+FAILED_WITNESSES = 2
+"""Fewer, since ignoring a true failure costs another."""
 _AGREEMENT = 1.2
 _MEASURED_SINGLY = frozenset({"probe", "run", ""})
 
@@ -109,7 +111,8 @@ def check_figures(measurement: Measurement) -> None:
     """Refuse what is no size on this card, such as a figure in GiB or bytes where MiB are meant."""
     card = measurement.hardware.card
     sizes = {"peak_mib": measurement.peak_mib, "kv_cache_mib": measurement.kv_cache_mib}
-    for name, mib in (sizes | measurement.stages).items():
+    counters = measurement.counters_mib or {}
+    for name, mib in (sizes | counters | measurement.stages).items():
         if mib is not None and not 0 <= mib <= _MOST_OVER_CARD * card.total_mib:
             raise InputError(
                 f"{name!r} is {mib:,.0f} MiB, on a card of {card.total_mib:,} MiB. "
@@ -176,6 +179,11 @@ def _readings(case: Case, prior: Prediction) -> Iterator[_Reading]:
             certain_mib = min(_certain_mib(case, stages)) / _STAGE_LOOSENESS
             high_mib = math.inf if case.failed else mib
             yield _Reading(f"{role} stage", mib, high_mib, *interval, certain_mib)
+    for counter, (stages, low_mib, high_mib) in case.counter_readings().items():
+        size_mib = max(sum(terms.values()) for terms in stages.values())
+        interval = size_mib / _STAGE_LOOSENESS, size_mib * _STAGE_LOOSENESS
+        certain_mib = max(_certain_mib(case, stages))
+        yield _Reading(f"{counter} memory", low_mib, high_mib, *interval, certain_mib)
 
 
 def _certain_mib(case: Case, stages: Stages) -> list[float]:
@@ -242,12 +250,13 @@ def _budget_ratios(case: Case) -> dict[str, float]:
 def _is_overruled(doubt: Doubt, verdict: Verdict, verdicts: Sequence[Verdict]) -> bool:
     if verdict.is_impossible:
         return False
+    has_failed = verdict.measurement.outcome == "memory_failure"
     witnesses = set()
     for other in filter(lambda other: _agree(verdict, other, doubt.about), verdicts):
         source = other.measurement.source
         counts_singly = doubt.grade is Grade.SURPRISING or source in _MEASURED_SINGLY
         witnesses.add(store.identify(other.measurement) if counts_singly else source)
-        if len(witnesses) == WITNESSES:
+        if len(witnesses) == (FAILED_WITNESSES if has_failed else WITNESSES):
             return True
     return False
 
