@@ -32,7 +32,12 @@ def test_nothing_released_is_gone(release):
 @pytest.mark.parametrize(
     ("module", "place", "written"),
     [
-        ("vramplan.core.build_catalog", "vramplan.core.paths.DATA_DIR", "shapes.json"),
+        pytest.param(
+            "vramplan.core.build_catalog",
+            "vramplan.core.paths.DATA_DIR",
+            "shapes.json",
+            marks=pytest.mark.slow,
+        ),
         ("vramplan.predictor", "vramplan.predictor.calibration.SHIPPED_FIT", "fit.json"),
     ],
 )

@@ -50,3 +50,36 @@ def test_defaults_follow_a_replaced_argument():
 def test_impossible_hardware_is_refused(arguments):
     with pytest.raises(InputError):
         Hardware("A100-40GB", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("H20", "H20"),
+        ("h20 96gb", "H20"),
+        ("NVIDIA H20-3e", "H20-141GB"),
+        ("H20 141G", "H20-141GB"),
+        ("H200", "H200"),
+        ("NVIDIA A40", "A40"),
+        ("A40 48GB", "A40"),
+        ("Tesla V100-SXM2-16GB", "V100-16GB"),
+        ("Tesla V100-PCIE-32GB", "V100-32GB"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("GB200 NVL72", "GB200"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("B300 288GB", "B300"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX-PRO-6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX-PRO-6000"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX-6000-Ada"),
+        ("A5000", "RTX-A5000"),
+        ("A6000", "RTX-A6000"),
+    ],
+)
+def test_similar_names_find_their_own_card(text, name):
+    assert Hardware(text).card.name == name
+
+
+def test_a_v100_needs_its_size_and_lacks_bf16():
+    with pytest.raises(InputError, match="V100-16GB or V100-32GB"):
+        Hardware("V100")
+    assert not Hardware("V100 32GB").card.bf16

@@ -24,6 +24,22 @@ def test_the_catalog_is_what_transformers_builds():
     assert build_shapes() == models.catalog()
 
 
+@pytest.mark.parametrize(
+    ("model", "field", "value"),
+    [
+        ("Qwen/Qwen2.5-Math-7B", "max_positions", 4096),
+        ("Qwen/Qwen3-4B-Base", "max_positions", 32768),
+        ("Qwen/Qwen3-4B-Instruct-2507", "max_positions", 262144),
+        ("deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B", "tied_embeddings", False),
+        ("Qwen/Qwen3.5-9B", "dtype", "bfloat16"),
+        ("lmsys/gpt-oss-20b-bf16", "quantization", "none"),
+        ("NousResearch/Llama-2-70b-hf", "parameters", 68_976_648_192),
+    ],
+)
+def test_variants_keep_what_sets_them_apart(model, field, value):
+    assert getattr(models.catalog()[model], field) == value
+
+
 def test_lora_sizes_equal_the_published_ones():
     assert models.load_shape("Qwen/Qwen2.5-7B-Instruct").lora_parameters(64) == 161_480_704
     assert models.load_shape("microsoft/phi-4-mini-instruct").lora_parameters(64) == 92_274_688

@@ -12,7 +12,12 @@ from vramplan.core.units import parse_size_mib
 
 # The driver keeps 0.4-0.9 GiB of the catalog's cards for itself; this is their usual share.
 _DRIVER_RESERVE_MIB = 530
-_BRAND_WORDS = re.compile(r"nvidia|amd|tesla|geforce|instinct|sxm\d?|hbm\d?e?")
+_BRAND_WORDS = re.compile(
+    r"nvidia|amd|tesla|geforce|instinct|sxm\d?|hbm\d?e?|nvl\d\d|\bac\b"
+    r"|blackwell|generation|(server|workstation)( edition)?|max q"
+)
+# Drivers name the larger H20 after its memory's type, and a GH200 after its host's memory.
+_DRIVER_NAMES = {r"h20 ?3e\b": "h20 141gb", r"gh200 (480|120) ?gb?\b": "gh200"}
 _CAPACITY = re.compile(r"(?<![a-z0-9])(\d{2,3}) ?(?:gi?b|g)?(?![a-z0-9])|(?<=00)(\d\d)gi?b?")
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
@@ -47,6 +52,9 @@ def find_card(text: str) -> Card:
     matches = matching_cards(text)
     if len(matches) == 1:
         return matches[0]
+    for card in matches:
+        if _split_name(card.name) == _split_name(text):
+            return card
     if matches:
         raise InputError(f"Which {text}? Say {' or '.join(card.name for card in matches)}.")
     raise InputError(
@@ -77,7 +85,10 @@ def sized_card(name: str, total_mib: int) -> Card:
 
 def _split_name(text: str) -> tuple[str, int, bool]:
     """The chip, the capacity in GB (0 where the name has none), and whether it says PCIe."""
-    words = _BRAND_WORDS.sub(" ", re.sub(r"[-_]", " ", text.lower()))
+    words = re.sub(r"[-_]", " ", text.lower())
+    for pattern, meaning in _DRIVER_NAMES.items():
+        words = re.sub(pattern, meaning, words)
+    words = _BRAND_WORDS.sub(" ", words)
     words = re.sub(r"\b([a-z]{1,2}) (?=\d)", r"\1", words)
     capacity = _CAPACITY.search(words)
     family = re.sub(r"rtx|pcie|\s", "", _CAPACITY.sub(" ", words))
