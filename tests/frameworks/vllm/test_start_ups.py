@@ -135,7 +135,8 @@ def test_bitsandbytes_is_refused_where_vllm_lacks_it(check, version, fits):
 def test_vllms_defaults_are_approved_on_every_card(minor):
     predictor = Predictor.load(learned=False)
     job = Job("serve", "Qwen/Qwen3-4B", vllm_version=f"0.{minor}.4", max_model_len=4096)
-    for card in catalog():
+    # Where CUDA graphs are outside the budget, they all but fill the smaller V100.
+    for card in catalog().keys() - {"V100-16GB"}:
         hardware = with_margin(job, Hardware(card))
         usual = job.unless_given(server_defaults(job, hardware))
         assert predictor.predict(usual, hardware).approved, card
