@@ -39,6 +39,10 @@ class Kept(NamedTuple):
 def with_caches(shape: ModelShape, decoder: torch.nn.Module, text: Any) -> ModelShape:
     """The shape with its KV caches and recurrent state. `text` is the decoder's config."""
     layers = traced(shape, decoder) or stated(shape, decoder, text)
+    # transformers 5.5 gives Gemma 4's sliding layers a cache without a window.
+    for index, kind in enumerate((getattr(text, "layer_types", None) or ())[: len(layers)]):
+        if kind == "sliding_attention" and not layers[index].window:
+            layers[index] = layers[index]._replace(window=getattr(text, "sliding_window", None))
     kinds = Counter((each.heads, each.head_elements, each.window) for each in layers if each.heads)
     unordered = (KvCache(count, *kind) for kind, count in kinds.items())
     caches = tuple(sorted(unordered, key=lambda cache: cache.window or 0))
