@@ -111,6 +111,7 @@ _DYNAMIC = {"use_dynamic_bsz": True, "ppo_max_token_len_per_gpu": 24000}
 def _lora(batch, utilization):
     return {
         "verl_version": "0.4.0",
+        "vllm_version": "0.7.3",  # Stands for V0, which these scripts select in vLLM 0.8.3.
         "lora_rank": 32,
         "entropy_coeff": 0.001,
         "train_batch_size": batch,
@@ -140,9 +141,8 @@ def test_verls_minimum_hardware_recipes_do_not_fail(predictor, size, gpu_count, 
     shared = {"train_batch_size": 1024, "parameter_offload": True, "optimizer_offload": True}
     lengths = {"mean_prompt_length": 105, "mean_response_length": 200}
     job = Job("grpo", f"Qwen/Qwen2.5-{size}-Instruct", **shared | lengths | settings)
-    prediction = predictor.predict(
-        job.replace(vllm_version="0.8.3"), Hardware("H100-80GB", gpu_count)
-    )
+    job = job.unless_given({"vllm_version": "0.8.3"})
+    prediction = predictor.predict(job, Hardware("H100-80GB", gpu_count))
     assert prediction.label != "memory_failure"
     assert prediction.basis == "extrapolated"
 
