@@ -25,6 +25,7 @@ MODULES = (
     "recipes",
     "startup",
     "trl_memory",
+    "oracle",
     "trl_heads",
     "handoff",
     "speed",

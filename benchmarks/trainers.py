@@ -32,6 +32,7 @@ def save_model(case: Case, folder: Path) -> None:
     import tokenizers
     import transformers
 
+    transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(
         case.architecture, pad_token_id=0, eos_token_id=1, bos_token_id=None, **case.config
     )
@@ -69,9 +70,11 @@ def trainer_class(job: Job) -> type:
 def trainer_arguments(job: Job, hardware: Hardware, flags: Sequence[str]) -> dict[str, Any]:
     """What TRL's script would pass to the trainer for these flags, to run two steps."""
     import datasets
+    import huggingface_hub
     import transformers
     import trl
 
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL reports each trainer built.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()

@@ -67,6 +67,9 @@ def flags(job: Job, hardware: Hardware) -> list[str]:
         config["fsdp_config"]["sync_module_states"] = False
         # torch's default, and that of TRL's config. The formula assumes it.
         config["fsdp_config"]["backward_prefetch"] = "BACKWARD_PRE"
+    if job.settings.quantization == "nf4" and hardware.gpu_count > 1:
+        # Packed into bytes, as they are by default, 4-bit weights cannot be sharded.
+        config.setdefault("bnb_4bit_quant_storage", job.settings.dtype)
     if "deepspeed" in config:
         config["deepspeed"]["zero_optimization"] |= _scaled_zero_sizes()
     return export.arguments(config)

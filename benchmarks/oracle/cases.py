@@ -14,6 +14,7 @@ GROUPS = {
     "zero2": "deepspeed",
     "zero3": "deepspeed",
     "bitsandbytes": "bitsandbytes",
+    "sharded-nf4": "bitsandbytes",
 }
 """Each with the package that it needs beside TRL."""
 
@@ -70,12 +71,23 @@ def _draw_case(rng: random.Random, group: str, index: int) -> Case:
     }
     if group == "bitsandbytes":
         settings |= _QUANTISED[(index + index // 4) % len(_QUANTISED)]
+    elif group == "sharded-nf4":
+        strategy = ("fsdp", "fsdp2")[index // 2 % 2]
+        settings |= {
+            "strategy": strategy,
+            "dtype": "bfloat16",
+            "bf16": True,
+            **rng.choice(_QUANTISED[:2]),
+        }
     else:
         settings["strategy"] = group
         if index % 3 == 2:
             settings["lora_rank"] = rng.choice((4, 16))
     if "lora_rank" in settings:
         settings["lora_target_modules"] = rng.choice(("q_proj,v_proj", "all-linear"))
-    if group.startswith("fsdp") and accumulation > 1:
+    if settings.get("strategy") == "fsdp" and settings["bf16"] and "lora_rank" in settings:
+        # torch refuses the recomputation: PEFT sees a prefetched adapter in another type.
+        settings["gradient_checkpointing"] = False
+    if settings.get("strategy", "").startswith("fsdp") and accumulation > 1:
         settings["sync_each_batch"] = rng.random() < 0.4
     return Case(rng.choice(("sft", "sft", "dpo")), "llama", regime, config, settings)

@@ -21,7 +21,7 @@ from vramplan.core.job import Job
 
 _TIMEOUT_SECONDS = 600
 _TRAINING_BEGINS = "training begins"
-# Ranks are forked from a process that has imported these once.
+# Ranks are forked from a process that has imported these once, where they are installed.
 _PRELOADED = [
     __name__,
     "trl.trainer.sft_trainer",
@@ -29,6 +29,8 @@ _PRELOADED = [
     "transformers.models.llama.modeling_llama",
     "torch.distributed.fsdp",
     "torch._inductor.config",
+    "deepspeed",
+    "bitsandbytes",
 ]
 _COLLECTIVES = (
     "_allgather_base",
@@ -91,6 +93,7 @@ def _run_rank(rank: int, job: Job, hardware: Hardware, flags: Sequence[str]) -> 
             held_bytes.append(live_bytes())
             with torch.profiler.record_function(_TRAINING_BEGINS):
                 pass
+            torch.autograd._enable_record_function(False)  # Only allocations matter from here.
 
     # The profiler sees only those blocks freed whose allocation it saw, so it sees the loading.
     def train() -> None:

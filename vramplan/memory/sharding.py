@@ -12,11 +12,20 @@ __all__ = ["TrainingState", "Weights", "fsdp_state", "training_state"]
 
 
 def training_state(
-    weights: Weights, settings: Settings, devices: int, accumulates: bool, on_cpu: bool
+    weights: Weights,
+    settings: Settings,
+    devices: int,
+    accumulates: bool,
+    on_cpu: bool,
+    *,
+    forwards_twice: bool = False,
 ) -> TrainingState:
-    """The state as transformers' trainer sets it up."""
+    """The state as transformers' trainer sets it up.
+
+    `forwards_twice`: the same model makes a pass without gradients before each backward pass.
+    """
     if settings.strategy in STAGES:
-        state = zero_state(weights, settings, devices, accumulates)
+        state = zero_state(weights, settings, devices, accumulates, forwards_twice)
     elif settings.strategy.startswith("fsdp"):
         state = accelerate_state(weights, settings, devices, accumulates)
     else:

@@ -25,19 +25,20 @@ class Sizes(NamedTuple):
     """Elements, under DeepSpeed's names."""
 
     reduce_bucket_size: int
-    max_live_parameters: int
+    prefetch_bucket_size: int
+    max_reuse_distance: int
     sub_group_size: int
 
 
 # TRL's and accelerate's configs name no sizes, so DeepSpeed's defaults hold, and not "auto".
-DEFAULT_SIZES = Sizes(500_000_000, 1_000_000_000, 1_000_000_000)
+DEFAULT_SIZES = Sizes(500_000_000, 50_000_000, 1_000_000_000, 1_000_000_000)
 
 
 def zero_state(
-    weights: Weights, settings: Settings, devices: int, accumulates: bool
+    weights: Weights, settings: Settings, devices: int, accumulates: bool, forwards_twice: bool
 ) -> TrainingState:
     zero = _Zero(weights, settings, devices, accumulates)
-    return zero.sharded_model() if zero.stage == 3 else zero.whole_model()
+    return zero.sharded_model(forwards_twice) if zero.stage == 3 else zero.whole_model()
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,14 @@ class _Zero:
         copy = min(self.bucket, self.weights.trained * self.gradient_bytes)
         newest = self.weights.trained_projection * self.weights.compute_element_bytes
         return self.weights.is_tied * self.embedding_gradient + newest + copy
+
+    @property
+    def reused_elements(self) -> float:
+        """Of the last layers: those whose next use, beyond the head and back, is near enough."""
+        room = DEFAULT_SIZES.max_reuse_distance - self.weights.vocabulary_parameters
+        # Tensors are kept and prefetched whole.
+        prefetched = DEFAULT_SIZES.prefetch_bucket_size + 1.5 * self.weights.projection_parameters
+        return room / 2 + prefetched if room > 0 else 0
 
     def step_scratch(self, group: float, largest_gradient: float) -> float:
         """A group's gradients are joined and widened, after their norms were taken in fp64."""
@@ -150,41 +159,55 @@ class _Zero:
                 Moment("embedding", held | last),
             )
         largest = min(weights.largest_trained_tensor, shard)
+        state = self.placed()
+        # Offloaded gradients are added up on the device, one tensor at a time.
+        staging = 0 if self.optimizer_here else weights.largest_trained_tensor * self.gradient_bytes
         return replace(
-            self.placed(),
+            state,
+            resident=state.resident | {"gradient_buffers": staging},
             gradients=gradients,
             backward=backward,
             step={"gradients": owned},
             step_scratch=self.step_scratch(shard, largest),
         )
 
-    def sharded_model(self) -> TrainingState:
+    def sharded_model(self, forwards_twice: bool) -> TrainingState:
         """Stage 3. The gradients' shards and the bucket are never freed.
 
         The weights that a forward pass uses last stay gathered for the backward pass, each beside
         the copy of its shard that was sent. The head stays until the end.
+
+        A second forward pass releases those. It also resets the counts by which the backward pass
+        releases each module, so that it releases none, unless it recomputes them.
         """
         weights, state = self.weights, self.placed()
-        compute_bytes, head = weights.compute_element_bytes, weights.vocabulary_parameters
-        room = DEFAULT_SIZES.max_live_parameters - head
-        in_layers = weights.parameters - weights.embedding_parameters
-        kept = min(in_layers, room + weights.projection_parameters / 2) if room > 0 else 0
-        in_use = max(kept, 2 * weights.projection_parameters)
+        compute_bytes = weights.compute_element_bytes
+        head = weights.vocabulary_parameters * compute_bytes
+        root = weights.embedding_parameters * compute_bytes
+        all_layers = weights.layers * weights.layer_bytes
         copies = 1 + 1 / self.devices
-        at_head = (head + copies * kept) * compute_bytes
-        in_layer = {
-            "gathered_weights": (head + copies * in_use) * compute_bytes,
+        kept = min(all_layers, copies * self.reused_elements * compute_bytes)
+        in_use = min(
+            weights.layer_bytes, copies * 2 * weights.projection_parameters * compute_bytes
+        )
+        at_head, gathered = head + kept, max(head + max(kept, in_use), root)
+        in_layer: Terms = {
+            "gathered_weights": head + max(kept, in_use),
             "gradients": 0,
             "gradients_in_transit": self.in_layer_transit,
         }
+        lowest = in_layer
+        if forwards_twice:
+            at_head = head
+            if not self.settings.gradient_checkpointing:
+                lowest = in_layer | {"gathered_weights": head + all_layers}
         last: Terms = {
-            "gathered_weights": weights.embedding_parameters * compute_bytes,
+            "gathered_weights": root,
             "gradients_in_transit": 0,
             "embedding_gradient": (1 + weights.is_tied) * self.embedding_gradient,
         }
         largest = weights.largest_trained_tensor / self.devices
         group = min(self.shard, DEFAULT_SIZES.sub_group_size + largest / 2)
-        gathered = max(in_layer["gathered_weights"], 2 * head * compute_bytes)
         buffers = self.optimizer_here * self.shard * self.gradient_bytes + self.bucket
         return replace(
             state,
@@ -194,6 +217,7 @@ class _Zero:
             backward=(
                 Moment("head", {"gathered_weights": at_head, "gradients_in_transit": 0}),
                 Moment("top_layer", in_layer),
+                Moment("bottom_layer", lowest),
                 Moment("embedding", last),
             ),
             step_scratch=self.step_scratch(group, largest),
