@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from msgspec.structs import replace
 
 from vramplan.core.errors import CannotJudgeError
@@ -68,6 +69,9 @@ def with_caches(shape: ModelShape, decoder: torch.nn.Module, text: Any) -> Model
 
 
 def traced(shape: ModelShape, decoder: torch.nn.Module) -> list[Kept] | None:
+    verbosity = transformers.logging.get_verbosity()
+    # Its warnings are about the speed of a pass that computes nothing.
+    transformers.logging.set_verbosity_error()
     try:
         with torch.no_grad():
             tokens = torch.zeros(1, _TOKENS, dtype=torch.long, device="meta")
@@ -77,6 +81,8 @@ def traced(shape: ModelShape, decoder: torch.nn.Module) -> list[Kept] | None:
     except Exception as error:  # Model code raises whatever it likes without real tensors.
         logger.debug("%s does not run on the meta device: %r", shape.model_type, error)
         return None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     return [_kept(shape, layer) for layer in layers]
 
 
