@@ -7,6 +7,7 @@ from vramplan.core.settings.builtin import BuiltinSettings
 from vramplan.core.settings.common import DTYPE_BYTES, LONG_RUN_STEPS, CommonSettings
 from vramplan.core.settings.declare import Declaration, Key, Value
 from vramplan.core.settings.parallel import ParallelSettings
+from vramplan.core.settings.placement import PlacementSettings
 from vramplan.core.settings.rl import RlSettings
 from vramplan.core.settings.serving import ServingSettings
 from vramplan.core.settings.trainer import TrainerSettings
@@ -19,7 +20,13 @@ Tuning = dict[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(
-    BuiltinSettings, ParallelSettings, TrainerSettings, ServingSettings, RlSettings, CommonSettings
+    BuiltinSettings,
+    ParallelSettings,
+    PlacementSettings,
+    TrainerSettings,
+    ServingSettings,
+    RlSettings,
+    CommonSettings,
 ):
     """A job's settings with defaults filled in. Those of other kinds of job go unused.
 

@@ -1,9 +1,9 @@
-"""How one model is split over several GPUs for training, and Megatron's own ways to save memory."""
+"""How one model is split over several GPUs for training, and how its passes save memory."""
 
 from dataclasses import dataclass
 from functools import partial
 
-from vramplan.core.settings.declare import TRAINING, flag, names, number, setting, whole
+from vramplan.core.settings.declare import RL, TRAINING, choice, flag, names, number, setting, whole
 
 _keyed = partial(setting, jobs=TRAINING, shared=False)
 _tuned = partial(_keyed, tunable=True)
@@ -59,4 +59,20 @@ class ParallelSettings:
     )
     recompute_layers: int | None = _tuned(
         None, whole(0), "Megatron: how many layers of a stage's chunk it recomputes. Default: all."
+    )
+    fp8_training: bool = _keyed(False, flag, "Megatron: multiply in fp8, beside bf16 weights.")
+
+    token_batching: str = _tuned(
+        "none",
+        choice("none", "packing", "dynamic"),
+        "Fill each pass up to a token budget: with sequences joined into a row, or of like length.",
+    )
+    logprob_chunk_size: int | None = _tuned(
+        None, whole(), "Tokens whose logits become log-probs at once. Default: all of a pass."
+    )
+    defer_fp32_logits: bool = _tuned(
+        False, flag, "Megatron: leave the logits in 16 bits until the loss takes them."
+    )
+    max_positions: int | None = _keyed(
+        None, whole(), "The model's context, where the launch overrides it.", jobs=RL
     )

@@ -1,0 +1,39 @@
+"""Where an RL job generates and with which engine, and the model that works beside its policy."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from vramplan.core.settings.declare import RL, choice, flag, number, setting, text, whole
+
+_keyed = partial(setting, jobs=RL, shared=False)
+_size = whole(1, 2**16)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class PlacementSettings:
+    rollout_engine: str = _keyed(
+        "vllm",
+        choice("vllm", "sglang", "megatron"),
+        "What generates. `vllm_gpu_memory_utilization` is SGLang's `mem_fraction_static`.",
+    )
+    rollout_gpus: int = _keyed(
+        0, whole(0), "Of all GPUs, those that only generate. 0: the engine shares the trainer's."
+    )
+    rollout_ep_size: int = _keyed(1, _size, "GPUs that share out the experts in generation.")
+    rollout_fp8: bool = _keyed(False, flag, "Generate with the weights quantised to fp8.")
+    kv_pool_gib: float | None = _keyed(
+        None,
+        number(0, open_low=True),
+        "The KV pool of one GPU, in the place of a utilization. Default: 10 in Megatron's engine.",
+    )
+
+    distills: bool = _keyed(
+        False, flag, "Learn a teacher's logits on the policy's own samples.", jobs={"grpo"}
+    )
+    teacher_model: str | None = _keyed(
+        None, text, "The teacher. Default: the policy's model.", jobs={"grpo"}
+    )
+    partner_tp_size: int = _keyed(1, _size, "`train_tp_size` of the critic or the teacher.")
+    partner_cp_size: int = _keyed(1, _size, "`train_cp_size` of the critic or the teacher.")
+    partner_pp_size: int = _keyed(1, _size, "`train_pp_size` of the critic or the teacher.")
+    partner_ep_size: int = _keyed(1, _size, "`train_ep_size` of the critic or the teacher.")
