@@ -45,7 +45,7 @@ def draw(scored: Sequence[Scored], path: Path) -> None:
     errors.set(xlabel="Measured peak, GiB", ylabel="Predicted minus measured, MiB")
     errors.legend(frameon=False, loc="upper left")
     figure.suptitle(
-        f"Each model predicted by a fit on the other four: {len(finished)} finished "
+        f"Each model predicted by a fit on the others: {len(finished)} finished "
         f"configurations, mean error {peak_mae_mib(scored):,.0f} MiB"
     )
     figure.savefig(path, dpi=100)

@@ -27,6 +27,7 @@ from benchmarks.trainers import (
 )
 from vramplan import Job
 from vramplan.core.models import catalog
+from vramplan.core.shape import Linear
 from vramplan.devices import local_hardware
 
 VOCABULARY, WIDTH, ROWS, TOKENS = 3000, 8, 4, 256
@@ -62,10 +63,12 @@ def _job(kind: str, folder: Path) -> Job:
         catalog()["meta-llama/Llama-2-7b-hf"],
         **_SIZES,
         **dict.fromkeys(("layers", "attention_layers", "attention_heads", "kv_heads"), 1),
-        **dict.fromkeys(("parameters", "embedding_parameters"), 2 * VOCABULARY * WIDTH),
+        parameters=2 * VOCABULARY * WIDTH + WIDTH**2,
+        embedding_parameters=2 * VOCABULARY * WIDTH,
+        largest_layer_parameters=WIDTH**2,
         largest_tensor_parameters=VOCABULARY * WIDTH,
         head_dim=WIDTH,
-        linears=(),
+        linears=(Linear("q_proj", WIDTH, WIDTH, 1),),
     )
     job = Job(kind, folder, "trl", shape=shape, dtype="bfloat16", bf16=True)
     job = job.replace(actor_micro_batch=ROWS // (2 if kind == "dpo" else 1))

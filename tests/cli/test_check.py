@@ -144,7 +144,7 @@ def test_a_failure_that_rests_on_capped_lengths_says_so(check):
     script = with_overrides("data.max_response_length=8192", f"{ROLLOUT}.max_model_len=8704")
     failed = check(script, *A100, "--json")
     assert failed.status == 1
-    assert any("cap of 8192" in note for note in failed.json["notes"])
+    assert any("at their cap" in note for note in failed.json["notes"])
     lengths = ("--set", "mean_prompt_length=100", "--set", "mean_response_length=200")
     assert check(script, *A100, *lengths).status == 0
 

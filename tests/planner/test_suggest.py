@@ -42,7 +42,9 @@ def test_candidates_are_approved_valid_and_leave_the_result_alone(job):
 def test_the_search_finds_what_trying_everything_finds(job):
     plan, predictor = vramplan.suggest(job, FOUR_A100), Predictor.load()
     everything = (plan.job_with(each) for each in planner.tunings(plan.base_job, FOUR_A100))
-    fastest = next(each for each in everything if predictor.predict(each, FOUR_A100).p_fit >= 0.9)
+    fastest = next(
+        each for each in everything if predictor.predict(each, FOUR_A100).p_fit_if_modelled >= 0.9
+    )
     found = min(planner.cost(plan.job_with(each.tuned), FOUR_A100) for each in plan.candidates)
     assert found <= planner.cost(fastest, FOUR_A100)
 

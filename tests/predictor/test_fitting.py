@@ -57,7 +57,7 @@ def test_a_failure_is_an_inequality(grpo):
     def peak_after(utilization, **observed):
         job = grpo(
             vllm_gpu_memory_utilization=utilization, actor_micro_batch=32, free_cache_engine=0
-        )
+        ).replace(verl_version="0.9.0")
         failure = Measurement.of(job, hardware, "memory_failure", **observed)
         return Predictor.fit([failure] * 5).predict(job.replace(actor_micro_batch=32), hardware)
 

@@ -101,7 +101,7 @@ def accelerate_state(
         resident=state.resident | {"unreduced_gradients": beyond_shards},
         step={"unreduced_gradients": 0},
     )
-    units = _Units(weights, state.gradients, accumulates)
+    units = _FsdpUnits(weights, state.gradients, accumulates)
     if not is_second:
         return _with_flat_units(state, units)
     has_root = weights.is_tied or accelerate < (1, 14)
@@ -109,7 +109,7 @@ def accelerate_state(
 
 
 @dataclass(frozen=True)
-class _Units:
+class _FsdpUnits:
     """Bytes of the groups of weights that are gathered and reduced together, whole."""
 
     weights: Weights
@@ -176,7 +176,7 @@ class _Units:
         )
 
 
-def _with_flat_units(state: TrainingState, units: _Units) -> TrainingState:
+def _with_flat_units(state: TrainingState, units: _FsdpUnits) -> TrainingState:
     """FSDP1, which prefetches a layer in the backward pass.
 
     The root stays gathered from a forward pass until the end of the backward pass, so a
@@ -199,7 +199,7 @@ def _with_flat_units(state: TrainingState, units: _Units) -> TrainingState:
 
 
 def _with_tensor_units(
-    state: TrainingState, units: _Units, *, has_root: bool, defers: bool
+    state: TrainingState, units: _FsdpUnits, *, has_root: bool, defers: bool
 ) -> TrainingState:
     """FSDP2, which gathers into a buffer and copies out, and keeps a buffer until the next is used.
 

@@ -7,7 +7,7 @@ Constants marked "measured" are read off the step times in `data/rlvrambench/run
 import math
 
 from vramplan.core import GIB, MIB, Hardware, Job
-from vramplan.memory.weights import BF16, element_bytes
+from vramplan.memory.weights import BF16, stored_bytes
 
 _ACHIEVED_SHARE_OF_PEAK_FLOPS = 0.4
 _ACHIEVED_SHARE_OF_BANDWIDTH = 0.7
@@ -51,7 +51,7 @@ def parallel_slowdown(group_size: int) -> float:
 
 def engine_weights_mib(job: Job, tensor_parallel: int) -> float:
     quantization = job.settings.quantization or job.shape.quantization
-    return job.shape.parameters * element_bytes(quantization, BF16) / tensor_parallel / MIB
+    return stored_bytes(job.shape, quantization, BF16) / tensor_parallel / MIB
 
 
 def rollout_seconds(

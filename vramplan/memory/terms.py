@@ -13,7 +13,7 @@ OUTSIDE_TORCH = frozenset(
 CACHED = frozenset(
     {
         *("allocator_slack", "stream_cache", "split_blocks", "kept_cache", "outgrown_blocks"),
-        *("cuda_graphs", "residual", "learned", "learned_cache", "given_back"),
+        *("cuda_graphs", "residual", "learned", "learned_cache", "given_back", "allocator slack"),
     }
 )
 """Reserved by torch, and held by no tensor."""

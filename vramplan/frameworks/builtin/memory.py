@@ -36,7 +36,8 @@ def weight_bytes(job: Job, hardware: Hardware) -> float:
     """The weights on a replica's fullest device: its layers, and the embedding or the head."""
     shape, element_bytes = job.shape, dtype_bytes(job, hardware)
     quantization = job.settings.quantization or shape.quantization
-    layer_bytes = weights.in_layers(shape) * weights.element_bytes(quantization, element_bytes)
+    all_bytes = weights.stored_bytes(shape, quantization, element_bytes)
+    layer_bytes = all_bytes - shape.embedding_parameters * element_bytes
     ends_are_apart = job.settings.devices_per_replica > 1 and not shape.tied_embeddings
     ends = shape.embedding_parameters / (2 if ends_are_apart else 1)
     return layer_bytes * _layer_share(job) + ends * element_bytes

@@ -94,6 +94,7 @@ def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprin
         terms=stages,
         admissions=engine.admissions(CONTEXT_MIB + loaded_mib + hardware.occupied_mib),
         kv_cache_mib=max(0.0, engine.kv_cache_mib),
+        notes=[*alone.notes, *engine.notes],
     )
 
 

@@ -26,6 +26,7 @@ class Verl(Command):
         "vllm_version": inference.RELEASES._replace(known="0.18.0"),
     }
     priors = fitted.PRIORS
+    outside_torch, cached = fitted.OUTSIDE_TORCH, fitted.CACHED
     kinds_share_terms = True
     start_up_seconds = 340  # RLVRAMBench's runs of one step
     entry_points = ENTRY

@@ -48,6 +48,14 @@ _TERMS_BY_PRIOR = {
 }
 PRIORS = {term: prior for prior, terms in _TERMS_BY_PRIOR.items() for term in terms.split()}
 
+# torch's counters are the trainer's. The engine has a process of its own.
+_OF_OTHER_PROCESSES = """
+    contexts cuda_graphs vllm_weights vllm_dropped_head vllm_idle_activations kv_cache prefill
+    sampler sampler_cache sampler_growth
+"""
+OUTSIDE_TORCH = frozenset(_OF_OTHER_PROCESSES.split())
+CACHED = frozenset(term for term in PRIORS if term.startswith(("retained", "strand", "unreused")))
+
 
 def traits(job: Job, hardware: Hardware) -> dict[str, float]:
     """Positive figures, compared by ratio. A switch counts as a doubling."""
