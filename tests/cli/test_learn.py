@@ -92,14 +92,33 @@ def test_an_export_moves_to_a_colleague_and_one_row_can_be_removed(cli, write, t
 
 
 @pytest.mark.parametrize(
-    ("peak", "message"), [("38.1", "in MiB"), ("40000000000", "Check the unit")]
+    ("peak", "message"),
+    [
+        ("38.1", "in MiB"),
+        ("40000000000", "Check the unit"),
+        ("lots", "lots"),
+        ("-5", "-5"),
+        ("inf", "inf"),
+        ("nan", "no result"),
+        ("1,2,3", "line 3"),
+    ],
 )
 def test_a_bad_figure_costs_only_its_row(cli, write, peak, message):
     finished = cli("learn", write("bad.csv", f"{TABLE}{ROW},{peak}\n"))
     assert finished.stdout == "Learned 1 measurement (1 set aside).\n"
-    assert "bad.csv" in finished.stderr
+    assert "bad.csv, line 3" in finished.stderr
     assert message in finished.stderr
     assert [row.peak_mib for row in store.load()] == [39000]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [ROW.replace("L40S", "Z9"), ROW.replace(MODEL, "./absent"), ROW[:30]],
+)
+def test_a_damaged_line_of_a_table_costs_only_itself(cli, write, line):
+    finished = cli("learn", write("bad.csv", f"{TABLE}{line},1000\n{ROW},38000\n"))
+    assert "bad.csv, line 3" in finished.stderr
+    assert [row.peak_mib for row in store.load()] == [39000, 38000]
 
 
 def test_a_file_without_one_readable_row_stops_the_import(cli, write):

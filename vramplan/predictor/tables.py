@@ -1,13 +1,13 @@
 """Measurements from tables: RLVRAMBench's, trainers' runs, or vLLM's start-ups."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
 import pandas as pd
 
-from vramplan.core import Hardware, InputError, Label, Measurement, VramplanError
+from vramplan.core import Hardware, InputError, Job, Label, Measurement, ModelShape, VramplanError
 from vramplan.core.migrations import settings_from_v1
 from vramplan.core.settings.declare import flag, parsed
 from vramplan.core.versions import package_of
@@ -38,6 +38,9 @@ _OF_A_FOLDER = ("configs.csv", "trainer_runs.csv")
 _DEVICE_LEVELS = ("max_peak_mib", "peak_mib", "peak_nvml_mib", "peak_undocumented_mib")
 _COUNTERS = {"allocated": "peak_allocated_mib", "reserved": "peak_reserved_mib"}
 
+Skip = Callable[[VramplanError], None]
+"""Told of each row that gives no measurement. Without one, a bad row refuses its table."""
+
 
 def measurements_from_tables(
     configs: Path,
@@ -62,14 +65,27 @@ def named_measurements(
 
     With `role`, only the runs that have it count, and a row without any is left out.
     """
+    found = placed_measurements(configs, runs, card, settings, role)
+    return ((name, measurement) for name, _, measurement in found)
+
+
+def placed_measurements(
+    configs: Path,
+    runs: Path | None,
+    card: str | None,
+    settings: Mapping[str, Any] | None,
+    role: str | None = None,
+    skip: Skip | None = None,
+) -> Iterator[tuple[str, str, Measurement]]:
+    """The same, each with its `config` name and its place in the file."""
     if configs.is_dir():
         tables = [configs / name for name in _OF_A_FOLDER if (configs / name).exists()]
         for path in tables or [configs / _OF_A_FOLDER[0]]:
             beside = runs or next(configs.glob("runs.csv"), None)
             own_runs = beside if path.name == _OF_A_FOLDER[0] else None
-            yield from named_measurements(path, own_runs, card=card, settings=settings, role=role)
+            yield from placed_measurements(path, own_runs, card, settings, role, skip)
         return
-    seeds = _seeds(runs, role) if runs else pd.DataFrame(columns=["config", *_OBSERVED])
+    seeds = _seeds(runs, role, skip) if runs else pd.DataFrame(columns=["config", *_OBSERVED])
     table = open_table(configs)
     with located(table):
         reader = RowReader(table.columns, card, settings, configs.parent)
@@ -77,9 +93,11 @@ def named_measurements(
         if seeds.empty and not role and results.isdisjoint(map(column_key, table.columns)):
             raise InputError(f"it holds no results. Add one of: {', '.join(sorted(results))}.")
     records = []
-    for row in table:
-        with located(table, row):
+    unknown_models: dict[str, VramplanError] = {}
+    for row in _readable(table, skip):
+        with located(table, row, skip):
             job, hardware = reader.read(row.fields)
+            _find_model(job, unknown_models)
             observed = _observed(row) if role is None else {"config": _config_name(row)}
             if str(cell(_by_key(row), "fills_length")).lower() == "true" and job.applies(
                 "mean_length"
@@ -87,33 +105,58 @@ def named_measurements(
                 job = job.replace(mean_length=job.settings.max_length)
             if role is None:
                 observed |= _of_a_log(row, hardware, observed)
-            records.append({"job": job, "hardware": hardware, **observed})
-    own = pd.DataFrame(records, columns=["job", "hardware", "config", "counters_mib", *_OBSERVED])
-    rows = _with_seeds(own, seeds)
+            records.append({"job": job, "hardware": hardware, "at": table.where(row), **observed})
+    columns = ["job", "hardware", "at", "config", "counters_mib", *_OBSERVED]
+    rows = _with_seeds(pd.DataFrame(records, columns=columns), seeds)
+    if skip:
+        for place in rows["at"][rows.outcome.isna()]:
+            skip(InputError(f"{place}: it has no result."))
     for found in rows.dropna(subset="outcome").to_dict("records"):
         known = {name: value for name, value in found.items() if pd.notna(value)}
-        job, name = known.pop("job"), known.pop("config")
+        job, name, place = known.pop("job"), known.pop("config"), known.pop("at")
         stages = {stage: round(known.pop(stage), 1) for stage in _MEASURED_STAGES if stage in known}
         stack = {package_of(n): job.given[n] for n in job.tool.releases if n in job.given}
         job = job.unless_given(settings_from_v1(job.framework, job.given))
-        yield name, Measurement.of(job, **known, stages=stages, stack=stack, source=configs.name)
+        measurement = Measurement.of(job, **known, stages=stages, stack=stack, source=configs.name)
+        yield name, place, measurement
+
+
+def _find_model(job: Job, unknown: dict[str, VramplanError]) -> ModelShape:
+    """Its shape. A model that is not found is remembered, since looking can take long."""
+    if job.model not in unknown:
+        try:
+            return job.shape
+        except VramplanError as error:
+            unknown[job.model] = error
+    raise unknown[job.model]
+
+
+def _readable(table: Table, skip: Skip | None) -> Iterator[Row]:
+    for row in table:
+        if row.error and skip:
+            skip(InputError(f"{table.where(row)}: {row.error}."))
+        else:
+            yield row
 
 
 @contextmanager
-def located(table: Table, row: Row | None = None) -> Iterator[None]:
+def located(table: Table, row: Row | None = None, skip: Skip | None = None) -> Iterator[None]:
     """Put the file, and the row's line, before any error; an unreadable row is one."""
     try:
         if row and row.error:
             raise InputError(row.error)
         yield
     except VramplanError as error:
-        raise type(error)(f"{table.where(row) if row else table.name}: {error}") from error
+        placed = type(error)(f"{table.where(row) if row else table.name}: {error}")
+        if not skip:
+            raise placed from error
+        skip(placed)
 
 
-def _seeds(runs: Path, role: str | None) -> pd.DataFrame:
+def _seeds(runs: Path, role: str | None, skip: Skip | None) -> pd.DataFrame:
     table, records = open_table(runs), []
-    for row in table:
-        with located(table, row):
+    for row in _readable(table, skip):
+        with located(table, row, skip):
             if not _config_name(row):
                 raise InputError("a run needs a `config`: the name of its row in configs.csv.")
             if role in (None, _by_key(row).get("role")):

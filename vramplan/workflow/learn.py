@@ -12,7 +12,7 @@ from vramplan.inputs import column_key, open_table
 from vramplan.launch.command import commands
 from vramplan.predictor import Predictor
 from vramplan.predictor.screening import Verdict, screen
-from vramplan.predictor.tables import measurements_from_tables
+from vramplan.predictor.tables import placed_measurements
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".json", ".jsonl", ".xlsx"}
 _HEAD_BYTES = 8192
@@ -62,7 +62,7 @@ def import_files(
             else:
                 believed.add(id(row))
                 kept.append(row)
-        if len(unreadable) == len(file):
+        if unreadable and len(unreadable) == len(file):
             raise InputError(unreadable[0])
         set_aside += [SetAside(f"{error} That row is not imported.") for error in unreadable]
     added = sum(id(row) in believed for row in store.merge(kept))
@@ -89,16 +89,12 @@ def _read(
         ]
     for configs, runs in _with_their_runs(tables):
         given = {**settings, "model": model} if model else settings
-        yield _numbered(measurements_from_tables(configs, runs, card=card, settings=given), configs)
+        errors: list[VramplanError] = []
+        placed = placed_measurements(configs, runs, card, given, skip=errors.append)
+        yield [*((where, row) for _, where, row in placed), *errors]
     for log in logs:
         read = (tool.measurements_from_log(log, card, model, settings) for tool in commands())
-        yield _numbered(list(chain.from_iterable(read)), log)
-
-
-def _numbered(measurements: Sequence[Measurement], file: Path) -> list[Found]:
-    if not measurements:
-        raise InputError(f"{file} has no row with a result, so there is nothing to learn from it.")
-    return [(f"{file}, measurement {n}", row) for n, row in enumerate(measurements, 1)]
+        yield [(f"{log}, start-up {n}", row) for n, row in enumerate(chain.from_iterable(read), 1)]
 
 
 def _is_export(file: Path) -> bool:
