@@ -129,3 +129,10 @@ def test_the_hubs_refusals_say_what_to_do(monkeypatch, tmp_path, status, code, m
         with pytest.raises(InputError, match=message):
             models.load_shape(f"example/{code}")
         server.shutdown()
+
+
+def test_a_dtype_that_only_the_text_config_gives_is_read(tmp_path):
+    text = {"dtype": "bfloat16", "num_hidden_layers": 1}
+    config = {"model_type": "qwen3_vl", "text_config": text, "vision_config": {"depth": 1}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert models.load_shape(str(tmp_path)).dtype == "bfloat16"

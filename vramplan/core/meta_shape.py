@@ -48,6 +48,8 @@ def shape_of_config(config: Any, trust_remote_code: bool = False) -> ModelShape:
         raise ValueError(f"the limits are 1 to {MAX_LAYERS} layers")
     if experts > MAX_EXPERTS:
         raise CannotJudgeError(f"A model of more than {MAX_EXPERTS} experts is not modelled.")
+    # Read first: building a model sets the dtype of its text config.
+    dtype = str(text.dtype or config.dtype).removeprefix("torch.")
     model = _build(config, trust_remote_code)
     decoder, blocks = _decoder(model, layers)
     parameters = _count(model)
@@ -71,7 +73,6 @@ def shape_of_config(config: Any, trust_remote_code: bool = False) -> ModelShape:
     described = getattr(config, "quantization_config", None)
     in_layers = parameters - sum(embeddings.values()) - tower_parameters
     unquantised = in_layers - converted(blocks, described) if described else table_parameters
-    dtype = str(text.dtype or config.dtype).removeprefix("torch.")
     mlp_width = _mlp_width(text, blocks, experts_per_token)
     shape = ModelShape(
         model_type=config.model_type,

@@ -31,6 +31,8 @@ _OWN_WAYS = 0.4
 # An offset's deviation, as a share of the smallest stage.
 _OFFSET_ERROR = 0.05
 _STAGE_READING_ERROR = 0.03
+# A prior deviation under this marks a term that is counted from the parameters.
+_LEAST_ESTIMATED = 0.1
 # A reading further off than this many deviations shows that the deviations were too small.
 _SURPRISE = 2.0
 # How much of another model's surprising peak is put down to the stack. Of its failure, nothing:
@@ -57,6 +59,8 @@ class Correction:
         offset_mib = min(_OFFSET_ERROR, self._relative_error) * smallest_mib
         deviations = np.array([*map(self._deviation, names), *[offset_mib] * (len(stages) + 1)])
         own_ways = (_OWN_WAYS * deviations) ** 2
+        is_estimated = [self._prior(name).deviation >= _LEAST_ESTIMATED for name in names]
+        self._is_estimated = np.array([*is_estimated, *[False] * (len(stages) + 1)], dtype=float)
         self._prior_variances = deviations**2 + own_ways
         self._covariance = np.diag(deviations**2)
         for case in others:
@@ -138,8 +142,12 @@ class Correction:
         missing = (gap_mib / _SURPRISE) ** 2 - explained - noise
         if gap_mib > 0 and missing > 0:
             # Widen along the terms involved, leaving what they do not touch as sure as it was.
-            widening = blamed_share * missing / explained**2
-            self._covariance += widening * np.outer(direction, direction)
+            widening = np.outer(direction, direction)
+            suspects = self._is_estimated * (features != 0)
+            if not is_exact and suspects.any():
+                # A bound does not say which term missed, so a lighter setting may still fit.
+                widening = np.diag(suspects)
+            self._covariance += blamed_share * missing / (features @ widening @ features) * widening
             noise += (1 - blamed_share) * missing
             direction = self._covariance @ features
         variance = features @ direction + noise

@@ -129,7 +129,7 @@ def check_figures(measurement: Measurement) -> None:
         )
 
 
-class _Reading(NamedTuple):
+class _Figure(NamedTuple):
     """What a run says of its peak or of a stage, beside what was expected there."""
 
     about: str
@@ -166,24 +166,24 @@ def _examine(measurement: Measurement, predict: Predict) -> Verdict:
     return Verdict(measurement, case, sorted(doubts, reverse=True), ratios)
 
 
-def _readings(case: Case, prior: Prediction) -> Iterator[_Reading]:
+def _readings(case: Case, prior: Prediction) -> Iterator[_Figure]:
     if case.may_be_refusal:
         return
     interval = prior.peak_low_mib, prior.peak_high_mib
     certain_mib = max(_certain_mib(case, case.footprint.terms))
-    yield _Reading("peak", *case.peak_bounds_mib(), *interval, certain_mib)
+    yield _Figure("peak", *case.peak_bounds_mib(), *interval, certain_mib)
     for role, mib in case.measurement.stages.items():
         stages = case.job.tool.seen_during(role, case.job, case.hardware, case.footprint.terms)
         if sizes_mib := [sum(terms.values()) for terms in stages.values()]:
             interval = min(sizes_mib) / _STAGE_LOOSENESS, max(sizes_mib) * _STAGE_LOOSENESS
             certain_mib = min(_certain_mib(case, stages)) / _STAGE_LOOSENESS
             high_mib = math.inf if case.failed else mib
-            yield _Reading(f"{role} stage", mib, high_mib, *interval, certain_mib)
+            yield _Figure(f"{role} stage", mib, high_mib, *interval, certain_mib)
     for counter, (stages, low_mib, high_mib) in case.counter_readings().items():
         size_mib = max(sum(terms.values()) for terms in stages.values())
         interval = size_mib / _STAGE_LOOSENESS, size_mib * _STAGE_LOOSENESS
         certain_mib = max(_certain_mib(case, stages))
-        yield _Reading(f"{counter} memory", low_mib, high_mib, *interval, certain_mib)
+        yield _Figure(f"{counter} memory", low_mib, high_mib, *interval, certain_mib)
 
 
 def _certain_mib(case: Case, stages: Stages) -> list[float]:
@@ -193,7 +193,7 @@ def _certain_mib(case: Case, stages: Stages) -> list[float]:
     return [sum(terms.get(name, 0) for name in names) for terms in stages.values()]
 
 
-def _reading_doubts(reading: _Reading, case: Case) -> Iterator[Doubt]:
+def _reading_doubts(reading: _Figure, case: Case) -> Iterator[Doubt]:
     about, low_mib, high_mib, expected_low_mib, expected_high_mib, certain_mib = reading
     expected = f"{format_mib(expected_low_mib)} to {format_mib(expected_high_mib)} are expected"
     advice = "Check its settings, its card and the unit."
