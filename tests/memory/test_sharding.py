@@ -2,6 +2,7 @@ import pytest
 
 from vramplan import Hardware, Job
 from vramplan.frameworks.trainer.model import build_trainer
+from vramplan.frameworks.trl.memory import tensor_stages
 
 PARAMETERS = 7_615_616_512
 
@@ -67,3 +68,23 @@ def test_the_scales_of_4_bit_weights_stay_on_every_gpu():
     offloaded = state(strategy="fsdp", lora_rank=8, quantization="nf4", parameter_offload=True)
     in_layers = PARAMETERS - 2 * 152064 * 3584
     assert offloaded.resident["weights"] == pytest.approx(in_layers * 4 / 64, rel=0.001)
+
+
+def test_zero3_gathers_the_whole_model_when_it_is_its_own_reference():
+    def gathered(**settings):
+        job = Job(
+            "dpo",
+            "Qwen/Qwen2.5-7B-Instruct",
+            "trl",
+            strategy="zero3",
+            lora_rank=8,
+            max_length=16,
+            **settings,
+        )
+        return tensor_stages(job, Hardware("H100-80GB", 8))["training"]["gathered_weights"]
+
+    assert gathered(gradient_checkpointing=False) > 0.9 * 2 * PARAMETERS
+    assert gathered(gradient_checkpointing=True) < 0.2 * 2 * PARAMETERS
+    assert (
+        gathered(gradient_checkpointing=False, precompute_ref_log_probs=True) < 0.2 * 2 * PARAMETERS
+    )

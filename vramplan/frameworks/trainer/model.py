@@ -47,11 +47,20 @@ def build_trainer(job: Job, hardware: Hardware, habits: Habits = TODAYS) -> Trai
     accumulates = accumulation_steps(job, hardware) > 1
     attention = settings.attn_implementation
     widest_linear = max((each.in_features * each.out_features for each in shape.linears), default=0)
-    expanded_bytes = stored_bytes + compute_bytes
+    expanded_bytes = stored_bytes + (compute_bytes if compute_bytes != stored_bytes else 0)
     if hardware.is_cpu and recipe.quantization(job) == "int8":
-        expanded_bytes += FP32  # The CPU's kernel scales the weights in fp32.
+        # The CPU's kernel widens the weights, and scales them out of place.
+        expanded_bytes = 2 * FP32 + (compute_bytes if compute_bytes < FP32 else 0)
     has_trained_head = adapter is None and job.kind != "rm"
-    state = training_state(weights, settings, hardware.gpu_count, accumulates, hardware.is_cpu)
+    is_own_reference = job.kind == "dpo" and adapter is not None and recipe.needs_reference(job)
+    state = training_state(
+        weights,
+        settings,
+        hardware.gpu_count,
+        accumulates,
+        hardware.is_cpu,
+        forwards_twice=is_own_reference,
+    )
     is_frozen_under_fsdp1 = adapter is not None and settings.strategy == "fsdp"
     if is_frozen_under_fsdp1 and habits.flat_adapter and state.resident["unreduced_gradients"]:
         state.resident["unreduced_gradients"] = weights.gathered_bytes

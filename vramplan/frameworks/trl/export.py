@@ -11,6 +11,7 @@ from vramplan.frameworks.trl.releases import adapts_experts
 from vramplan.frameworks.trl.settings import COMMANDS, NEW_FIELDS_TRANSFORMERS
 from vramplan.launch import keys
 from vramplan.launch.keys import shell_text
+from vramplan.memory.weights import stored_dtype
 
 MODEL_KEYS = ("model_name_or_path",)
 
@@ -96,6 +97,9 @@ def _adapter(job: Job) -> dict[str, Any]:
     stored = recipe.quantization(job)
     if stored != job.shape.quantization and stored != "none":
         written["load_in_8bit" if stored == "int8" else "load_in_4bit"] = True
+    if stored == "nf4" and settings.strategy.startswith("fsdp"):
+        # Packed into bytes, 4-bit weights make FSDP1 fail, and FSDP2 keeps them whole on each GPU.
+        written["bnb_4bit_quant_storage"] = stored_dtype(job)
     return written
 
 

@@ -38,7 +38,7 @@ _OTHER_TRAINERS = {
 }
 _UNMODELLED = (
     *("torch_compile", "use_dora", "lora_modules_to_save"),
-    *("lora_target_parameters", "bnb_4bit_quant_storage"),
+    "lora_target_parameters",
     *("padding_free", "pad_to_multiple_of", "label_smoothing_factor"),
     *("reward_model_name_or_path", "cast_lm_head_to_fp32", "cache_implementation"),
     *("use_transformers_continuous_batching", "use_transformers_paged", "auto_find_batch_size"),
