@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -88,6 +88,18 @@ class Command(Framework, Protocol):
     def unsaid(self, job: Job) -> Tuning:
         """Settings, defaults too, that reading its command would not give back."""
         return {}
+
+    def claims(self, keys: Collection[str]) -> bool:
+        """Whether these keys prove a job to be its own, though another framework has some too."""
+        return False
+
+    def takes(self, program: Launch) -> bool:
+        """Whether a Python program that no framework knows by name is given this one's flags."""
+        return False
+
+    def refuses_overrides(self, launch: Launch) -> str | None:
+        """Why this way to start it would not read `export.arguments`, if so."""
+        return None
 
     def is_ready(self, line: str) -> bool:
         """Whether a line of the log says that a server is up."""

@@ -71,6 +71,8 @@ def refusal(command: Sequence[str]) -> str | None:
         return None
     trainers = main_launches(find_launches(calls))
     for launch in trainers:
+        if reason := launch.tool.refuses_overrides(launch):
+            return reason
         if _holds(launch.call, _APPENDED[-1]) and not _forwards(launch.call):
             return (
                 f"{launch.span}: the script takes the first appended override for an argument of "

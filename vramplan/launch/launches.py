@@ -18,6 +18,10 @@ from vramplan.launch.shell.unknowns import first_unknown, is_known, is_unset, wi
 _ONLY_MENTION = frozenset(
     {"echo", "printf", "cat", "cp", "ls", "grep", "sed", "pgrep", "pkill", "pip", "pip3", "git"}
 )
+_LAUNCH_MODULES = (
+    *("torch.distributed.run", "torch.distributed.launch", "deepspeed.launcher.runner"),
+    *("accelerate.commands.launch", "accelerate.commands.accelerate_cli"),
+)
 _LONGEST_PATH = 1024
 
 
@@ -79,6 +83,22 @@ class Launch:
 def find_launches(calls: Iterable[Call]) -> list[Launch]:
     readers = [(tool, tool.reader()) for tool in commands()]
     return [launch for call in calls if (launch := _recognise(call, readers))]
+
+
+def find_own_programs(calls: Iterable[Call]) -> list[Launch]:
+    """The user's own Python programs that take a framework's flags. Their kind is left open."""
+    launches = []
+    for call in (each for each in calls if not only_mentions(each)):
+        words = list(pairwise(["", *map(without_marks, call.texts)]))
+        programs = (
+            at
+            for at, (flag, word) in enumerate(words)
+            if word.endswith(".py") or (flag in ("-m", "--module") and word not in _LAUNCH_MODULES)
+        )
+        if (at := next(programs, None)) is not None:
+            options = (Launch(tool, None, words[at][1], call, at + 1) for tool in commands())
+            launches += [each for each in options if each.tool.takes(each)][:1]
+    return launches
 
 
 def main_launches(launches: Sequence[Launch]) -> Sequence[Launch]:

@@ -8,7 +8,7 @@ from typing import Any
 from vramplan.core import CannotJudgeError, InputError, VramplanError
 from vramplan.core.cards import matching_cards
 from vramplan.launch.command import commands
-from vramplan.launch.launches import Launch, find_launches, main_launches
+from vramplan.launch.launches import Launch, find_launches, find_own_programs, main_launches
 from vramplan.launch.other_tools import refuse_their_commands
 from vramplan.launch.reading import Reading
 from vramplan.launch.shell.faults import faults
@@ -26,6 +26,8 @@ def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
     traced = trace(source, allocation.variables() | dict(env))
     refuse_their_commands(traced.calls)
     launches = find_launches(traced.calls)
+    if all(launch.kind == "serve" for launch in launches):
+        launches += find_own_programs(traced.calls)
     if not launches:
         raise _nothing_launched(path, traced)
     main = main_launches(launches)[-1]

@@ -44,6 +44,8 @@ class Call:
     visible_devices: str | None
     caller: Call | None
     """The call of the function or script that this one is in."""
+    variables: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """Those that the program inherits."""
 
     @property
     def texts(self) -> list[str]:
@@ -149,7 +151,9 @@ class _Tracer(Flow):
                 self._exported = self._exported | {assignment.name}
             directory = Path(without_marks(self.state.scalar("PWD") or ".", "?"))
             devices = self.state.scalar("CUDA_VISIBLE_DEVICES")
-            self._current = Call(tuple(arguments), command, directory, devices, caller)
+            self.state.spend(len(self._exported))
+            variables = {name: self.state.text(name) for name in self._exported}
+            self._current = Call(tuple(arguments), command, directory, devices, caller, variables)
             with self.output_to(None) if command.redirects_output else nullcontext():
                 return self._follow(self._current)
         finally:
