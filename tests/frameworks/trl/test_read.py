@@ -97,8 +97,7 @@ def test_rules_that_trl_would_trip_over(read, text, said):
 @pytest.mark.parametrize(
     "text",
     [
-        "beta: 0.1\nmax_prompt_length: 256",
-        "torch_dtype: bfloat16",
+        "use_lora: true",
         "desirable_weight: 1.0",
         "fsdp: shard_grad_op",
         "deepspeed: {zero_optimization: {stage: 0}}",

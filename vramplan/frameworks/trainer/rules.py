@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
-from vramplan.frameworks.trainer.recipe import colocates_vllm, sequence_tokens
+from vramplan.frameworks.trainer.recipe import colocates_vllm, quantization, sequence_tokens
+from vramplan.frameworks.trainer.write_sharding import can_ask_for_fsdp2, is_configured
 from vramplan.memory import inference
 
 
@@ -27,6 +28,31 @@ def problems(job: Job, hardware: Hardware) -> Iterator[str]:
         yield from _generation_problems(job, hardware)
     if settings.bf16 and settings.fp16:
         yield "bf16 and fp16 are both on. Keep one."
+
+
+def trainer_problems(job: Job, hardware: Hardware) -> Iterator[str]:
+    """Those of transformers' own trainer."""
+    settings = job.settings
+    strategy, stored = settings.strategy, quantization(job)
+    is_fsdp = strategy.startswith("fsdp")
+    if stored != "none" and not settings.lora_rank:
+        yield "Quantised weights cannot be trained. Add an adapter (lora_rank) or load them plain."
+    if strategy == "megatron":
+        yield f"Megatron is not planned under {job.framework}. Set strategy=fsdp2."
+    if strategy == "fsdp2" and not (can_ask_for_fsdp2(job) or is_configured(job)):
+        yield "Before transformers 5, only accelerate's config turns FSDP2 on. Set strategy=fsdp."
+    if is_fsdp and hardware.gpu_count == 1:
+        yield "FSDP needs more than one GPU. Set strategy=ddp, or add GPUs."
+    if hardware.is_cpu and strategy != "ddp":
+        yield f"{strategy} needs GPUs. Set strategy=ddp."
+    if settings.parameter_offload and not (is_fsdp or strategy == "zero3"):
+        yield "Only FSDP and ZeRO-3 offload parameters. Set strategy=fsdp2 or zero3."
+    can_offload_optimizer = strategy.startswith("zero") or (is_fsdp and settings.parameter_offload)
+    if settings.optimizer_offload and not can_offload_optimizer:
+        yield (
+            "Only ZeRO offloads the optimizer alone. Set strategy=zero2, or offload FSDP's "
+            "parameters too."
+        )
 
 
 def _generation_problems(job: Job, hardware: Hardware) -> Iterator[str]:

@@ -1,12 +1,17 @@
 """TRL's DPO, reward, SFT and GRPO trainers."""
 
+from typing import TYPE_CHECKING
+
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.versions import Releases
-from vramplan.frameworks.trainer import batch, space, traits
-from vramplan.frameworks.trl import export, memory, rules, settings
+from vramplan.frameworks.trainer import batch, traits
+from vramplan.frameworks.trl import export, memory, rules, settings, space
 from vramplan.frameworks.trl import releases as by_release
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference, terms
+
+if TYPE_CHECKING:
+    from vramplan.launch.launches import Launch
 
 
 class Trl(Command):
@@ -30,7 +35,7 @@ class Trl(Command):
     start_up_seconds = 20
     cuts_prompts = False
     templates_text = False
-    entry_points = "trl dpo|grpo|sft|reward"
+    entry_points = "trl dpo|grpo|sft|reward, or a program with its flags"
     backend_keys = ("fsdp", "fsdp_config", "deepspeed", "accelerator_config")
     log_signs = (b"/trl/",)
     implied = staticmethod(settings.implied)
@@ -45,6 +50,11 @@ class Trl(Command):
         from vramplan.frameworks.trl import trial
 
         return trial
+
+    def takes(self, program: "Launch") -> bool:
+        from vramplan.frameworks.trl import programs
+
+        return programs.takes(program)
 
     def traits(self, job: Job, hardware: Hardware) -> dict[str, float]:
         is_chunked = job.kind != "rm" and by_release.loss_head(job) in ("chunks", "tiles")

@@ -1,4 +1,4 @@
-"""TRL 1.20: a job as its flat YAML or as flags of `trl dpo`, `reward`, `sft` and `grpo`."""
+"""A job as TRL's flat YAML or as flags of `trl dpo`, `reward`, `sft` and `grpo`."""
 
 import json
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from typing import Any
 
 from vramplan.core import Hardware, InputError, Job
 from vramplan.core.versions import release, version_of
-from vramplan.frameworks.trainer import batch, recipe
+from vramplan.frameworks.trainer import batch, recipe, write_sharding
+from vramplan.frameworks.trl import history
 from vramplan.frameworks.trl.releases import adapts_experts
 from vramplan.frameworks.trl.settings import COMMANDS, NEW_FIELDS_TRANSFORMERS
 from vramplan.launch import keys
@@ -17,7 +18,7 @@ MODEL_KEYS = ("model_name_or_path",)
 
 _OF_VLLM = ("vllm_gpu_memory_utilization", "free_cache_engine", "rollout_tp_size", "max_model_len")
 _PEFT_ADAPTS_Q_AND_V = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2"}
-_OFFLOADS = ("parameter_offload", "optimizer_offload")
+_LAUNCHER_FLAGS_SINCE, _REWARD_COMMAND_SINCE = (0, 18), (0, 24)
 _USUAL_KL_WEIGHT = 0.001  # chosen: any weight above 0 makes TRL keep a reference
 
 
@@ -39,7 +40,7 @@ def config(job: Job, hardware: Hardware) -> dict[str, Any]:
             written["beta"] = _USUAL_KL_WEIGHT if job.settings.use_kl_reference else 0.0
     if recipe.mixed_precision(job, hardware) == "fp16":
         written |= {"bf16": False, "fp16": True}
-    return written
+    return written if history.release_of(job) >= history.NEWEST else _for_older(job, written)
 
 
 def arguments(values: Mapping[str, Any]) -> list[str]:
@@ -47,13 +48,57 @@ def arguments(values: Mapping[str, Any]) -> list[str]:
 
 
 def launch_text(job: Job, hardware: Hardware) -> str:
-    launcher = [] if hardware.is_cpu else ["--nproc_per_node", str(hardware.gpus_per_node)]
+    trl = history.release_of(job)
     comment = f"# {job.kind}.yaml is your own: dataset_name, output_dir, learning_rate...\n"
-    if hardware.nodes > 1:
-        launcher += ["--nnodes", str(hardware.nodes)]
-        comment += "# On each node; add torchrun's --node_rank and --master_addr.\n"
+    if job.kind == "rm" and trl < _REWARD_COMMAND_SINCE:
+        comment += "# This release has no `trl reward`: give the flags to your own script.\n"
+    if trl >= history.NEWEST:
+        counts = {"--nproc_per_node": hardware.gpus_per_node, "--nnodes": hardware.nodes}
+        joining = "torchrun's --node_rank and --master_addr"
+    else:
+        counts = {"--num_processes": hardware.gpu_count, "--num_machines": hardware.nodes}
+        joining = "accelerate's --machine_rank and --main_process_ip"
+    launcher = [str(word) for each in counts.items() for word in each]
+    if hardware.is_cpu or trl < _LAUNCHER_FLAGS_SINCE:
+        launcher = []
+    elif hardware.nodes > 1:
+        comment += f"# On each node; add {joining}.\n"
+    else:
+        del launcher[2:]
     head = ["trl", COMMANDS[job.kind], "--config", f"{job.kind}.yaml", *launcher]
     return comment + shell_text(head, arguments(config(job, hardware)))
+
+
+def in_release(job: Job, values: Mapping[str, Any]) -> dict[str, Any]:
+    """By the names that the job's release has, without the fields that it lacks."""
+    trl = history.release_of(job)
+    others = {name: key.names for key in job.keys.values() for name in key.names}
+    renamed = {}
+    for key, value in values.items():
+        names = (n for n in (key, *others.get(key, ())) if history.has_field(job.kind, n, trl))
+        if name := next(names, None):
+            renamed[name] = value
+    return renamed
+
+
+def _for_older(job: Job, written: dict[str, Any]) -> dict[str, Any]:
+    """By the names of the job's release, and with what was planned where its default is another."""
+    trl, settings = history.release_of(job), job.settings
+    defaults = history.older_defaults(job.kind, trl)
+    if "beta" in defaults:
+        written.setdefault("beta", 0.0)
+    if "max_response_length" in defaults:
+        written["max_completion_length"] = settings.max_response_length
+    if (
+        job.kind == "grpo"
+        and trl <= history.CUTS_PROMPTS_UNTIL
+        and "max_prompt_length" in job.given
+    ):
+        written["max_prompt_length"] = settings.max_prompt_length
+    dtype = in_release(job, {"dtype": written["dtype"]}) if "dtype" in written else {}
+    if dtype and history.script_ignores_dtype(job.kind, trl):
+        written["model_init_kwargs"] = dtype
+    return in_release(job, written)
 
 
 def _derived(job: Job, hardware: Hardware) -> dict[str, Any]:
@@ -74,7 +119,9 @@ def _derived(job: Job, hardware: Hardware) -> dict[str, Any]:
 
 
 def _has_older_transformers(job: Job) -> bool:
-    return release(version_of(job, "transformers_version")) < release(NEW_FIELDS_TRANSFORMERS)
+    """Also under a TRL from before the new fields, whose transformers is rarely a later one."""
+    is_older = release(version_of(job, "transformers_version")) < release(NEW_FIELDS_TRANSFORMERS)
+    return is_older or history.release_of(job) < (1, 0)
 
 
 def _checkpointing_key(job: Job) -> str:
@@ -104,42 +151,12 @@ def _adapter(job: Job) -> dict[str, Any]:
 
 
 def _sharding(job: Job) -> dict[str, Any]:
-    """FSDP's or DeepSpeed's config. The user's own holds more, so it stays while it suits."""
-    settings = job.settings
-    if settings.strategy == "ddp":
-        return {}
-    offloads = [name for name in _OFFLOADS if getattr(settings, name)]
-    configured = set(settings.configured_sharding or ())
-    is_configured = configured - {"gradient_checkpointing"} == {settings.strategy, *offloads}
-    if settings.strategy.startswith("zero"):
-        return {} if is_configured else _deepspeed(job)
-    accumulation = {"sync_each_batch": settings.sync_each_batch}
-    syncing = {"accelerator_config": {"gradient_accumulation_kwargs": accumulation}}
-    if is_configured:
-        # transformers refuses to checkpoint where FSDP's config already does.
-        has_own = "gradient_checkpointing" in configured
-        return syncing | ({_checkpointing_key(job): False} if has_own else {})
-    generation = 2 if settings.strategy == "fsdp2" else 1
-    fsdp_config = {"version": generation, "cpu_offload": settings.parameter_offload}
-    # 5.5 takes only these words. Later releases deprecate them for a plain switch.
-    words = "full_shard auto_wrap" + " offload" * settings.parameter_offload
-    switch = words if _has_older_transformers(job) else True
-    return {"fsdp": switch, "fsdp_config": fsdp_config, **syncing}
-
-
-def _deepspeed(job: Job) -> dict[str, Any]:
-    settings = job.settings
-    zero: dict[str, Any] = {"stage": int(settings.strategy[-1])}
-    if settings.optimizer_offload:
-        zero["offload_optimizer"] = {"device": "cpu"}
-    if settings.parameter_offload:
-        zero["offload_param"] = {"device": "cpu"}
-    if settings.strategy == "zero3":
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
-    batches = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    from_trainer = dict.fromkeys((*batches, "gradient_clipping"), "auto")
-    precision = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
-    return {"deepspeed": {"zero_optimization": zero, **precision, **from_trainer}}
+    # 5.5 takes only the words. Later releases deprecate them for a plain switch.
+    switch = " ".join(write_sharding.fsdp_words(job)) if _has_older_transformers(job) else True
+    # transformers refuses to checkpoint where FSDP's config already does.
+    has_own = write_sharding.configures(job, "gradient_checkpointing")
+    written = write_sharding.sharding(job, switch)
+    return written | ({_checkpointing_key(job): False} if has_own else {})
 
 
 def _words(key: str, value: Any) -> list[str]:

@@ -1,45 +1,40 @@
 """A TRL config, which is one flat mapping of field names, in vramplan's words."""
 
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vramplan.core import CannotJudgeError, Hardware, InputError, Job, spelling
 from vramplan.core.settings.trainer import ATTENTION_KERNELS, OPTIMIZERS
+from vramplan.core.versions import package_of
 from vramplan.core.yaml_files import load_yaml
+from vramplan.frameworks.trainer import fields as shared
+from vramplan.frameworks.trainer.fields import Fields
+from vramplan.frameworks.trainer.read_sharding import read_layout
 from vramplan.frameworks.trl import fields as trl_fields
+from vramplan.frameworks.trl import history, programs
 from vramplan.frameworks.trl.export import arguments
-from vramplan.frameworks.trl.fields import Fields
-from vramplan.frameworks.trl.read_sharding import read_layout
+from vramplan.frameworks.trl.history import Minor
 from vramplan.frameworks.trl.settings import COMMANDS, NEW_FIELDS_TRANSFORMERS, PEFT_RANK
 from vramplan.launch import keys
 from vramplan.launch.edits import flag_edit
-from vramplan.launch.hydra import parse_value
-from vramplan.launch.launches import Entry, Flag, Launch, split_flags
+from vramplan.launch.launches import Entry, Launch, split_flags
 from vramplan.launch.reading import Reading, whole_context
 from vramplan.launch.shell.syntax import Span
-from vramplan.launch.shell.unknowns import is_known
-
-_KIND_BY_WORD = {"dpo": "dpo", "grpo": "grpo", "sft": "sft", "reward": "rm", "rm": "rm"}
-_DPO_LOSSES = {"sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"}
 
 _KIND_OF_COMMAND = {command: kind for kind, command in COMMANDS.items()}
 _SCRIPT = re.compile(r"(?:^|/)trl[./]scripts[./](\w+?)(?:\.py)?$")
 _OF_SHARDING = {"strategy", "parameter_offload", "optimizer_offload"}
-_COUNTING_FLAGS = ("num_gpus", "num_processes", "num_machines", "nproc_per_node", "nnodes")
-_LAUNCHER_FLAGS = (*_COUNTING_FLAGS, "config_file")
 _BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
-# Fields that are no key of a setting and that bear on memory, each with what it leaves open.
-_DECISIVE = {
-    "model_name_or_path": "model",
-    **dict.fromkeys(("num_processes", "nproc_per_node", "nnodes"), "gpu_count"),
-    **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config"), "strategy"),
-}
 _UNCAPPED = {"max_length": "max_length", "max_completion_length": "max_response_length"}
+_FSDP2_BY_DEFAULT_SINCE = (5, 12)
+_UNNAMED_TRAINER = (
+    "Nothing in this config says which trainer it is for, so it is judged as DPO, which needs the "
+    "most memory. Put sft or reward in the file's name if it is for those."
+)
 
 
 def recognise(word: str, following: str) -> Entry | None:
@@ -54,61 +49,81 @@ def edit(launch: Launch, key: str, value: Any) -> tuple[Span | None, str]:
 
 
 def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> Reading | None:
-    return read(path) if _is_trl_config(raw) else None
+    return read(path) if programs.is_config(raw) else None
 
 
 def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
-    if launch.kind is None:
+    is_own = not _is_command(launch)
+    other = is_own and programs.OTHER_TRAINERS.intersection(programs.program_words(launch))
+    if launch.kind is None and (other or not is_own):
         raise CannotJudgeError(f"{launch.span} starts {launch.entry}, which is not modelled.")
-    values, doubts = _flags(launch)
-    reading = read(launch.config_file(values, doubts), values, launch.kind, launch.is_lenient)
-    names = _DECISIVE | dict(spelling.spellings(launch.kind, "trl"))
-    unknown = {names[key]: f"{key}: {why}" for key, why in doubts.items() if key in names}
-    if flags := {"--use_deepspeed", "--use_fsdp"}.intersection(launch.call.texts):
-        unknown["strategy"] = f"accelerate's {flags.pop()} and the flags beside it are not read"
-    # `trl` starts a process for each visible GPU.
-    devices = launch.call.visible_devices
-    visible = len(devices.split(",")) if devices and is_known(devices) else None
-    gpu_count = reading.gpu_count or visible
-    return replace(reading, gpu_count=gpu_count, unresolved=reading.unresolved | unknown)
+    flags = [*shared.launcher_flags(launch), *split_flags(launch.arguments)[1]]
+    values, doubts = shared.flag_values(flags)
+    named = shared.beside(launch, {}).find(values.get("config"))
+    path = launch.config_file(values, doubts)
+    reading = read(named or path or programs.config_before_flags(launch), values, launch)
+    unknown = shared.left_open(launch, doubts, spelling.spellings(reading.kind, "trl"))
+    unseen = f"{launch.entry} is read as TRL's own script. What it sets in its code is not seen."
+    return replace(
+        reading,
+        # `trl` and accelerate start a process for each visible GPU.
+        gpu_count=reading.gpu_count or shared.visible_gpus(launch),
+        unresolved=reading.unresolved | unknown,
+        notes=[unseen] * is_own + reading.notes,
+    )
 
 
 def read(
-    path: Path | None,
-    overrides: Mapping[str, Any] = {},
-    kind: str | None = None,
-    is_lenient: bool = False,
+    path: Path | None, overrides: Mapping[str, Any] = {}, launch: Launch | None = None
 ) -> Reading:
     """The job of a YAML under `overrides`, which a launch script passes after it."""
-    fields = Fields({**_load(path), **overrides}, path.parent if path else Path())
-    notes = []
-    if kind is None and (kind := _kind(fields, path)) is None:
-        kind = "dpo"
-        notes.append(
-            "Nothing in this config says which trainer it is for, so it is judged as DPO, which "
-            "needs the most memory. Put sft or reward in the file's name if it is for those."
+    values = {**_load(path), **overrides}
+    fields = shared.beside(launch, values) if launch else Fields(values, Path())
+    fields = replace(fields, folder=path.parent) if path else fields
+    is_command = launch is not None and _is_command(launch)
+    kind = (launch and launch.kind) or programs.kind_of(fields, path, launch)
+    notes = [] if kind else [_UNNAMED_TRAINER]
+    kind = kind or "dpo"
+    if not (launch and launch.is_lenient):
+        trl_fields.refuse_unmodelled(fields, kind, is_command)
+    inferred = history.written_for(kind, values)
+    versions = {name: "{}.{}.0".format(*minor) for name, (minor, _) in inferred.items()}
+    trl = inferred.get("trl_version", [history.usual_release()])[0]
+    usual = history.usual_release("transformers", "5.27")
+    transformers = inferred.get("transformers_version", [usual])[0]
+    is_second = transformers >= _FSDP2_BY_DEFAULT_SINCE and trl >= (1, 0)
+    layout = read_layout(fields, fsdp_version=2 if is_second else 1)
+    found = _settings(fields, kind, trl)
+    settings = found.settings | layout.settings | versions
+    if launch and not launch.kind and kind == "sft" and not programs.has_trls_own(values):
+        # Its trainer may well be transformers' own, whose loss needs far more than TRL's.
+        settings["loss_head"] = (
+            "fused_linear" if settings.get("use_liger_kernel") else "full_logits"
         )
-    if not is_lenient:
-        trl_fields.refuse_unmodelled(fields, kind)
-    layout = read_layout(fields)
-    found = _settings(fields, kind)
-    own, settings = found.settings, found.settings | layout.settings
-    problems = trl_fields.problems(fields, kind)
-    if own["gradient_checkpointing"] and layout.settings.get("gradient_checkpointing"):
+    problems = trl_fields.problems(fields, kind, trl, is_command)
+    own = history.older_defaults(kind, trl) | found.settings
+    checkpoints = own.get("gradient_checkpointing", True)
+    if checkpoints and layout.settings.get("gradient_checkpointing"):
         problems.append(
             "FSDP's config turns checkpointing on, and so does the trainer's (by default), which "
             "transformers refuses. Set activation_checkpointing: false in one of them."
         )
+    layout.unmodelled.add_shared(fields, checkpoints)
+    trl_fields.add_unmodelled(layout.unmodelled, fields, kind, trl)
     uncapped = {
         name: f"{field} is null, so nothing limits a sequence's length"
         for field, name in _UNCAPPED.items()
-        if name in spelling.keys(kind, "trl") and fields.values.get(field, 0) is None
+        if name in spelling.keys(kind, "trl").keys() - found.stated and field in values
     }
-    model = fields.get("model_name_or_path")
-    data = fields.get("dataset_name")
+    # Whether TRL's script heeds the field depends on the release, which the user may still give.
+    is_heeded = not is_command or _states_dtype(fields.mapping("model_init_kwargs").values)
+    is_open = history.script_ignores_dtype(kind, (0, 0)) and not is_heeded
+    script_dtype = settings.pop("dtype", None) if is_open else None
+    notes += _notes(fields, kind, trl, script_dtype) + _version_notes(inferred)
+    model, data = fields.get("model_name_or_path"), fields.get("dataset_name")
     is_sharded = "configured_sharding" in settings
     kept = _OF_SHARDING if is_sharded else set()
-    is_new = "activation_checkpointing" in fields.values
+    is_new = "activation_checkpointing" in values
     return Reading(
         framework="trl",
         kind=kind,
@@ -116,23 +131,30 @@ def read(
         settings=settings,
         stated=found.stated | (layout.settings.keys() if is_sharded else set()),
         kept=kept | _BATCH_FACTORS if layout.fixes_batch else kept,
-        least_versions={"transformers_version": NEW_FIELDS_TRANSFORMERS} if is_new else {},
+        least_versions=({"transformers_version": NEW_FIELDS_TRANSFORMERS} if is_new else {})
+        | versions,
         data=str(data) if data else None,
         gpu_count=layout.gpu_count,
         nodes=layout.nodes,
         unresolved=uncapped | layout.unresolved,
-        late_defaults=_late_defaults,
+        late_defaults=partial(_late_defaults, script_dtype=script_dtype),
         problems=problems,
-        unmodelled=trl_fields.unmodelled(fields) + layout.unmodelled,
-        notes=notes + _notes(fields, kind),
+        unmodelled=layout.unmodelled.entries,
+        most_growth=layout.unmodelled.most_growth,
+        notes=notes + ([] if is_command else trl_fields.unknown_key_notes(fields, kind)),
     )
+
+
+def _is_command(launch: Launch) -> bool:
+    """Whether it starts one of TRL's own scripts."""
+    return launch.entry.startswith("trl ") or bool(_SCRIPT.search(launch.entry))
 
 
 def _load(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     loaded = load_yaml(path)
-    if not _is_trl_config(loaded):
+    if not programs.is_config(loaded):
         raise InputError(
             f"{path} is no TRL config: that is one flat mapping with keys such as "
             "model_name_or_path and per_device_train_batch_size."
@@ -140,55 +162,12 @@ def _load(path: Path | None) -> dict[str, Any]:
     return {str(key): value for key, value in loaded.items()}
 
 
-def _is_trl_config(loaded: Any) -> bool:
-    """Whether it has a field of TRL's that accelerate's config, often kept beside it, lacks."""
-    shared = {"debug", "use_cpu", "fsdp_config", "parallelism_config"}
-    return isinstance(loaded, dict) and not (trl_fields.every_field() - shared).isdisjoint(loaded)
-
-
-def _flags(launch: Launch) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values, and why the others are not known. The launcher's flags say how many GPUs."""
-    of_launcher = (flag for flag in split_flags(launch.launcher)[1] if flag.name in _LAUNCHER_FLAGS)
-    flags = [replace(flag, values=flag.values[:1]) for flag in of_launcher]
-    flags += split_flags(launch.arguments)[1]
-    values = {flag.name: _typed(flag) for flag in flags if not flag.doubt}
-    for name in [name for name in values if name.startswith("no_") and values[name] is True]:
-        values[name.removeprefix("no_")] = not values.pop(name)
-    return values, {flag.name: flag.doubt for flag in flags if flag.doubt}
-
-
-def _typed(flag: Flag) -> Any:
-    if len(flag.values) != 1:
-        return list(flag.values) or True
-    if flag.values[0].startswith("{"):
-        with suppress(ValueError, RecursionError):
-            return json.loads(flag.values[0])
-    return parse_value(flag.values[0])
-
-
-def _kind(fields: Fields, path: Path | None) -> str | None:
-    """The config's trainer: by a field that only one has, else by the names that the user chose."""
-    tables = trl_fields.fields_by_kind()
-    votes = {kind: len(own & fields.values.keys()) for kind, own in tables.items()}
-    likeliest = [kind for kind, count in votes.items() if count == max(votes.values())]
-    if len(likeliest) == 1:
-        return likeliest[0]
-    if fields.get("lora_task_type") == "SEQ_CLS":
-        return "rm"
-    if _DPO_LOSSES & set(fields.words("loss_type")):
-        return "dpo"
-    for name in (path and path.stem, fields.get("output_dir"), fields.get("run_name")):
-        words = re.findall("[a-z]+", Path(str(name)).name.lower())
-        named = {_KIND_BY_WORD.get(word) for word in words} & set(likeliest)
-        if len(named) == 1:
-            return named.pop()
-    return None if "dpo" in likeliest else likeliest[0]
-
-
-def _settings(fields: Fields, kind: str) -> keys.Found:
-    values = fields.values | fields.mapping("model_init_kwargs").values
+def _settings(fields: Fields, kind: str, trl: Minor) -> keys.Found:
+    loading = fields.mapping("model_init_kwargs").values
+    values = fields.values | loading
     if "dtype" in values:
-        values["dtype"] = values["dtype"] or "auto"
+        values["dtype"] = values["dtype"] or values.get("torch_dtype") or "auto"
+    values["dtype"] = loading.get("torch_dtype") or values.get("dtype")
     is_idle = {
         "max_steps": fields.number("max_steps", -1) <= 0,
         "optim": str(values.get("optim")) not in OPTIMIZERS,
@@ -199,19 +178,30 @@ def _settings(fields: Fields, kind: str) -> keys.Found:
     if found.unresolved:
         raise InputError(next(iter(found.unresolved.values())))
     settings = found.settings
-    checkpointing = fields.flag("gradient_checkpointing", default=True)
-    settings["gradient_checkpointing"] = fields.flag("activation_checkpointing", checkpointing)
+    for key in ("gradient_checkpointing", "activation_checkpointing"):
+        if fields.get(key) is not None:
+            settings["gradient_checkpointing"] = fields.flag(key)
+    if trl >= trl_fields.LIGER_LOSS_IS_KERNEL_SINCE and fields.get("use_liger_loss") is not None:
+        found.state(use_liger_kernel=fields.flag("use_liger_loss"))
     if kind != "grpo" and fields.evaluates:
         settings.setdefault("per_device_eval_batch_size", 8)
-    if engine_tokens := settings.get("use_vllm") and settings.get("max_model_len"):
-        completion = fields.number("max_completion_length", 512)
-        settings["max_prompt_length"] = max(1, engine_tokens - completion)
+    _read_lengths(fields, kind, found)
     if found.stated & {*_BATCH_FACTORS, "generation_batch_size", "steps_per_generation"}:
         found.stated |= {"train_batch_size", "completions_per_step"}
     if fields.flag("load_in_4bit") or fields.flag("load_in_8bit"):
         found.state(quantization="nf4" if fields.flag("load_in_4bit") else "int8")
     _read_adapter(fields, found)
     return found
+
+
+def _read_lengths(fields: Fields, kind: str, found: keys.Found) -> None:
+    prompt, completion = (fields.count(f"max_{part}_length") for part in ("prompt", "completion"))
+    if kind == "dpo" and prompt and completion:
+        found.settings["longest_length"] = prompt + completion
+    elif kind == "grpo" and prompt:
+        found.state(max_prompt_length=prompt)
+    elif engine_tokens := found.settings.get("use_vllm") and found.settings.get("max_model_len"):
+        found.settings["max_prompt_length"] = max(1, engine_tokens - (completion or 512))
 
 
 def _read_adapter(fields: Fields, found: keys.Found) -> None:
@@ -223,22 +213,52 @@ def _read_adapter(fields: Fields, found: keys.Found) -> None:
         if fields.get(field) is not None:
             found.state(**{name: fields.get(field)})
     if targets := fields.words("lora_target_modules"):
-        found.state(lora_target_modules=["all-linear"] if fields.targets_by_pattern else targets)
+        found.state(
+            lora_target_modules=["all-linear"] if trl_fields.targets_by_pattern(fields) else targets
+        )
 
 
-def _late_defaults(job: Job, hardware: Hardware) -> dict[str, Any]:
-    """vLLM's whole context, and bf16, which is TRL's default even on a card that lacks it."""
-    defaults = whole_context(job, hardware) if job.settings.use_vllm else {}
-    lacks_bf16 = not (hardware.card.bf16 or hardware.is_cpu)
-    return defaults | ({"bf16": True} if lacks_bf16 and not job.settings.fp16 else {})
+def _late_defaults(job: Job, hardware: Hardware, script_dtype: str | None) -> dict[str, Any]:
+    """The release's own, vLLM's whole context, and bf16 even on a card that lacks it."""
+    trl = history.release_of(job)
+    defaults = history.older_defaults(job.kind, trl)
+    if "use_kl_reference" in job.given:
+        defaults.pop("beta", None)
+    if script_dtype and not history.script_ignores_dtype(job.kind, trl):
+        defaults["dtype"] = script_dtype
+    if job.settings.use_vllm and trl > history.CUTS_PROMPTS_UNTIL:
+        defaults |= whole_context(job, hardware)
+    if not (hardware.card.bf16 or hardware.is_cpu or job.settings.fp16):
+        defaults["bf16"] = trl >= (0, 19)
+    return defaults
 
 
-def _notes(fields: Fields, kind: str) -> list[str]:
+def _states_dtype(values: Mapping[str, Any]) -> bool:
+    return "dtype" in values or "torch_dtype" in values
+
+
+def _notes(fields: Fields, kind: str, trl: Minor, script_dtype: str | None) -> list[str]:
     notes = []
     if "lora_r" in fields.values and not fields.flag("use_peft"):
         notes.append("lora_r has no effect without use_peft: every weight is trained.")
-    if "dtype" not in fields.values | fields.mapping("model_init_kwargs").values:
+    if not _states_dtype(fields.values | fields.mapping("model_init_kwargs").values):
         notes.append("TRL loads the model in float32 unless dtype says otherwise.")
-    if kind == "grpo" and not fields.get("vllm_max_model_length"):
+    if script_dtype and history.script_ignores_dtype(kind, trl):
+        notes.append(
+            f"In this release, `trl {COMMANDS[kind]}` ignores the dtype and loads float32. Give it "
+            "in model_init_kwargs."
+        )
+    if kind == "grpo" and not (
+        fields.get("vllm_max_model_length") or fields.get("max_prompt_length")
+    ):
         notes.append("TRL has no cap on prompts: give --data or --set max_prompt_length=N.")
     return notes
+
+
+def _version_notes(inferred: Mapping[str, tuple[Minor, list[str]]]) -> list[str]:
+    return [
+        f"From {', '.join(proof)}, the file is taken to be for {package_of(name)} "
+        f"{minor[0]}.{minor[1]}, the newest release with its keys, and gets that one's defaults. "
+        f"For another: --set {name}=VERSION."
+        for name, (minor, proof) in inferred.items()
+    ]

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from vramplan.core import Hardware, Job
+from vramplan.core import CannotJudgeError, Hardware, Job
 from vramplan.frameworks.trainer import rules as shared
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
 from vramplan.frameworks.trainer.recipe import colocates_vllm, mixed_precision, quantization
+from vramplan.frameworks.trl import history
 from vramplan.frameworks.trl.releases import adapts_experts
 from vramplan.memory.weights import stored_dtype
 
@@ -14,29 +15,16 @@ def problems(job: Job, hardware: Hardware) -> Iterator[str]:
     settings = job.settings
     strategy, stored = settings.strategy, quantization(job)
     is_fsdp, has_engine = strategy.startswith("fsdp"), colocates_vllm(job)
+    if job.kind == "grpo" and history.release_of(job) < (0, 15):
+        raise CannotJudgeError("Before TRL 0.15, GRPO's batch counts prompts: not modelled.")
     yield from shared.problems(job, hardware)
-    if stored != "none" and not settings.lora_rank:
-        yield "Quantised weights cannot be trained. Add an adapter (lora_rank) or load them plain."
+    yield from shared.trainer_problems(job, hardware)
     if adapts_experts(job) and job.given.get("lora_dropout"):
         yield "PEFT's adapters on experts take no dropout. Set lora_dropout=0."
     if settings.load_in_4bit and settings.load_in_8bit:
         yield "Load in 4 bits or in 8, not both."
     if stored == "int8" and has_engine:
         yield "TRL cannot send 8-bit weights to vLLM. Use 4 bits, or none."
-    if strategy == "megatron":
-        yield "TRL has no Megatron back end. Set strategy=fsdp2, or use another framework."
-    if is_fsdp and hardware.gpu_count == 1:
-        yield "FSDP needs more than one GPU. Set strategy=ddp, or add GPUs."
-    if hardware.is_cpu and strategy != "ddp":
-        yield f"{strategy} needs GPUs. Set strategy=ddp."
-    if settings.parameter_offload and not (is_fsdp or strategy == "zero3"):
-        yield "Only FSDP and ZeRO-3 offload parameters. Set strategy=fsdp2 or zero3."
-    can_offload_optimizer = strategy.startswith("zero") or (is_fsdp and settings.parameter_offload)
-    if settings.optimizer_offload and not can_offload_optimizer:
-        yield (
-            "Only ZeRO offloads the optimizer alone. Set strategy=zero2, or offload FSDP's "
-            "parameters too."
-        )
     if settings.activation_offload and (job.kind == "grpo" or hardware.is_cpu):
         yield "TRL offloads activations only from a GPU, and not for GRPO. Turn it off."
     if is_fsdp and settings.lora_rank and stored == "none" and settings.precompute_ref_log_probs:

@@ -1,4 +1,4 @@
-"""TRL 1.20's fields and defaults."""
+"""TRL's fields, their older names, and the defaults of 1.20."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -6,18 +6,18 @@ from typing import Any
 
 from vramplan.core.settings import Key, Value
 from vramplan.core.versions import installed, release
+from vramplan.frameworks.trainer.defaults import default_optimizer
 
 COMMANDS = {"dpo": "dpo", "rm": "reward", "sft": "sft", "grpo": "grpo"}
 PEFT_RANK = 16
 NEW_FIELDS_TRANSFORMERS = "5.23.0"
 """It renamed `gradient_checkpointing`, and made `fsdp` a switch."""
-_FUSED_SINCE = {"torch": "2.8.0", "transformers": "4.54.0"}
 
 _always = partial(Key, written="always")
 _by_code = partial(Key, written="by_code")
 _SAME_NAME = (
-    *("dtype", "optim", "attn_implementation", "trust_remote_code", "max_length"),
-    *("per_device_eval_batch_size", "precompute_ref_batch_size", "use_vllm", "vllm_mode", "beta"),
+    *("optim", "attn_implementation", "trust_remote_code", "per_device_eval_batch_size"),
+    *("use_vllm", "beta"),
 )
 _ADAPTER = ("use_peft", "lora_task_type", "lora_target_modules", "lora_dropout")
 _KEYS = {
@@ -25,14 +25,17 @@ _KEYS = {
     "gradient_accumulation_steps": _always("gradient_accumulation_steps", default=1),
     "gradient_checkpointing": _by_code("activation_checkpointing", "gradient_checkpointing"),
     **{name: Key(name) for name in _SAME_NAME},
+    "dtype": Key("dtype", "torch_dtype", followers=("model_init_kwargs",)),
+    "max_length": Key("max_length", "max_seq_length"),
+    "precompute_ref_batch_size": Key("precompute_ref_batch_size", since="0.13"),
+    "vllm_mode": Key("vllm_mode", since="0.18"),
     "double_quant": Key("use_bnb_nested_quant"),
-    "use_liger_kernel": Key("use_liger_kernel"),
+    "use_liger_kernel": Key("use_liger_kernel", "use_liger"),
     "packing": Key("packing"),
     "loss_head": Key(),
     "bf16": Key("bf16", fills_in=True),
     "fp16": Key("fp16", fills_in=True),
     "total_training_steps": Key("max_steps"),
-    "activation_offload": Key("activation_offloading"),
     "dataloader_num_workers": Key("dataloader_num_workers", default=0),
     "precompute_ref_log_probs": _always("precompute_ref_log_probs", default=False),
     "lora_rank": Key("lora_r", written="by_code", followers=_ADAPTER),
@@ -54,16 +57,18 @@ _KEYS = {
     "generation_batch_size": Key("generation_batch_size", written="always", fills_in=True),
     "steps_per_generation": Key("steps_per_generation", fills_in=True),
     "vllm_gpu_memory_utilization": _always("vllm_gpu_memory_utilization", default=0.3),
-    "free_cache_engine": _always("vllm_enable_sleep_mode", default=False),
+    "free_cache_engine": _always("vllm_enable_sleep_mode", default=False, since="0.23"),
     "rollout_tp_size": _always("vllm_tensor_parallel_size", default=1),
-    "max_model_len": _always("vllm_max_model_length"),
+    "max_model_len": _always("vllm_max_model_length", since="0.26"),
 }
+_OFFLOADS_ACTIVATIONS_SINCE = {"sft": "0.18", "rm": "0.24", "dpo": "0.29"}
 BATCHED_TOKENS = 4096
 """The most that TRL lets a colocated vLLM take in one pass."""
 
 
 def keys(kind: str) -> dict[str, Key]:
-    return _KEYS
+    since = _OFFLOADS_ACTIVATIONS_SINCE.get(kind)
+    return _KEYS | {"activation_offload": Key("activation_offloading", since=since)}
 
 
 def defaults(kind: str) -> dict[str, Value]:
@@ -82,7 +87,7 @@ def defaults(kind: str) -> dict[str, Value]:
 def implied(given: Mapping[str, Any]) -> dict[str, Value]:
     """Our settings as TRL's own fields of the same meaning have them: those fields win.
 
-    Also the optimizer of the releases whose default was not yet the fused one.
+    Also the optimizer and the place of vLLM, in the releases that had other defaults.
     """
     follows: dict[str, Value] = {}
     if "use_peft" in given:
@@ -91,12 +96,7 @@ def implied(given: Mapping[str, Any]) -> dict[str, Value]:
         follows["quantization"] = "nf4" if given.get("load_in_4bit") else "int8"
     if "beta" in given:
         follows["use_kl_reference"] = given["beta"] > 0
-    if "optim" not in given and not all(
-        _is_at_least(given, *each) for each in _FUSED_SINCE.items()
-    ):
-        follows["optim"] = "adamw_torch"
-    return follows
-
-
-def _is_at_least(given: Mapping[str, Any], package: str, first: str) -> bool:
-    return release(given.get(f"{package}_version") or installed(package) or first) >= release(first)
+    if given.get("use_vllm") and "vllm_mode" not in given:
+        trl = release(given.get("trl_version") or installed("trl") or "1.20")
+        follows |= {"vllm_mode": "server"} if trl < (1, 0) else {}
+    return follows | default_optimizer(given)

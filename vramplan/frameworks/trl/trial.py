@@ -6,6 +6,7 @@ from typing import Any
 
 from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer import batch, recipe
+from vramplan.frameworks.trl.export import in_release
 from vramplan.launch.logs import matching_lines
 
 STEPS = 2
@@ -31,14 +32,15 @@ def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
         "push_to_hub": False,
     }
     if job.kind == "grpo":
-        return without_side_effects | _longest_completions(job)
+        return in_release(job, without_side_effects | _longest_completions(job))
     length = recipe.sequence_tokens(job)
-    return without_side_effects | {
+    longest_rows = {
         "gradient_accumulation_steps": min(2, batch.accumulation_steps(job, hardware)),
         "max_length": length,
         "pad_to_multiple_of": length,
         "include_num_input_tokens_seen": True,
     }
+    return in_release(job, without_side_effects | longest_rows)
 
 
 def _longest_completions(job: Job) -> dict[str, Any]:
@@ -67,7 +69,8 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
             "If the config sets resume_from_checkpoint, take it out: no flag can."
         )
     if job.kind == "grpo":
-        return None
+        is_forced = "generation_kwargs" in in_release(job, _longest_completions(job))
+        return None if is_forced else "This release of TRL cannot force completions to their cap."
     rows = job.settings.actor_micro_batch * (1 if job.kind == "sft" else 2)
     length = recipe.sequence_tokens(job)
     # SFT's packing joins the rows of a pass, and pads only the whole.
@@ -77,6 +80,6 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
         return (
             f"The first step held {tokens:,} tokens, fewer than one pass of {rows} rows of "
             f"{length:,}. Either the script sets the batch or the lengths itself, or the data has "
-            "too few rows."
+            "too few rows, or this release of TRL cannot pad them."
         )
     return None

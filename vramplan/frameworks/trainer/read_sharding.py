@@ -1,11 +1,12 @@
-"""How a TRL config spreads over GPUs: by its own fields, a DeepSpeed file or accelerate's."""
+"""How a trainer's config spreads over GPUs: by its own fields, a DeepSpeed file or accelerate's."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vramplan.core import CannotJudgeError
 from vramplan.core.yaml_files import load_yaml
-from vramplan.frameworks.trl.fields import Fields
+from vramplan.frameworks.trainer.fields import Fields
+from vramplan.frameworks.trainer.unmodelled import UNBOUNDED, Unmodelled
 
 # The configs that TRL ships for `--accelerate_config NAME`, and their process counts.
 _BUNDLED = {
@@ -18,7 +19,14 @@ _BUNDLED = {
     "zero3": ("zero3", 8),
 }
 _FULL_SHARDING = {"true", "1", "full_shard"}
-_ZERO_BUFFERS = ("bucket_size", "max_live_parameters", "sub_group_size", "hpz", "quantized")
+# The sizes that are modelled, which are DeepSpeed's defaults. `auto` gives less than these.
+_ZERO_SIZES = {
+    "reduce_bucket_size": 5e8,
+    "allgather_bucket_size": 5e8,
+    "stage3_max_live_parameters": 1e9,
+    "sub_group_size": 1e9,
+    "zero_hpz_partition_size": 1,
+}
 _OFFLOADED = ("param", "optimizer")
 _SWITCHES = ("parameter_offload", "optimizer_offload", "gradient_checkpointing")
 _REPLICATED = {"strategy": "ddp", "parameter_offload": False, "optimizer_offload": False}
@@ -31,29 +39,33 @@ class Layout:
     settings: dict[str, Any] = field(default_factory=_REPLICATED.copy)
     gpu_count: int | None = None
     nodes: int | None = None
-    unmodelled: list[str] = field(default_factory=list)
+    unmodelled: Unmodelled = field(default_factory=Unmodelled)
     unresolved: dict[str, str] = field(default_factory=dict)
     fixes_batch: bool = False
     """Whether a DeepSpeed config has numbers for it, which transformers' must then equal."""
+    loads_on_host: bool = False
+    """Whether accelerate's config has one process load the weights for FSDP, in host RAM."""
 
 
-def read_layout(fields: Fields) -> Layout:
+def read_layout(fields: Fields, fsdp_version: int) -> Layout:
+    """`fsdp_version` is what the `fsdp` field gives in this release of transformers."""
     layout = launched = _accelerate(fields)
     if fields.get("deepspeed"):
         layout = _deepspeed(fields, "deepspeed")
     elif fields.get("fsdp"):
-        layout = _fsdp(fields, " ".join(fields.words("fsdp")).lower().split(), default_version=2)
+        layout = _fsdp(fields, " ".join(fields.words("fsdp")).lower().split(), fsdp_version)
     strategy = layout.settings.get("strategy", "ddp")
     if strategy in ("fsdp", "fsdp2"):
         accumulation = fields.mapping("accelerator_config").mapping("gradient_accumulation_kwargs")
         layout.settings["sync_each_batch"] = accumulation.flag("sync_each_batch")
     if strategy != "ddp":
         layout.settings["configured_sharding"] = [strategy, *filter(layout.settings.get, _SWITCHES)]
-    layout.nodes = fields.count("nnodes") or fields.count("num_machines") or launched.nodes
+    nodes = (fields.count(key) for key in ("nnodes", "num_machines", "num_nodes"))
+    layout.nodes = next(filter(None, nodes), launched.nodes)
     is_counted = fields.get("nproc_per_node") not in ("auto", "gpu")
-    per_node = fields.count("nproc_per_node") if is_counted else None
+    per_node = (fields.count("nproc_per_node") if is_counted else None) or fields.count("num_gpus")
     gpus = per_node * (layout.nodes or 1) if per_node else fields.count("num_processes")
-    layout.gpu_count = gpus or fields.count("num_gpus") or launched.gpu_count
+    layout.gpu_count = gpus or launched.gpu_count
     return layout
 
 
@@ -72,13 +84,14 @@ def _accelerate(fields: Fields) -> Layout:
         return Layout(_REPLICATED | {"strategy": strategy}, gpus)
     if path is None:
         return _missing(key, name)
-    config = Fields({key: load_yaml(path)}, path.parent).mapping(key)
+    config = Fields({key: load_yaml(path)}, path.parent, fields.working_folder).mapping(key)
     distributed_type = str(config.get("distributed_type")).upper()
     if distributed_type == "MEGATRON_LM" or config.get("parallelism_config"):
         raise CannotJudgeError(f"{path} asks for Megatron or model parallelism: not modelled.")
     layout = Layout()
     if distributed_type == "FSDP":
         layout = _fsdp(config, [], default_version=1)
+        layout.loads_on_host = config.mapping("fsdp_config").flag("fsdp_cpu_ram_efficient_loading")
     elif distributed_type == "DEEPSPEED":
         layout = _accelerate_deepspeed(config.mapping("deepspeed_config"))
     layout.gpu_count, layout.nodes = config.count("num_processes"), config.count("num_machines")
@@ -91,7 +104,7 @@ def _fsdp(fields: Fields, words: list[str], default_version: int) -> Layout:
     if isinstance(source, str) and not source.startswith("{") and not fields.find(source):
         return _missing("fsdp_config", source)
     given = fields.mapping("fsdp_config").values
-    config = Fields({str(key).removeprefix("fsdp_"): given[key] for key in given}, fields.folder)
+    config = replace(fields, values={str(key).removeprefix("fsdp_"): given[key] for key in given})
     partial = [word for word in words if "shard" in word and word != "full_shard"]
     sharding = config.get("reshard_after_forward", config.get("sharding_strategy", True))
     if partial or str(sharding).lower() not in _FULL_SHARDING:
@@ -105,8 +118,10 @@ def _fsdp(fields: Fields, words: list[str], default_version: int) -> Layout:
     if config.flag("activation_checkpointing"):
         settings["gradient_checkpointing"] = True
     policy = config.get("auto_wrap_policy", "TRANSFORMER_BASED_WRAP")
-    other_units = [] if policy == "TRANSFORMER_BASED_WRAP" else [f"auto_wrap_policy={policy}"]
-    return Layout(settings, unmodelled=other_units)
+    layout = Layout(settings)
+    if str(policy).upper() != "TRANSFORMER_BASED_WRAP":
+        layout.unmodelled.add("auto_wrap_policy", policy)
+    return layout
 
 
 def _deepspeed(fields: Fields, key: str) -> Layout:
@@ -118,9 +133,16 @@ def _deepspeed(fields: Fields, key: str) -> Layout:
     layout = _zero(zero.number("stage", 0), *devices)
     sizes = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     layout.fixes_batch = any(fields.mapping(key).get(name, "auto") != "auto" for name in sizes)
-    for name, value in zero.values.items():
-        if any(word in str(name) for word in _ZERO_BUFFERS):
-            layout.unmodelled.append(f"zero_optimization.{name}={value}")
+    if fields.mapping(key).mapping("tensor_parallel").number("autotp_size", 0) > 1:
+        raise CannotJudgeError("DeepSpeed's tensor parallelism is not modelled.")
+    for name, modelled in _ZERO_SIZES.items():
+        size = 0 if zero.get(name) == "auto" else zero.number(name, modelled)
+        if size != modelled:
+            growth = 0 if size < modelled else UNBOUNDED
+            layout.unmodelled.add(f"zero_optimization.{name}", zero.get(name), growth)
+    for name in zero.values:
+        if "quantized" in str(name) and zero.is_on(name):
+            layout.unmodelled.add(f"zero_optimization.{name}", zero.get(name))
     return layout
 
 
