@@ -93,7 +93,7 @@ def test_launchers_are_seen_through(check, launcher):
             with_overrides(f"{ACTOR}.use_kl_loss=True", f"{ROLLOUT}.load_format=dummy"),
             A100,
         ),
-        ("train.sh", with_overrides("actor_rollout_ref.model.lora_rank=0"), ("--gpu", "A10G")),
+        ("train.sh", with_overrides("actor_rollout_ref.model.lora_rank=0"), ("--gpu", "RTX-5090")),
         (
             "train.sh",
             FITTING.replace("Qwen2.5-7B", "Qwen2.5-3B").replace("rollout.name", "rollout.mode"),

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from vramplan import Hardware, Job
 from vramplan.core import cards, models
@@ -75,11 +76,16 @@ def test_more_gpus_never_raise_a_sharded_term(predictor, job, hardware, more):
 
 
 @settings(max_examples=100)
-@given(job=rl_jobs | serve_jobs, gpu_count=gpu_counts)
-def test_a_larger_card_never_turns_a_fit_into_a_failure(predictor, job, gpu_count):
+@given(job=rl_jobs | serve_jobs, gpu_count=gpu_counts, card=st.sampled_from(CUDA_CARDS))
+def test_a_larger_card_never_turns_a_fit_into_a_failure(predictor, job, gpu_count, card):
+    """One card grows: vLLM's kernels and batch differ between cards of one size."""
+    larger = [
+        replace(card, total_mib=card.total_mib + more_mib, usable_mib=card.usable_mib + more_mib)
+        for more_mib in (0, 16_000, 32_000, 64_000, 128_000)
+    ]
     failures = [
-        predictor.predict(job, Hardware(card, gpu_count)).label == "memory_failure"
-        for card in sorted(CUDA_CARDS, key=lambda card: card.usable_mib)
+        predictor.predict(job, Hardware(each, gpu_count)).label == "memory_failure"
+        for each in larger
     ]
     assert failures == sorted(failures, reverse=True)
 

@@ -13,7 +13,9 @@ from vramplan.core.versions import release, version_of
 def carries(job: Job, name: str) -> bool:
     """Whether the framework, in the job's version, has a key for the setting at its value."""
     key = job.keys.get(name)
-    if key is None or (key.values and getattr(job.settings, name) not in key.values):
+    if key is None or key.in_program:
+        return False
+    if key.values and getattr(job.settings, name) not in key.values:
         return False
     if key.since is None:
         return True
@@ -30,7 +32,7 @@ def left_behind(job: Job) -> Tuning:
 @cache
 def _not_always_carried(kind: str, framework: str) -> set[str]:
     keys = spelling.keys(kind, framework)
-    sure = {name for name, key in keys.items() if not (key.values or key.since)}
+    sure = {name for name, key in keys.items() if not (key.values or key.since or key.in_program)}
     return set() if framework_named(framework).runs_here else DECLARATIONS.keys() - sure
 
 

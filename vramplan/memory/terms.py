@@ -38,12 +38,11 @@ _TERMS_BY_PRIOR = {
     # Counted from the source, and checked on the CPU.
     Prior(1, 0.1): """
         activations cast_weights layer_in_use output_head kept_logits inference_pass
-        optimizer_scratch embedding_gradient
+        optimizer_scratch embedding_gradient gathered_weights
     """,
     # Estimated.
     Prior(1, 0.3): """
-        context communication vllm_context cuda_graphs vllm_activations gathered_weights
-        gradients_in_transit
+        context communication vllm_context cuda_graphs vllm_activations gradients_in_transit
     """,
     # The allocator's: only part of each stays.
     Prior(0.5, 0.5): "allocator_slack stream_cache split_blocks",

@@ -82,6 +82,6 @@ def test_a_sleeping_engine_gives_its_pool_to_training():
 def test_vllm_refuses_to_start_beside_fp32_weights():
     job = Job("grpo", QWEN, "trl", use_vllm=True, lora_rank=16, vllm_gpu_memory_utilization=0.7)
     prediction = Predictor.load().predict(job, ONE)
-    assert (prediction.label, prediction.basis) == ("memory_failure", "analytic")
+    assert (prediction.label, prediction.basis) == ("memory_failure", "extrapolated")
     free_memory, _ = trl.footprint(job, ONE).admissions
     assert free_memory.need_mib > free_memory.available_mib

@@ -73,7 +73,7 @@ def test_only_what_an_undecided_condition_changes_is_unknown(shown, branching):
 
 def test_a_condition_on_an_unknown_names_that_unknown(shown):
     script = """
-        DEVICE=${DEVICE:-$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo gpu)}
+        DEVICE=${DEVICE:-$(which-device 2>/dev/null && echo npu || echo gpu)}
         EXTRA=(a=1); TEXT="c=1"
         case "$DEVICE" in
             gpu) U=0.6 ;;

@@ -152,6 +152,7 @@ class Key:
     followers:  other keys that are written for this setting.
     since:      the framework's first version that has the key.
     fills_in:   whether a plan's value goes into a user's command that is silent, pinned or not.
+    in_program: the user's own program decides it, so that no command carries it.
     """
 
     def __init__(
@@ -163,6 +164,7 @@ class Key:
         followers: tuple[str, ...] = (),
         since: str | None = None,
         fills_in: bool = False,
+        in_program: bool = False,
     ) -> None:
         self.names = names
         self.default = default
@@ -171,3 +173,4 @@ class Key:
         self.followers = followers
         self.since = since
         self.fills_in = fills_in
+        self.in_program = in_program

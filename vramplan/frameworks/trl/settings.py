@@ -32,7 +32,7 @@ _KEYS = {
     "double_quant": Key("use_bnb_nested_quant"),
     "use_liger_kernel": Key("use_liger_kernel", "use_liger"),
     "packing": Key("packing"),
-    "loss_head": Key(),
+    "loss_head": Key(in_program=True),
     "bf16": Key("bf16", fills_in=True),
     "fp16": Key("fp16", fills_in=True),
     "total_training_steps": Key("max_steps"),
