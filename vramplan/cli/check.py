@@ -53,7 +53,7 @@ def command(
     given = PlanningOptions.take(shared)
     if out is not None:
         refuse_existing(out, overwrite)
-    file = read_file(path, options.read_assignments(env, "--env"))
+    file = _read(path, options.read_assignments(env, "--env"), given)
     job, pinned = _job(file, given)
     predictor = Predictor.load()
     checks = [Check(file, job, hardware, predictor) for hardware in _targets(file, given)]
@@ -79,6 +79,14 @@ def command(
     else:
         _print(check, checks, fix, saved_as=out)
     raise click.exceptions.Exit(check.status)
+
+
+def _read(path: Path, env: dict[str, str], given: PlanningOptions) -> CheckedFile:
+    """The file, with the keys and defaults of the versions that the command line names."""
+    file = read_file(path, env)
+    pinned = given.apply_to(Job(file.reading.kind, "", file.reading.framework))
+    versions = {name: pinned.given[name] for name in pinned.tool.releases if name in pinned.given}
+    return read_file(path, env, versions) if versions else file
 
 
 def _job(file: CheckedFile, given: PlanningOptions) -> tuple[Job, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +46,8 @@ class Launch:
     first_argument: int
     is_lenient: bool = False
     """Whether to read its keys even where the program, or its version, is not the modelled one."""
+    versions: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The version settings that the user gave, which decide what its keys mean."""
 
     @property
     def arguments(self) -> tuple[Argument, ...]:

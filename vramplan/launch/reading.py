@@ -7,6 +7,7 @@ from typing import Any
 
 from vramplan.core import Hardware, Job
 from vramplan.core.versions import release, version_of
+from vramplan.launch.command import command_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +49,25 @@ class Reading:
     most_growth: dict[str, float] = field(default_factory=dict)
     """Of `unmodelled`, by key: the most that it can add, as a share of the peak. 0 for one that
     only saves. One that is not here has no bound, so the job cannot pass."""
+    most_growth_mib: dict[str, Callable[[Job, Hardware], float]] = field(default_factory=dict)
+    """As `most_growth`, for a bound that is a size."""
     notes: list[str] = field(default_factory=list)
+    keyless: Set[str] = frozenset()
+    """Settings that the file's release has no key for, so that a fix must leave them."""
+    respell: Callable[[dict[str, Any], Job, Hardware], dict[str, Any]] | None = None
+    """Turns a job's `export.config` into the keys of the file's release."""
 
-    def growth(self, entry: str) -> float:
+    def growth_mib(self, entry: str, job: Job, hardware: Hardware, peak_mib: float) -> float:
         """The bound on an entry of `unmodelled`."""
-        return self.most_growth.get(entry.partition("=")[0], math.inf)
+        key = entry.partition("=")[0]
+        if size := self.most_growth_mib.get(key):
+            return size(job, hardware)
+        return self.most_growth.get(key, math.inf) * peak_mib
+
+    def config(self, job: Job, hardware: Hardware) -> dict[str, Any]:
+        """The job by the keys that this file's program takes."""
+        values = command_of(job).export.config(job, hardware)
+        return self.respell(values, job, hardware) if self.respell else values
 
     def job(self, model: str | None = None) -> Job:
         """With the settings that are known, and a version that the file's own keys call for."""

@@ -19,7 +19,9 @@ from vramplan.launch.shell.unknowns import first_unknown, is_known
 MAX_LAUNCHES = 200
 
 
-def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
+def read_script(
+    path: Path, env: Mapping[str, str], versions: Mapping[str, str] = {}
+) -> tuple[Reading, Launch]:
     """The job, and the command that starts it. Of several jobs, the last kind is the one read."""
     source = read_source(path)
     allocation = read_allocation(source.text)
@@ -31,7 +33,9 @@ def read_script(path: Path, env: Mapping[str, str]) -> tuple[Reading, Launch]:
     if not launches:
         raise _nothing_launched(path, traced)
     main = main_launches(launches)[-1]
-    alike = [launch for launch in launches if launch.entry == main.entry]
+    alike = [
+        replace(launch, versions=versions) for launch in launches if launch.entry == main.entry
+    ]
     if len(alike) > MAX_LAUNCHES:
         raise InputError(f"{path} starts over {MAX_LAUNCHES} jobs. Check one of them on its own.")
     reading = agreed([main.tool.reader().read_launch(launch, env) for launch in alike])

@@ -1,7 +1,7 @@
 """The smallest change that makes fully given settings fit."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from itertools import chain, combinations, product
 from typing import Any
 
@@ -16,28 +16,32 @@ from vramplan.predictor import Predictor
 _MOST_CHANGES_TRIED_IN_FULL = 2
 
 
-def smallest_fix(job: Job, hardware: Hardware, predictor: Predictor) -> Tuning:
+def smallest_fix(
+    job: Job, hardware: Hardware, predictor: Predictor, fixed: Set[str] = frozenset()
+) -> Tuning:
     """The fewest changed tunables, the fastest of those; with `gpu_count` where it takes more GPUs.
 
-    Empty where the job fits as it is, or where nothing helps.
+    Empty where the job fits as it is, or where nothing helps. It leaves the `fixed` settings.
     """
     if job.applies("train_batch_size"):  # Even a default batch is not the fix's to change.
         job = prepare(job.replace(train_batch_size=job.settings.train_batch_size), hardware)
     if _is_usable(job, hardware, predictor):
         return {}
-    if (changes := _fewest_changes(job, hardware, predictor)) is not None:
+    if (changes := _fewest_changes(job, hardware, predictor, fixed)) is not None:
         return changes
-    more = fewest_gpus(_freed(job, hardware), hardware, predictor, hardware.gpu_count + 1)
+    more = fewest_gpus(_freed(job, hardware, fixed), hardware, predictor, hardware.gpu_count + 1)
     if more is None:
         return {}
-    return {"gpu_count": more.gpu_count} | (_fewest_changes(job, more, predictor) or {})
+    return {"gpu_count": more.gpu_count} | (_fewest_changes(job, more, predictor, fixed) or {})
 
 
-def _fewest_changes(job: Job, hardware: Hardware, predictor: Predictor) -> Tuning | None:
+def _fewest_changes(
+    job: Job, hardware: Hardware, predictor: Predictor, fixed: Set[str]
+) -> Tuning | None:
     def is_usable(changes: Tuning) -> bool:
         return _is_usable(_changed(job, hardware, changes), hardware, predictor)
 
-    freed = _freed(job, hardware)
+    freed = _freed(job, hardware, fixed)
     search = Search(freed, hardware, predictor)
     for count in range(_MOST_CHANGES_TRIED_IN_FULL + 1):
         if usable := list(filter(is_usable, _changes_of_size(job, freed, hardware, count))):
@@ -56,13 +60,14 @@ def _is_usable(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
     return not problems(job, hardware) and predictor.predict(job, hardware).approved
 
 
-def _freed(job: Job, hardware: Hardware) -> Job:
+def _freed(job: Job, hardware: Hardware, fixed: Set[str]) -> Job:
     """The job without the tunables that its space searches. Its way of batching stays."""
     if job.applies("use_dynamic_bsz"):
         job = job.replace(use_dynamic_bsz=job.settings.use_dynamic_bsz)
     bare = job.without(n for n in job.given if DECLARATIONS[n].tunable and n != "use_dynamic_bsz")
     searched = _values(bare, hardware).keys() | {"precompute_ref_batch_size"}
-    return job.without(searched - {"use_dynamic_bsz"})
+    held = {name: getattr(job.settings, name) for name in searched & fixed}
+    return job.without(searched - {"use_dynamic_bsz"}).replace(**held)
 
 
 def _values(job: Job, hardware: Hardware) -> dict[str, set[Any]]:

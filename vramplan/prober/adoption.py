@@ -33,13 +33,16 @@ class Adoption:
     command: Sequence[str]
     withheld: Collection[str]
     """The framework's keys that stay the command's own."""
+    reading: Reading | None = None
 
     def arguments(self, job: Job, hardware: Hardware, on_top: Mapping[str, Any] = {}) -> list[str]:
         """The command with the job's overrides, and then `on_top`, appended."""
         export = command_of(job).export
         ours = export.config(job, hardware)
-        appended = {key: ours[key] for key in ours if key not in self.withheld}
-        return [*self.command, *export.arguments({**appended, **on_top})]
+        appended = {key: ours[key] for key in ours if key not in self.withheld} | dict(on_top)
+        if self.reading and self.reading.respell:
+            appended = self.reading.respell(appended, job, hardware)
+        return [*self.command, *export.arguments(appended)]
 
 
 def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Predictor) -> Adoption:
@@ -65,7 +68,7 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
     may_name_model = reading.model or {"model", "arguments", "its defaults"} & set(unknown)
     withheld.update(tool.export.MODEL_KEYS if may_name_model else ())
     withheld.update(tool.backend_keys if {"its defaults", "strategy"} & set(unknown) else ())
-    return Adoption(command, withheld)
+    return Adoption(command, withheld, reading)
 
 
 def _pinned(plan: Plan) -> Job:

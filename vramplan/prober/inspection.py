@@ -48,7 +48,8 @@ def inspect(pinned: Job, command: Sequence[str], hardware: Hardware) -> Reading 
 def _read(launch: Launch, job: Job, env: Mapping[str, str]) -> Reading:
     """The launch's job. Of a fork, another version or another back end, only its stated keys."""
     read = launch.tool.reader().read_launch
-    launch = replace(launch, kind=launch.kind or job.kind)
+    versions = {name: job.given[name] for name in job.tool.releases if name in job.given}
+    launch = replace(launch, kind=launch.kind or job.kind, versions=versions)
     try:
         return read(launch, env)
     except CannotJudgeError as error:

@@ -83,11 +83,13 @@ class Check:
     @cached_property
     def doubts(self) -> list[str]:
         """The settings that are not modelled, if they may raise the peak past the room left."""
-        reading = self.file.reading
-        growing = [entry for entry in reading.unmodelled if reading.growth(entry)]
-        peak_mib = self.prediction.peak_mib
-        growth_mib = sum(map(reading.growth, growing)) * peak_mib
-        return growing if peak_mib + growth_mib > self.hardware.limit_mib else []
+        reading, peak_mib = self.file.reading, self.prediction.peak_mib
+        growth_mib = {
+            entry: reading.growth_mib(entry, self.job, self.hardware, peak_mib)
+            for entry in reading.unmodelled
+        }
+        growing = [entry for entry, mib in growth_mib.items() if mib]
+        return growing if peak_mib + sum(growth_mib.values()) > self.hardware.limit_mib else []
 
     @property
     def _passes_as_modelled(self) -> bool:
@@ -119,10 +121,11 @@ class Check:
 
     def _smallest_changes(self) -> Tuning:
         """The fewest changes that make it fit. Cutting a default that wastes room is one."""
-        options = [planner.smallest_fix(self.job, self.hardware, self.predictor)]
+        fixed = self.file.reading.keyless
+        options = [planner.smallest_fix(self.job, self.hardware, self.predictor, fixed)]
         if (shorter := self.job.tool.needless(self.job)) and not self._fits():
             check = replace(self, written=self.written.replace(**shorter))
-            rest = planner.smallest_fix(check.job, self.hardware, self.predictor)
+            rest = planner.smallest_fix(check.job, self.hardware, self.predictor, fixed)
             options += [shorter | rest] if rest or check._fits() else []
         return min(options, key=lambda each: (not each, each.get("gpu_count", 0), len(each)))
 
@@ -184,7 +187,8 @@ class Check:
     def _with_tunables_open(self) -> Job:
         """The job without the tunables that the planner searches; others keep the file's value."""
         job = self.job.without(self.job.tool.needless(self.job).keys() - self.written.given)
-        tunable = [n for n in job.given if DECLARATIONS[n].tunable and n not in _STRUCTURAL]
+        fixed = {*_STRUCTURAL, *self.file.reading.keyless}
+        tunable = [n for n in job.given if DECLARATIONS[n].tunable and n not in fixed]
         tunings = planner.tunings(job.without(tunable), self.hardware, self.predictor)
         if not tunings:
             raise InputError(f"No tuning of this job is valid. {' '.join(self.problems)}")

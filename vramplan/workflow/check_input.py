@@ -11,7 +11,7 @@ from vramplan.core.files import read_text
 from vramplan.core.plan import Plan, looks_like_plan
 from vramplan.core.yaml_files import load_yaml
 from vramplan.launch import edits
-from vramplan.launch.command import command_of, commands
+from vramplan.launch.command import commands
 from vramplan.launch.launches import Launch
 from vramplan.launch.other_tools import refuse_their_config
 from vramplan.launch.reading import Reading
@@ -52,8 +52,7 @@ class CheckedFile:
         if self.plan:
             return self._yaml_diff(_plan_changes(before, after))
         job = after[0]
-        config = command_of(job).export.config
-        old, new = config(*before), config(*after)
+        old, new = self.reading.config(*before), self.reading.config(*after)
         spelled = {name: key.names for name, key in job.keys.items() if key.names}
         forced = {spelled[name][0] for name in added if name in spelled}
         changes = {key: new[key] for key in new if new[key] != old.get(key) or key in forced}
@@ -70,11 +69,12 @@ class CheckedFile:
         return edits.yaml_diff(SourceText(read_text(self.path), str(self.path), self.path), changes)
 
 
-def read_file(path: Path, env: Mapping[str, str]) -> CheckedFile:
+def read_file(path: Path, env: Mapping[str, str], versions: Mapping[str, str] = {}) -> CheckedFile:
+    """`versions` are the version settings that the user gave."""
     if path.suffix.lower() == ".py":
         raise InputError(f"{path} is a program. Give the shell script that starts it, or its YAML.")
     if path.suffix.lower() not in _YAML_SUFFIXES and not _STARTS_AS_YAML.match(read_text(path)):
-        return CheckedFile(path, *read_script(path, env))
+        return CheckedFile(path, *read_script(path, env, versions))
     raw = load_yaml(path)
     if looks_like_plan(raw):
         plan = Plan.load(path)
