@@ -1,6 +1,7 @@
 """verl: `python -m verl.trainer.main_ppo` with FSDP and a colocated vLLM."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from vramplan.core import Job
 from vramplan.core.settings import Tuning, Value
@@ -10,6 +11,9 @@ from vramplan.frameworks.verl.settings import ACTOR, ENTRY, VERSION
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference
 from vramplan.memory.lengths import cap_tokens
+
+if TYPE_CHECKING:
+    from vramplan.launch.launches import Launch
 
 
 class Verl(Command):
@@ -47,6 +51,12 @@ class Verl(Command):
         from vramplan.frameworks.verl import trial
 
         return trial
+
+    def takes(self, program: "Launch") -> bool:
+        """A program of any name that is given the overrides of verl's config."""
+        return any(
+            each.text.lstrip("+").startswith("actor_rollout_ref.") for each in program.arguments
+        )
 
     def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
         return {"use_kl_reference": True} if given.get("use_kl_in_reward") else {}

@@ -84,8 +84,6 @@ REQUIRED_VALUES: dict[str, tuple[tuple[Any, ...], str]] = {
     f"{ACTOR}.strategy": (("fsdp", "fsdp2"), "training engines other than FSDP"),
     "critic.strategy": (("fsdp", "fsdp2"), "training engines other than FSDP"),
     ENGINE: (("vllm",), "rollout engines other than vLLM"),
-    f"{ROLLOUT}.multi_turn.enable": ((False,), "multi-turn rollouts"),
-    f"{ROLLOUT}.agent.default_agent_loop": (("single_turn_agent",), "multi-turn rollouts"),
     f"{ROLLOUT}.disaggregation.enabled": ((False,), "separate prefill and decode engines"),
     f"{ROLLOUT}.nnodes": ((0,), "rollouts on GPUs of their own"),
     "actor_rollout_ref.hybrid_engine": ((True,), "rollouts on GPUs of their own"),

@@ -1,30 +1,38 @@
-"""A verl command line as a job. What it leaves out takes verl's default, not ours."""
+"""A verl command line as a job. What it leaves out takes its release's default, not ours."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import CannotJudgeError, spelling
-from vramplan.core.versions import release
-from vramplan.frameworks.verl import keys
+from vramplan.core import CannotJudgeError, Hardware, Job, spelling
+from vramplan.frameworks.verl import history, ignored, keys, renames, strangers
 from vramplan.frameworks.verl.compose import Composed, compose
 from vramplan.frameworks.verl.export import prefixed
-from vramplan.frameworks.verl.settings import ACTOR, LOAD_FORMAT, REF, ROLLOUT, VERSION
+from vramplan.frameworks.verl.respelling import keyless, respelled, version_notes
+from vramplan.frameworks.verl.settings import ACTOR, LOAD_FORMAT, ROLLOUT
 from vramplan.launch.edits import hydra_edit
 from vramplan.launch.hydra import override
 from vramplan.launch.keys import Found, read
 from vramplan.launch.launches import Entry, Launch
-from vramplan.launch.reading import Reading, whole_context
+from vramplan.launch.reading import Reading
 from vramplan.launch.shell.syntax import Span
+from vramplan.memory.lengths import cap_tokens
 
 _ENTRY = re.compile(
     r"(?:^|[/.])(main_ppo(?:_\w+)?(?:\.py)?)$"
     r"|^(?:verl\.(?:trainer|experimental)|recipe)\.[\w.]*(?:main|trainer)\w*$"
 )
+_TRAINS_NOTHING = re.compile(r"main_(?:eval|generation)\w*$")
+
+_UNREAD_UNLESS_SET = ("quantization",)
 
 
 def recognise(word: str, following: str) -> Entry | None:
+    if found := _TRAINS_NOTHING.search(word):
+        return Entry("serve", word) if "generation" in found[0] and _ENTRY.search(word) else None
     return Entry(None, word) if _ENTRY.search(word) else None
 
 
@@ -35,55 +43,95 @@ def edit(launch: Launch, key: str, value: Any) -> tuple[Span | None, str]:
 def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> Reading | None:
     if "actor_rollout_ref" in raw:
         raise CannotJudgeError(
-            f"{path} is a Hydra config of verl, which is not read. Give the launch script, or "
-            "describe the job to `vramplan suggest` with --set."
+            f"{path} is a Hydra config of verl, which is read with the script that starts it. Give "
+            "that script, or describe the job to `vramplan suggest` with --set."
         )
     return None
 
 
 def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     """The launch's job. Its own `kind`, if it has one, holds if it names no estimator or critic."""
+    if _TRAINS_NOTHING.search(launch.entry):
+        raise CannotJudgeError(
+            f"{launch.span}: {launch.entry} only generates, which is not modelled."
+        )
     composed = compose(launch)
+    if "sft" in composed.start.tree:
+        raise CannotJudgeError(f"{launch.span} starts verl's SFT trainer, which is not modelled.")
+    reading = _read_rl(composed, launch)
+    table = spelling.keys(reading.kind, "verl")
+    read_keys = {name for key in table.values() for name in key.names}
+    if not launch.is_lenient:
+        ignored.refuse_other_jobs(composed, read_keys)
+    unread = {table[name].names[0] for name in _UNREAD_UNLESS_SET if name not in reading.settings}
+    unmodelled = ignored.unmodelled(composed, reading.kind, read_keys - unread)
+    memory_keys = [
+        *sorted(read_keys),
+        keys.MODEL_PATH,
+        keys.GPUS_PER_NODE,
+        keys.NODES,
+        *keys.UNMODELLED,
+    ]
+    is_given = "verl_version" in launch.versions
+    problems, notes = strangers.findings(composed, memory_keys, is_given)
+    is_shown = composed.start.verls is not None or composed.proof
+    version = {"verl_version": composed.release} if is_shown and not is_given else {}
+    data = composed.get("data.train_files")
+    return replace(
+        reading,
+        settings=reading.settings | version,
+        least_versions=version or {"verl_version": composed.oldest_release},
+        data=None if data is None or "data.train_files" not in composed.stated else str(data),
+        problems=[*composed.problems, *problems, *reading.problems],
+        unmodelled=list(unmodelled),
+        most_growth_mib={e.partition("=")[0]: most for e, most in unmodelled.items() if most},
+        notes=[*composed.notes, *version_notes(composed), *notes, *reading.notes],
+        keyless=keyless(composed, table),
+        respell=partial(respelled, composed),
+    )
+
+
+def _read_rl(composed: Composed, launch: Launch) -> Reading:
     kind = "ppo" if composed.get("algorithm.adv_estimator") == "gae" else "grpo"
     if (has_critic := composed.get("critic.enable")) is not None:
         kind = "ppo" if has_critic else "grpo"
-    elif not any(key.startswith(("algorithm.adv_estimator", "critic.")) for key in composed.values):
+    elif not any(key.startswith(("algorithm.adv_estimator", "critic.")) for key in composed.stated):
         kind = launch.kind or kind
     found = _settings(composed, kind)
     settings, unresolved = found.settings, found.unresolved
     gpu_count, nodes = _gpus(composed, unresolved)
     micro_batches = _needed_micro_batches(settings, kind)
-    problems, repairs = _broken_rules(composed, settings, micro_batches, launch.is_lenient)
-    model, data = composed.get(keys.MODEL_PATH), composed.get("data.train_files")
-    table = spelling.keys(kind, "verl")
-    since = [version for name in found.stated if (version := table[name].since)]
+    totals = _over_all_gpus(composed, micro_batches, found)
+    problems, repairs = _broken_rules(composed, settings, micro_batches)
+    model = composed.values.get(keys.MODEL_PATH)
     return Reading(
         framework="verl",
         kind=kind,
         model=None if model is None else str(model),
         settings=settings,
         stated=found.stated,
-        least_versions={"verl_version": max(since, key=release)} if since else {},
-        data=None if data is None else str(data),
         gpu_count=gpu_count,
         nodes=nodes,
         unresolved=unresolved | _other_doubts(composed),
         missing={
             name: f"verl refuses to start without {key}, unless use_dynamic_bsz is on."
             for name, key in micro_batches.items()
-            if name not in settings
+            if name not in settings and name not in totals
         },
-        late_defaults=whole_context,
-        problems=composed.problems + problems,
+        late_defaults=partial(_late_defaults, composed, totals),
+        problems=problems,
         repairs=repairs,
-        unmodelled=_unmodelled(composed, kind, {table[name].names[0] for name in settings}),
-        notes=composed.notes + _surprises(composed, settings, kind),
+        notes=_surprises(composed, settings, kind),
     )
 
 
 def _settings(composed: Composed, kind: str) -> Found:
-    found = read(kind, "verl", composed.values.get, composed.doubts)
+    found = read(kind, "verl", composed.values.get, composed.doubts, composed.spelt)
     settings, unresolved = found.settings, found.unresolved
+    table = spelling.keys(kind, "verl")
+    found.stated = {
+        name for name in found.stated if not composed.stated.isdisjoint(table[name].names)
+    }
     if composed.get(f"{ROLLOUT}.quantization") not in (None, "fp8"):  # Listed as not modelled.
         unresolved.pop("quantization", None)
         settings.pop("quantization", None)
@@ -133,30 +181,59 @@ def _needed_micro_batches(settings: dict[str, Any], kind: str) -> dict[str, str]
     return {name: spelling.keys(kind, "verl")[name].names[0] for name in names}
 
 
+def _over_all_gpus(composed: Composed, needed: Mapping[str, str], found: Found) -> dict[str, int]:
+    """The micro-batches that the script counts over all GPUs, which are known only later."""
+    totals = {}
+    for name, key in needed.items():
+        old_key = key.removesuffix("_per_gpu")
+        if not composed.counts_over_all_gpus(old_key):
+            continue
+        found.settings.pop(name, None)  # The critic's follows the old key, and is divided too.
+        found.unresolved.pop(name, None)
+        found.stated.add(name)
+        if type(total := composed.get(old_key)) is int and total > 0:
+            totals[name] = total
+        else:
+            why = composed.doubts.get(old_key, f"{total!r} is not a count")
+            found.unresolved[name] = f"{old_key}: {why}"
+    return totals
+
+
+def _late_defaults(
+    composed: Composed, totals: Mapping[str, int], job: Job, hardware: Hardware
+) -> dict[str, Any]:
+    is_capped = composed.is_before(history.SERVERS_ONLY)
+    defaults = {"max_model_len": cap_tokens(job) if is_capped else job.shape.max_positions}
+    for name, total in totals.items():
+        share = max(1, total // renames.data_parallel_ranks(job, hardware))
+        defaults[name] = share * composed.samples_in_micro_batch(name, job)
+    return defaults
+
+
 def _broken_rules(
-    composed: Composed, settings: dict[str, Any], micro_batches: dict[str, str], is_lenient: bool
+    composed: Composed, settings: dict[str, Any], micro_batches: dict[str, str]
 ) -> tuple[list[str], dict[str, Any]]:
     """Rules on keys that are not settings; `planner.problems` has those on settings."""
     broken: list[tuple[str, str, Any]] = []
+    verl = f"verl {composed.release}"
     for key in micro_batches.values():
         old_key = key.removesuffix("_per_gpu")
-        if composed.get(old_key) is None:
-            continue
-        if composed.get(key) is None and key not in composed.doubts and not is_lenient:
-            raise CannotJudgeError(
-                f"{old_key} counts over all GPUs, as in older versions of verl; {VERSION} "
-                f"needs {key}. Divide it by the GPU count and rename it."
+        if composed.get(old_key) is not None and not composed.counts_over_all_gpus(old_key):
+            why = f"verl refuses {old_key} beside {key}."
+            broken.append(
+                (why if key in composed.stated else f"{verl} needs {key}.", old_key, None)
             )
-        broken.append((f"verl refuses {old_key} beside {key}.", old_key, None))
-    if composed.get(keys.ENGINE) is None:
-        broken.append((f"verl {VERSION} has no default for {keys.ENGINE}.", keys.ENGINE, "vllm"))
-    if composed.get(mode := f"{ROLLOUT}.mode") == "sync":
-        broken.append((f"verl {VERSION} has removed {mode}=sync.", mode, "async"))
+    if composed.get(keys.ENGINE) is None and keys.ENGINE not in composed.doubts:
+        broken.append((f"{verl} has no default for {keys.ENGINE}.", keys.ENGINE, "vllm"))
+    is_recent = not composed.is_before(history.SERVERS_ONLY)
+    if is_recent and composed.get(mode := f"{ROLLOUT}.mode") == "sync":
+        broken.append((f"{verl} has removed {mode}=sync.", mode, "async"))
     if composed.get(stages := f"{ROLLOUT}.pipeline_model_parallel_size") not in (None, 1):
         broken.append((f"verl has no {stages} above 1 for vLLM.", stages, 1))
     is_dynamic = settings.get("use_dynamic_bsz")
     follower = f"{ROLLOUT}.log_prob_use_dynamic_bsz"
-    if is_dynamic is not None and composed.get(follower) not in (None, is_dynamic):
+    differs = is_dynamic is not None and composed.get(follower) not in (None, is_dynamic)
+    if differs and not composed.is_before(history.ENGINE_WORKERS):
         broken.append((f"{follower} must equal {ACTOR}.use_dynamic_bsz.", follower, is_dynamic))
     summons_layers = settings.get("lora_rank") and settings.get("layered_summon")
     if summons_layers and str(composed.get(LOAD_FORMAT)).startswith("dummy"):
@@ -166,30 +243,10 @@ def _broken_rules(
     return problems, {key: value for _, key, value in broken}
 
 
-def _unmodelled(composed: Composed, kind: str, modelled: Collection[str]) -> list[str]:
-    assumed = keys.UNMODELLED | (keys.UNMODELLED_CRITIC if kind == "ppo" else {})
-    for own, leader in (
-        (f"{REF}.log_prob_max_token_len_per_gpu", f"{ROLLOUT}.log_prob_max_token_len_per_gpu"),
-        ("critic.ppo_mini_batch_size", f"{ACTOR}.ppo_mini_batch_size"),
-    ):
-        assumed[own] = composed.get(leader) or composed.get(f"{ACTOR}.ppo_max_token_len_per_gpu")
-    found = []
-    if kind == "ppo" and keys.CRITIC_TOKENS not in composed.values:
-        why = "it sizes the critic's passes, not the micro-batch"
-        found.append(f"{keys.CRITIC_TOKENS}=32768 ({why})")
-    for key, value in composed.values.items():
-        if key not in modelled and (key in assumed or key.startswith(keys.UNMODELLED_GROUPS)):
-            if key in composed.doubts:
-                found.append(f"{key}=?")
-            elif value != assumed.get(key):
-                found.append(f"{key}={value}")
-    return found
-
-
 def _surprises(composed: Composed, settings: dict[str, Any], kind: str) -> list[str]:
     """Defaults that cost memory and that people seldom mean."""
     notes = []
-    if kind == "ppo" and "algorithm.adv_estimator" not in composed.values:
+    if kind == "ppo" and "algorithm.adv_estimator" not in composed.stated:
         notes.append("algorithm.adv_estimator defaults to gae, so verl also trains a critic.")
     if kind == "ppo" and "critic.model.path" not in composed.values:
         notes.append(
@@ -202,9 +259,16 @@ def _surprises(composed: Composed, settings: dict[str, Any], kind: str) -> list[
             f"The train batch ({batch}) is not a multiple of the mini-batch ({mini_batch}), so "
             "verl pads every step with filler samples."
         )
-    if composed.get(f"{ROLLOUT}.max_model_len") is None:
+    is_recent = not composed.is_before(history.SERVERS_ONLY)
+    if is_recent and composed.get(f"{ROLLOUT}.max_model_len") is None:
         notes.append(
-            f"{ROLLOUT}.max_model_len is not set, so vLLM must hold one request of the "
+            f"{ROLLOUT}.max_model_len is not set, so the engine must hold one request of the "
             "model's whole context. Prompt cap plus response cap is enough."
+        )
+    loop = composed.get(f"{ROLLOUT}.agent.default_agent_loop") or "single_turn_agent"
+    if composed.get(f"{ROLLOUT}.multi_turn.enable") or loop != "single_turn_agent":
+        notes.append(
+            "A multi-turn rollout is judged as one long response: max_response_length caps all "
+            "turns and tool outputs together, and mean_response_length must count them all."
         )
     return notes
