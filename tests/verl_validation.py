@@ -25,10 +25,11 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config  # noqa: 
 
 with initialize_config_dir(config_dir=folder, version_base=None):
     defaults = compose("ppo_trainer")
+    with_megatron = compose("ppo_trainer", overrides=["model_engine=megatron"])
 
 
 def refusal(overrides):
-    config = copy.deepcopy(defaults)
+    config = copy.deepcopy(with_megatron if "model_engine=megatron" in overrides else defaults)
     try:
         parsed = OverridesParser.create().parse_overrides(overrides)
         ConfigLoaderImpl._apply_overrides_to_config(parsed, config)

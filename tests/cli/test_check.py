@@ -187,16 +187,8 @@ def test_settings_that_are_not_modelled_are_listed(check):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        (with_overrides(f"{ROLLOUT}.name=sglang"), "sglang"),
-        (with_overrides("model_engine=megatron"), "megatron"),
-        (with_overrides("--config-name", "ppo_megatron_trainer.yaml"), "Megatron"),
-        (with_overrides(f"{ROLLOUT}.multi_turn.enable=True"), "multi-turn"),
-        (
-            with_overrides("critic.model.fsdp_config.param_offload=True"),
-            "critic.fsdp.param_offload",
-        ),
-        (FITTING.replace("ppo_micro_batch_size_per_gpu", "ppo_micro_batch_size"), "older versions"),
-        (FITTING.replace("verl.trainer.main_ppo", "recipe.dapo.main_dapo"), "main_dapo"),
+        (with_overrides(f"{ROLLOUT}.name=trtllm"), "trtllm"),
+        (with_overrides("model_engine=veomni"), "veomni"),
         ("python -m sglang.launch_server --model-path m", "sglang"),
     ],
     ids=lambda value: value[-20:],

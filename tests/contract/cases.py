@@ -23,6 +23,7 @@ _CONTEXTS = [
     {"use_vllm": True},
     {"use_dynamic_bsz": True},
     {"strategy": "fsdp2"},
+    {"strategy": "megatron"},
 ]
 _SMALL = {"train_batch_size": 64, "actor_micro_batch": 2}
 VALUES = {
@@ -39,7 +40,11 @@ VALUES = {
     "fsdp_replicas": [2],
     **{f"partner_{kind}_size": [2] for kind in ("tp", "cp", "pp", "ep")},
     "rollout_engine": ["sglang", "megatron"],
-    "rollout_gpus": [1],
+    **{f"{role}_gpus": [1] for role in ("rollout", "reward", "teacher")},
+    **dict.fromkeys(["rollout_dp_size", "reward_tp_size", "teacher_tp_size"], (2,)),
+    **{f"{role}_gpu_memory_utilization": [0.3] for role in ("reward", "teacher")},
+    "reward_model": ["Qwen/Qwen2.5-7B-Instruct"],
+    "fsdp_size": [1],
     "rollout_ep_size": [2],
     "kv_pool_gib": [4],
     "teacher_model": ["Qwen/Qwen2.5-7B-Instruct"],

@@ -179,7 +179,8 @@ def test_too_little_host_memory_is_said_and_not_approved(predictor, grpo):
 
 def test_every_prior_belongs_to_a_term(grpo):
     changes = [{}, {"lora_rank": 0, "verl_version": "0.9.0"}, {"layered_summon": False}]
-    changes += [{"use_fused_kernels": True}]
+    changes += [{"use_fused_kernels": True}, {"use_torch_compile": False, "reward_model": QWEN_3B}]
+    changes += [{"strategy": "megatron", "lora_rank": 0}, {"train_pp_size": 2, "lora_rank": 0}]
     changes += [{"gradient_checkpointing": False, "entropy_coeff": 0.1, "parameter_offload": True}]
     names = {
         name
@@ -189,6 +190,8 @@ def test_every_prior_belongs_to_a_term(grpo):
         for stage in terms(grpo(model, "ppo", total_training_steps=9, **change), hardware).values()
         for name in stage
     }
+    experts = grpo("Qwen/Qwen3-30B-A3B", train_ep_size=4, use_fused_kernels=True)
+    names |= terms(experts, A100)["update"].keys()
     assert names == PRIORS.keys() - {"other_processes", "stranding_doubt"}
 
 

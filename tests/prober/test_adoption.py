@@ -184,7 +184,7 @@ def test_a_server_keeps_its_context():
 
 def test_another_back_end_gets_only_what_is_pinned_or_tunable(caplog):
     _, appended = bound(
-        Job("grpo", QWEN, rollout_n=4), f"{VERL} actor_rollout_ref.rollout.name=sglang"
+        Job("grpo", QWEN, rollout_n=4), f"{VERL} actor_rollout_ref.rollout.name=trtllm"
     )
     keys = {key.rpartition(".")[2] for key in overrides(appended)}
 
@@ -193,6 +193,12 @@ def test_another_back_end_gets_only_what_is_pinned_or_tunable(caplog):
         {"train_batch_size", "adv_estimator", "max_model_len", "use_kl_loss", "name"}
     )
     assert "not modelled" in caplog.text
+
+
+def test_a_command_keeps_its_training_engine():
+    plan, appended = bound(Job("grpo", QWEN), f"{VERL} model_engine=megatron")
+    assert plan.tuned_job.settings.strategy == "megatron"
+    assert not any("fsdp" in word for word in appended)
 
 
 def test_suggest_lists_what_it_assumed():

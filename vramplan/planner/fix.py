@@ -65,6 +65,8 @@ def _freed(job: Job, hardware: Hardware, fixed: Set[str]) -> Job:
     if job.applies("use_dynamic_bsz"):
         job = job.replace(use_dynamic_bsz=job.settings.use_dynamic_bsz)
     bare = job.without(n for n in job.given if DECLARATIONS[n].tunable and n != "use_dynamic_bsz")
+    if "strategy" in fixed:  # It decides which other settings are searched.
+        bare = bare.replace(strategy=job.settings.strategy)
     searched = _values(bare, hardware).keys() | {"precompute_ref_batch_size"}
     held = {name: getattr(job.settings, name) for name in searched & fixed}
     return job.without(searched - {"use_dynamic_bsz"}).replace(**held)

@@ -11,7 +11,7 @@ A setting decides the result if it has a key and is not tunable. Of such a setti
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vramplan import planner
@@ -53,6 +53,7 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
         keyless = [name for name, key in pinned.keys.items() if not (key.names or key.values)]
         withheld = _withheld(pinned, keyless, fills_in=False)
         return Adoption(command, {*withheld, *tool.backend_keys, *tool.export.MODEL_KEYS})
+    reading = _with_own_engine(reading, plan.tuned_job)
     unknown = [
         name
         for name in reading.unresolved.keys() - {"gpu_count", *GENERATION_FACTORS}
@@ -69,6 +70,14 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
     withheld.update(tool.export.MODEL_KEYS if may_name_model else ())
     withheld.update(tool.backend_keys if {"its defaults", "strategy"} & set(unknown) else ())
     return Adoption(command, withheld, reading)
+
+
+def _with_own_engine(reading: Reading, planned: Job) -> Reading:
+    """Where Megatron and FSDP have other keys, no argument turns one into the other."""
+    strategies = (reading.settings.get("strategy"), planned.settings.strategy)
+    if "strategy" in reading.keyless and strategies.count("megatron") == 1:
+        return replace(reading, kept={*reading.kept, "strategy"})
+    return reading
 
 
 def _pinned(plan: Plan) -> Job:

@@ -4,8 +4,8 @@ import pytest
 
 from vramplan.core import spelling
 from vramplan.core.paths import DATA_DIR
-from vramplan.frameworks.verl import keys
-from vramplan.frameworks.verl.settings import ACTOR, MODEL, ROLLOUT
+from vramplan.frameworks.verl import keys, megatron_keys
+from vramplan.frameworks.verl.settings import ROLLOUT
 
 
 @pytest.fixture(scope="module")
@@ -20,26 +20,39 @@ def test_the_list_of_keys_is_the_wheels(defaults):
 
 def test_defaults_are_the_wheels(defaults):
     ours = keys.DEFAULTS | keys.UNMODELLED | keys.UNMODELLED_CRITIC
-    # The first is only in verl's dataclass; the second is a retired key, left empty.
-    del ours[f"{ROLLOUT}.enable_sleep_mode"], ours["reward_model.enable"]
+    del ours[f"{ROLLOUT}.enable_sleep_mode"]  # It is only in verl's dataclass.
     assert ours == {key: defaults[key] for key in ours}
 
 
-def test_every_setting_has_a_real_key_and_takes_verls_default(defaults):
-    spelled = {own.names[0] for own in spelling.keys("ppo", "verl").values()}
-    spelled.remove(f"{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype")  # Handed to vLLM as it is.
-    assert {key for key in spelled - keys.DEFAULTS.keys() if defaults[key] is not None} == {
-        "critic.model.path",
-        "trainer.use_v1",
-        f"{MODEL}.trust_remote_code",
-        f"{ACTOR}.fsdp_config.use_no_sync_for_gradient_accumulation",
-        f"{MODEL}.target_modules",
-        f"{ROLLOUT}.log_prob_max_token_len_per_gpu",
-        f"{ROLLOUT}.temperature",
+def test_every_setting_has_a_real_key_and_takes_verls_default(defaults, verl_config):
+    """A key that has no default in the table must mean, when it is left out, what verl does."""
+    both = verl_config(["model_engine=megatron"]) | defaults
+    table = {**spelling.keys("ppo", "verl"), **spelling.keys("grpo", "verl")}
+    # These are handed to vLLM or to megatron-core as they are.
+    named = {
+        name: own
+        for name, own in table.items()
+        if own.names and name != "kv_cache_dtype" and not megatron_keys.is_open(own.names[0])
     }
+    usual = spelling.defaults("ppo", "verl") | spelling.defaults("grpo", "verl")
+    differing = {
+        name
+        for name, own in named.items()
+        if own.default is None and usual[name] not in (None, both[own.names[0]])
+    }
+    # The reader fills in the sizes, and demands the engine's name and the micro-batch.
+    assert differing == {
+        "reward_tp_size",
+        "teacher_tp_size",
+        "rollout_engine",
+        "actor_micro_batch",
+        "total_training_steps",
+    }
+    assert {key for own in named.values() for key in own.names} <= both.keys()
     assert defaults[f"{ROLLOUT}.temperature"] == 1
 
 
-def test_verls_own_defaults_are_inside_the_model(defaults):
+def test_verls_own_defaults_are_inside_the_model(defaults, verl_config):
+    both = verl_config(["model_engine=megatron"]) | defaults
     for key, (modelled, _) in keys.REQUIRED_VALUES.items():
-        assert defaults[key] in (*modelled, "???"), key
+        assert both[key] in (*modelled, "???"), key

@@ -46,10 +46,30 @@ class RlSettings:
     rollout_temperature: float | None = _keyed(
         None, number(0), "Sampling temperature. Default: 1, at which verl does not copy the logits."
     )
+    bypass_mode: bool | None = _keyed(
+        None,
+        flag,
+        "Take the old log-probs from the engine, and make no pass for them. Default: no.",
+    )
     use_remove_padding: bool = _keyed(True, flag, "Compute real tokens only.")
-    use_fused_kernels: bool = _keyed(False, flag, "A fused output head that holds no full logits.")
+    use_fused_kernels: bool = _tuned(False, flag, "A fused output head that holds no full logits.")
     entropy_coeff: float = _keyed(0.0, number(0), "Weight of the entropy bonus.")
-    entropy_chunking: bool = _keyed(False, flag, "Compute entropy over chunks of the logits.")
+    entropy_chunking: bool = _tuned(False, flag, "Compute entropy over chunks of the logits.")
+    use_torch_compile: bool | None = _tuned(
+        None, flag, "Compile the entropy, which saves copies of the logits. Default: yes."
+    )
+    actor_torch_compile: bool | None = _tuned(
+        None, flag, "The same before verl 0.8, whose switch was the actor's. Default: yes."
+    )
+    fsdp_size: int | None = _tuned(
+        None, whole(-1), "GPUs that hold one sharded copy of the state. Default, or -1: all."
+    )
+    offload_policy: bool = _tuned(
+        False, flag, "FSDP2: keep weights, gradients and the optimizer on the host, and step there."
+    )
+    ref_parameter_offload: bool | None = _tuned(
+        None, flag, "Megatron: offload the reference's weights. Default: as the actor."
+    )
     use_no_sync_for_gradient_accumulation: bool | None = _keyed(
         None,
         flag,

@@ -1,4 +1,4 @@
-"""verl: `python -m verl.trainer.main_ppo` with FSDP and a colocated vLLM."""
+"""verl: `python -m verl.trainer.main_ppo`, with FSDP or Megatron, and vLLM or SGLang."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -35,7 +35,7 @@ class Verl(Command):
     start_up_seconds = 340  # RLVRAMBench's runs of one step
     entry_points = ENTRY
     log_signs = (b"verl/", b"actor_rollout_ref", b"(TaskRunner", b"(WorkerDict", b"vLLMHttpServer")
-    backend_keys = (keys.ENGINE, f"{ACTOR}.strategy", "critic.strategy")
+    backend_keys = (keys.ENGINE, f"{ACTOR}.strategy", "critic.strategy", "model_engine")
     # verl hides vLLM's memory lines unless the level is already exported.
     trial_env = {"VLLM_LOGGING_LEVEL": "INFO"}
     with_fixed_batch = staticmethod(space.with_default_batch)
@@ -59,16 +59,17 @@ class Verl(Command):
         )
 
     def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
-        return {"use_kl_reference": True} if given.get("use_kl_in_reward") else {}
+        return settings.implied(given)
 
     def needs_bf16(self, job: Job) -> bool:
         """Always: verl computes in bf16, with FlashAttention-2, however the weights are stored."""
         return True
 
     def needless(self, job: Job) -> Tuning:
-        """A `max_model_len` of the caps. Left alone, vLLM holds a request of the whole context."""
+        """Shards over all GPUs, and requests of the caps where vLLM holds the whole context."""
         is_longer = (job.settings.max_model_len or 0) > cap_tokens(job)
-        return {"max_model_len": cap_tokens(job)} if is_longer else {}
+        shards: Tuning = {"fsdp_size": -1} if (job.settings.fsdp_size or 0) > 0 else {}
+        return shards | ({"max_model_len": cap_tokens(job)} if is_longer else {})
 
 
 FRAMEWORK = Verl()

@@ -28,6 +28,12 @@ class Behaviour(NamedTuple):
     """`layered_summon` works under FSDP1. From 0.9 it finds no adapter, and summons to the CPU."""
     has_engine_process: bool
     has_bucket: bool
+    compiles_entropy: bool
+    """From 0.8 the switch is the FSDP engine's."""
+    offloads_reference: bool
+    """Megatron's. Unless it is told, it follows the actor from 0.7, and stays before that."""
+    serves_reward_model: bool
+    """With an inference engine. Until 0.7.1 it was a forward pass in the trainer's process."""
 
 
 def behaviour(job: Job) -> Behaviour:
@@ -37,6 +43,10 @@ def behaviour(job: Job) -> Behaviour:
     is_090 = version == (0, 9, 0)
     is_scaled = settings.rollout_temperature not in (None, 1)
     defers = settings.use_no_sync_for_gradient_accumulation
+    is_older = version < _ENGINE_WORKERS
+    compiles = settings.actor_torch_compile if is_older else settings.use_torch_compile
+    follows = settings.parameter_offload and version >= (0, 7)
+    offloads = settings.ref_parameter_offload
     return Behaviour(
         order="finish" if is_v1 else "length" if version >= (0, 6, 1) else "data",
         divides_in_place=version < (0, 9) and not settings.use_fused_kernels,
@@ -46,6 +56,9 @@ def behaviour(job: Job) -> Behaviour:
         summons_by_layer=version < (0, 9),
         has_engine_process=version >= (0, 7),
         has_bucket=version >= (0, 7, 1),
+        compiles_entropy=compiles is not False,
+        offloads_reference=follows if offloads is None else offloads,
+        serves_reward_model=version >= (0, 7, 1),
     )
 
 

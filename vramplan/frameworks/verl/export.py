@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import Hardware, Job
-from vramplan.frameworks.verl import keys, tokens
+from vramplan.frameworks.verl import keys, megatron_keys, placement, placement_keys, tokens
 from vramplan.frameworks.verl.settings import (
     ENTRY,
     LOAD_FORMAT,
@@ -14,6 +14,7 @@ from vramplan.frameworks.verl.settings import (
     REF,
     ROLLOUT,
     VLLM_ARGUMENTS,
+    is_megatron,
     of_critic,
 )
 from vramplan.launch.hydra import override
@@ -29,6 +30,7 @@ _FOLLOW_DYNAMIC = (
     f"{REF}.log_prob_use_dynamic_bsz",
     "critic.use_dynamic_bsz",
 )
+_FOLLOW_ACTOR = (*_FOLLOW_DYNAMIC, *(f"{REF}.megatron.{name}" for name in megatron_keys.LAYOUT))
 # Shown by `launch_text` even at verl's own default, because people look for them.
 _ALWAYS_SHOWN = (
     "train_batch_size",
@@ -46,17 +48,24 @@ _ALWAYS_SHOWN = (
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     """Everything that the prediction rests on, so that it also holds after a script's own keys."""
     model = Path(job.model).expanduser()
+    path = str(model.absolute()) if model.is_dir() else job.model
+    trainers, uses_megatron = (
+        placement.of_trainer(job.settings, hardware),
+        is_megatron(job.settings),
+    )
     values: dict[str, Any] = {
-        keys.MODEL_PATH: str(model.absolute()) if model.is_dir() else job.model,
+        keys.MODEL_PATH: path,
         keys.ENGINE: "vllm",
-        keys.GPUS_PER_NODE: hardware.gpus_per_node,
-        keys.NODES: hardware.nodes,
+        keys.GPUS_PER_NODE: trainers.gpus_per_node,
+        keys.NODES: trainers.nodes,
     }
-    values |= written(job, _derived(job, hardware, values[keys.MODEL_PATH]))
-    values |= _followers(job, values)
+    values |= written(job, _derived(job, hardware, path))
+    values |= _followers(job, values) | placement_keys.written(job, hardware, path)
     if job.kind == "ppo":
         values |= _critic(job, hardware)
-    return dict(sorted(values.items()))
+    if uses_megatron:
+        values |= megatron_keys.written(job)
+    return {key: values[key] for key in sorted(values) if megatron_keys.belongs(key, uses_megatron)}
 
 
 def arguments(values: Mapping[str, Any]) -> list[str]:
@@ -65,16 +74,18 @@ def arguments(values: Mapping[str, Any]) -> list[str]:
 
 def prefixed(key: str) -> str:
     """The key, with `++` where verl's YAML lacks it."""
-    return f"++{key}" if key.startswith((keys.CRITIC_TOKENS, VLLM_ARGUMENTS)) else key
+    is_open = megatron_keys.is_open(key)
+    return f"++{key}" if is_open or key.startswith((keys.CRITIC_TOKENS, VLLM_ARGUMENTS)) else key
 
 
 def launch_text(job: Job, hardware: Hardware) -> str:
     """A new command. It starts from verl's defaults, so most keys that keep theirs are left out."""
     shown = {keys.GPUS_PER_NODE, *(job.keys[name].names[0] for name in _ALWAYS_SHOWN)}
+    defaults = keys.DEFAULTS | (megatron_keys.DEFAULTS if is_megatron(job.settings) else {})
     needed = {
         key: value
         for key, value in config(job, hardware).items()
-        if key in shown or (keys.DEFAULTS.get(key) != value and key not in _FOLLOW_DYNAMIC)
+        if key in shown or (defaults.get(key) != value and key not in _FOLLOW_ACTOR)
     }
     return shell_text(["python", "-m", ENTRY], arguments(needed))
 
@@ -103,6 +114,11 @@ def _derived(job: Job, hardware: Hardware, actor_path: str) -> dict[str, Any]:
         unused = ["ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu"]
     if not settings.lora_rank:
         unused += ["lora_target_modules", "layered_summon"]
+    if is_megatron(settings):
+        values["critic_strategy"] = "megatron"
+        unused.append("layered_summon")
+    if settings.rollout_engine == "sglang":
+        unused.append("kv_cache_dtype")
     if settings.use_kl_in_reward:
         # A script may use the KL loss as well; the reference is there either way.
         unused.append("use_kl_reference")
@@ -116,7 +132,7 @@ def _followers(job: Job, values: dict[str, Any]) -> dict[str, Any]:
     settings = job.settings
     followers: dict[str, Any] = dict.fromkeys(_FOLLOW_DYNAMIC, settings.use_dynamic_bsz)
     followers[keys.ENGINE_SEQUENCE_PARALLEL] = settings.sequence_parallel_size
-    if settings.lora_rank and settings.layered_summon:
+    if settings.lora_rank and (settings.layered_summon or is_megatron(settings)):
         followers[LOAD_FORMAT] = "safetensors"
     if settings.use_dynamic_bsz:
         budget = values[f"{ROLLOUT}.log_prob_max_token_len_per_gpu"]
@@ -134,7 +150,7 @@ def _followers(job: Job, values: dict[str, Any]) -> dict[str, Any]:
 def _critic(job: Job, hardware: Hardware) -> dict[str, Any]:
     """The critic's token budget, under both trainers' keys: it makes a pass as large as planned."""
     settings = job.settings
-    parallel = settings.sequence_parallel_size
+    parallel = tokens.sequence_split(settings)
     one_sequence = (settings.max_prompt_length + settings.max_response_length) / parallel
     planned = tokens.step_lengths(job, hardware.gpu_count).critic_tokens
     budget_tokens = math.ceil(max(one_sequence, planned))

@@ -5,11 +5,14 @@ size, at a half where only part of it stays, and at 0 for an effect that only me
 No prior comes from a fit. The terms themselves were chosen with the measured runs in view.
 """
 
-from vramplan.core import Hardware, Job
+from vramplan.core import Hardware, Job, Settings
 from vramplan.core.footprint import Prior, Stages
+from vramplan.frameworks.verl import fsdp
 from vramplan.frameworks.verl import tokens as verl_tokens
-from vramplan.frameworks.verl.behaviour import steps_from_measured
+from vramplan.frameworks.verl.behaviour import behaviour, steps_from_measured
 from vramplan.frameworks.verl.memory import before_first_update
+from vramplan.frameworks.verl.settings import is_megatron
+from vramplan.memory import megatron_layouts
 
 _OFF, _ON = 1, 2
 
@@ -21,22 +24,24 @@ _TERMS_BY_PRIOR = {
     # Counted from the parameters.
     Prior(1, 0.02): """
         weights gradients optimizer_state critic_weights critic_optimizer_state
-        summoned_model
+        summoned_model reference_weights critic_gradients
     """,
     # Counted from the source.
     Prior(1, 0.2): """
         checkpoints layer_in_use saved_activations logits scoring_logits exported_weights
         stranded_cache unreused_cache unsharded_gradients optimizer_temporaries
         vllm_dropped_head weights_bucket first_sync_buffers build_buffers saved_logits
+        eager_entropy activations output_head inference_pass
     """,
     # Estimated.
     Prior(1, 0.5): """
         contexts cuda_graphs gathered_weights gathered_gradients reference_embeddings
         layer_activations scoring_activations prefill sampler adapter_copies
+        communication expert_dispatch scorer_pass
     """,
     # Only part of it stays.
     Prior(0.5, 0.5): """
-        entropy_softmax vllm_idle_activations
+        entropy_softmax vllm_idle_activations split_blocks
     """,
     # Only measurements show it.
     Prior(0, 1): """
@@ -51,7 +56,7 @@ PRIORS = {term: prior for prior, terms in _TERMS_BY_PRIOR.items() for term in te
 # torch's counters are the trainer's. The engine has a process of its own.
 _OF_OTHER_PROCESSES = """
     contexts cuda_graphs vllm_weights vllm_dropped_head vllm_idle_activations kv_cache prefill
-    sampler sampler_cache sampler_growth
+    sampler sampler_cache sampler_growth scorer_pass
 """
 OUTSIDE_TORCH = frozenset(_OF_OTHER_PROCESSES.split())
 CACHED = frozenset(term for term in PRIORS if term.startswith(("retained", "strand", "unreused")))
@@ -83,6 +88,12 @@ def traits(job: Job, hardware: Hardware) -> dict[str, float]:
         "latent or hybrid attention": shape.latent_kv_dim or shape.attention_layers < shape.layers,
         "a vision or audio encoder": shape.tower_parameters > 0,
         "soft-capped logits": shape.logit_softcap,
+        "eager entropy": not behaviour(job).compiles_entropy,
+        "an engine other than vLLM": settings.rollout_engine != "vllm",
+        "a data-parallel engine": settings.rollout_dp_size > 1,
+        "rollouts on their own GPUs": settings.rollout_gpus,
+        "a reward or teacher model": settings.reward_model or settings.distills,
+        **_layout_switches(settings, hardware.gpu_count),
     }
     return {
         "model size": shape.parameters,
@@ -97,6 +108,17 @@ def traits(job: Job, hardware: Hardware) -> dict[str, float]:
         "response length": max(batch.response_tokens, 256),
         "micro-batch tokens": max(batch.update_tokens, batch.log_prob_tokens, 4096),
         **{name: _ON if is_on else _OFF for name, is_on in switches.items()},
+    }
+
+
+def _layout_switches(settings: Settings, gpu_count: int) -> dict[str, bool]:
+    """Each engine ignores the other's."""
+    of_megatron = megatron_layouts.traits(settings)
+    del of_megatron["Megatron"]  # It is "the sharding strategy".
+    is_replicated = fsdp.shard_count(settings, gpu_count) < gpu_count
+    return {name: is_on and is_megatron(settings) for name, is_on in of_megatron.items()} | {
+        "replicated shards": is_replicated and not is_megatron(settings),
+        "offload_policy": fsdp.steps_on_host(settings),
     }
 
 

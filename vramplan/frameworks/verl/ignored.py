@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from vramplan.core import MIB, CannotJudgeError, Hardware, Job
-from vramplan.frameworks.verl import history, keys, strangers
+from vramplan.frameworks.verl import from_keys, history, keys, placement_keys, strangers
 from vramplan.frameworks.verl.compose import Composed
 from vramplan.frameworks.verl.settings import ACTOR, REF, ROLLOUT
 from vramplan.frameworks.verl.tokens import step_lengths
@@ -83,7 +83,8 @@ def _critic_pass(budget: int, job: Job, hardware: Hardware) -> float:
 
 _BOUNDS: dict[str, Bound] = {
     # These only save, or take the same room.
-    r"(use_liger|tiled_mlp\.enabled|entropy_checkpointing|bypass_mode|offload_policy)=": _nothing,
+    r"(use_liger|tiled_mlp\.enabled|entropy_checkpointing)=": _nothing,
+    r"(use_megatron_fsdp|exp_avg\w*_dtype)=": _nothing,
     r"(lora_adapter_path|exclude_modules|enable_chunked_prefill|ppo_mini_batch_size)=": _nothing,
     r"(dtype=(b?f|fp|b?float)16|optimizer=(adamw?(8bit|4bit|fp8)?|_adamw|sgd))$": _nothing,
     r"(\w*(dropout|pdrop)=0(\.0*)?|attn_implementation=flash\w*|freeze_moe_router=\w+)$": _nothing,
@@ -96,6 +97,7 @@ _BOUNDS: dict[str, Bound] = {
     r"(disable_\w+|max_running_requests|\w+_cpu_backup|\w+_scheduler_strategy|seed)=": _nothing,
     r"enable_memory_saver=true": _nothing,
     r"(cuda_?graph_\w+|sglang\.attention_backend|rollout\.(data|expert)_parallel_size)=": _buffers,
+    r"(rollout|inference)\.enforce_eager=": _buffers,
     r"(moe_enable_deepep|moe_token_dispatcher_type=flex)": _buffers,
     r"(forward_prefetch|\w+_fusion|moe_shared_expert_overlap)=": _one_layer,
     r"reshard_after_forward=": _gathered_model,
@@ -119,6 +121,9 @@ def refuse_other_jobs(composed: Composed, modelled: Collection[str]) -> None:
         if value is not None and value not in accepted:
             own = composed.spellings.get(key, key)
             raise CannotJudgeError(f"The script sets {own}={value}, and {what} are not modelled.")
+    has_pool = composed.get(f"{ROLLOUT}.nnodes") or f"{ROLLOUT}.nnodes" in composed.doubts
+    if composed.get(hybrid := placement_keys.HYBRID) is False and not has_pool:
+        raise CannotJudgeError(f"The script sets {hybrid}=False, and names no GPUs for rollouts.")
     for key in strangers.unknown_keys(composed):
         if _PLACES_GPUS.search(key) and key not in modelled and composed.get(key) != 0:
             raise CannotJudgeError(f"The script shares out GPUs by {key}, which is not modelled.")
@@ -128,9 +133,11 @@ def unmodelled(composed: Composed, kind: str, modelled: Collection[str]) -> dict
     """Each `key=value` in the script's spelling, and its bound if it has one."""
     found: dict[str, Bound | None] = {}
     for key in _departures(composed, kind):
-        if key not in modelled:
+        if key not in modelled and not from_keys.idles(composed, key):
             value = "?" if key in composed.doubts else composed.get(key)
             found[f"{composed.spellings.get(key, key)}={value}"] = _bound(f"{key}={value}")
+    for key, value in from_keys.departures(kind, composed).items():
+        found[f"{composed.spelt(key)}={value}"] = _bound(f"{key}={value}")
     for key, budget, bound in _budgets(composed, kind):
         if key not in modelled:
             found[f"{key}={budget}"] = partial(bound, budget) if type(budget) is int else None

@@ -9,6 +9,7 @@ from vramplan.frameworks.verl.settings import (
     ACTOR,
     FSDP,
     LOAD_FORMAT,
+    MEGATRON,
     MODEL,
     ROLLOUT,
     VLLM_ARGUMENTS,
@@ -39,35 +40,26 @@ UNMODELLED: dict[str, Any] = {
     f"{MODEL}.use_liger": False,
     f"{MODEL}.tiled_mlp.enabled": False,
     f"{MODEL}.lora.merge": False,
-    f"{MODEL}.lora.rank": 0,
     f"{MODEL}.lora_adapter_path": None,
     f"{MODEL}.exclude_modules": None,
     f"{MODEL}.mtp.enable": False,
     f"{ACTOR}.optim.optimizer": "AdamW",
-    f"{FSDP}.fsdp_size": -1,
-    f"{FSDP}.offload_policy": False,
     f"{FSDP}.reshard_after_forward": True,
     f"{FSDP}.forward_prefetch": False,
     f"{FSDP}.wrap_policy.min_num_params": 0,
     f"{FSDP}.dtype": "bfloat16",
-    f"{FSDP}.qat.enable": False,
     f"{ACTOR}.entropy_checkpointing": False,
     f"{ACTOR}.calculate_entropy": False,
     f"{ACTOR}.calculate_sum_pi_squared": False,
     f"{ACTOR}.use_prefix_grouper": False,
     f"{ACTOR}.pad_to_length": False,
     f"{ROLLOUT}.dtype": "bfloat16",
-    f"{ROLLOUT}.data_parallel_size": 1,
     f"{ROLLOUT}.expert_parallel_size": 1,
     f"{ROLLOUT}.enable_chunked_prefill": True,
     f"{ROLLOUT}.cudagraph_capture_sizes": None,
     f"{ROLLOUT}.checkpoint_engine.backend": "naive",
     f"{ROLLOUT}.quantization": None,
     f"{ROLLOUT}.enable_sleep_mode": True,
-    "algorithm.rollout_correction.bypass_mode": False,
-    "reward.reward_model.enable": False,
-    "reward_model.enable": False,
-    "distillation.enabled": False,
 }
 """Keys that move memory and that the prediction ignores, with the value that it assumes."""
 
@@ -79,15 +71,18 @@ UNMODELLED_CRITIC: dict[str, Any] = {
 }
 UNMODELLED_GROUPS = (VLLM_ARGUMENTS, f"{MODEL}.override_config")
 
+_OTHER_TRAINERS = "training engines other than FSDP and Megatron"
 REQUIRED_VALUES: dict[str, tuple[tuple[Any, ...], str]] = {
-    "model_engine": (("dp",), "training engines other than FSDP"),
-    f"{ACTOR}.strategy": (("fsdp", "fsdp2"), "training engines other than FSDP"),
-    "critic.strategy": (("fsdp", "fsdp2"), "training engines other than FSDP"),
-    ENGINE: (("vllm",), "rollout engines other than vLLM"),
+    "model_engine": (("dp", "megatron"), _OTHER_TRAINERS),
+    f"{ACTOR}.strategy": (("fsdp", "fsdp2", "megatron"), _OTHER_TRAINERS),
+    "critic.strategy": (("fsdp", "fsdp2", "megatron"), _OTHER_TRAINERS),
+    ENGINE: (("vllm", "sglang"), "rollout engines other than vLLM and SGLang"),
     f"{ROLLOUT}.disaggregation.enabled": ((False,), "separate prefill and decode engines"),
-    f"{ROLLOUT}.nnodes": ((0,), "rollouts on GPUs of their own"),
-    "actor_rollout_ref.hybrid_engine": ((True,), "rollouts on GPUs of their own"),
-    "trainer.v1.trainer_mode": (("sync",), "asynchronous trainers"),
+    "trainer.v1.trainer_mode": (("sync", "colocate_async", "separate_async"), "other trainers"),
+    **{
+        f"{engine}.qat.enable": ((False,), "quantisation-aware training and its 4-bit rollouts")
+        for engine in (FSDP, MEGATRON)
+    },
     "trainer.device": (("cuda",), "devices other than GPUs"),
 }
 """Any other value of these keys puts a job outside the model; the text names what is outside."""

@@ -17,6 +17,8 @@ from vramplan.memory.weights import BF16
 # The chunk sizes of `FusedLinearForPPO` and of `entropy_from_logits_with_chunking`.
 _FUSED_HEAD_CHUNK_TOKENS = 512
 _ENTROPY_CHUNK_TOKENS = 2048
+# In bf16's size. Autocast makes three in fp32: the softmax, and two inside `logsumexp`.
+_EAGER_ENTROPY_COPIES = 6
 _LAYERS_KEPT_BY_ACTIVATION_OFFLOAD = 2  # the one in use, and the one on its way
 LOGITS_DIVIDED_IN_PLACE = 4
 """At once, in autograd's `CopySlices`: the gradient, two copies of it, and the quotient."""
@@ -41,6 +43,10 @@ class ShardedModel(NamedTuple):
     """Of `shard_mib`, what `overhead` leaves out: adapters, encoders, uneven layers."""
     doubtful_mib: float
     """The shard, where the replay's one kind of layer is a guess and up to that can be stranded."""
+    hosted_shard_mib: float = 0
+    """The weights' shard, where it lives on the host. It is on the GPU only while it loads."""
+    hosted_mib: float = 0
+    """That, with its gradients and moments."""
 
     @property
     def shape(self) -> ModelShape:
@@ -66,8 +72,12 @@ def sharded_model(
     defers: bool,
     lora_rank: int = 0,
     lora_targets: tuple[str, ...] | None = None,
+    on_host: bool = False,
 ) -> ShardedModel:
-    """The model under torch's plain AdamW. With LoRA the frozen base is stored in `dtype` too."""
+    """The model under torch's plain AdamW. With LoRA the frozen base is stored in `dtype` too.
+
+    `on_host` is FSDP2's `CPUOffloadPolicy`, under which the optimizer steps on the CPU.
+    """
     element_bytes = DTYPE_BYTES.get(dtype) or DTYPE_BYTES[shape.dtype]
     adapter = Adapter(lora_rank, shape.lora_targets(lora_targets), BF16) if lora_rank else None
     weights = Weights.of(shape, adapter, stored_bytes=element_bytes, compute_bytes=BF16)
@@ -88,7 +98,7 @@ def sharded_model(
         cache = Overhead(shape.largest_tensor_parameters * element_bytes, 0, 0, 0, 0)
     else:
         cache = overhead(units, gpu_count, from_meta=from_meta, on_host=adapter is not None)
-    return ShardedModel(
+    model = ShardedModel(
         layer=Layer(shape=shape, stream_bytes=BF16, compute_bytes=BF16, adapter=adapter),
         element_bytes=element_bytes,
         whole_mib=state.resident["weights"] * gpu_count / MIB,
@@ -104,6 +114,16 @@ def sharded_model(
         overhead=cache,
         unreplayed_mib=(state.resident["weights"] - replayed_bytes / gpu_count) / MIB,
         doubtful_mib=is_doubtful * state.resident["weights"] / MIB,
+    )
+    if not on_host:
+        return model
+    return model._replace(
+        shard_mib=0,
+        moments_mib=0,
+        gradients={"gradients": 0},
+        step_mib=0,
+        hosted_shard_mib=model.shard_mib,
+        hosted_mib=model.shard_mib + model.moments_mib + model.gradients["gradients"],
     )
 
 
@@ -129,11 +149,24 @@ def scoring(
 ) -> Terms:
     """A pass without gradients: logits, any scaled copy, and the softmax behind the entropy."""
     entropy_tokens = min(tokens, _ENTROPY_CHUNK_TOKENS) if settings.entropy_chunking else tokens
+    entropy_mib = entropy * _logits_mib(model.shape, settings, entropy_tokens)
+    is_eager = _is_entropy_eager(settings, does)
     return {
         "scoring_logits": _plain_copies(settings, does)
         * _logits_mib(model.shape, settings, tokens),
-        "entropy_softmax": entropy * _logits_mib(model.shape, settings, entropy_tokens),
+        "entropy_softmax": 0 if is_eager else entropy_mib,
+        "eager_entropy": _EAGER_ENTROPY_COPIES * entropy_mib if is_eager else 0,
         "scoring_activations": tokens * model.layer.inference_peak / MIB,
+    }
+
+
+def offloaded_pass(shape: ModelShape, tokens: float) -> Terms:
+    """A model that FSDP keeps on the host, reading that many tokens into one score each."""
+    layer = Layer(shape=shape, stream_bytes=BF16, compute_bytes=BF16)
+    gathered = 2 * shape.largest_layer_parameters + shape.embedding_parameters
+    return {
+        "gathered_weights": gathered * BF16 / MIB,
+        "scoring_activations": tokens * layer.inference_peak / MIB,
     }
 
 
@@ -147,7 +180,12 @@ def training_logits(shape: ModelShape, settings: Settings, does: Behaviour, toke
     in_place = does.divides_in_place
     copies = LOGITS_DIVIDED_IN_PLACE if in_place else _plain_copies(settings, does)
     saved_pairs = (settings.entropy_coeff > 0 and not in_place) + shape.logit_softcap
-    return {"logits": copies * one_mib, "saved_logits": 2 * saved_pairs * one_mib}
+    is_eager = settings.entropy_coeff > 0 and _is_entropy_eager(settings, does)
+    return {
+        "logits": copies * one_mib,
+        "saved_logits": 2 * saved_pairs * one_mib,
+        "eager_entropy": is_eager * (_EAGER_ENTROPY_COPIES - 2 * (not in_place)) * one_mib,
+    }
 
 
 def training_activations(
@@ -192,6 +230,11 @@ def backward_pass(
         **logits,
         **{name: kept_share * mib for name, mib in activations.items()},
     }
+
+
+def _is_entropy_eager(settings: Settings, does: Behaviour) -> bool:
+    """A fused head has an entropy of its own."""
+    return not does.compiles_entropy and not settings.use_fused_kernels
 
 
 def _plain_copies(settings: Settings, does: Behaviour) -> int:

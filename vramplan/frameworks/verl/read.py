@@ -8,14 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import CannotJudgeError, Hardware, Job, spelling
-from vramplan.frameworks.verl import history, ignored, keys, renames, strangers
+from vramplan.frameworks.verl import (
+    from_keys,
+    history,
+    ignored,
+    keys,
+    placement,
+    renames,
+    strangers,
+)
 from vramplan.frameworks.verl.compose import Composed, compose
 from vramplan.frameworks.verl.export import prefixed
 from vramplan.frameworks.verl.respelling import keyless, respelled, version_notes
 from vramplan.frameworks.verl.settings import ACTOR, LOAD_FORMAT, ROLLOUT
 from vramplan.launch.edits import hydra_edit
 from vramplan.launch.hydra import override
-from vramplan.launch.keys import Found, read
+from vramplan.launch.keys import Found
 from vramplan.launch.launches import Entry, Launch
 from vramplan.launch.reading import Reading
 from vramplan.launch.shell.syntax import Span
@@ -60,7 +68,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         raise CannotJudgeError(f"{launch.span} starts verl's SFT trainer, which is not modelled.")
     reading = _read_rl(composed, launch)
     table = spelling.keys(reading.kind, "verl")
-    read_keys = {name for key in table.values() for name in key.names}
+    read_keys = from_keys.read_keys(reading.kind)
     if not launch.is_lenient:
         ignored.refuse_other_jobs(composed, read_keys)
     unread = {table[name].names[0] for name in _UNREAD_UNLESS_SET if name not in reading.settings}
@@ -86,7 +94,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         unmodelled=list(unmodelled),
         most_growth_mib={e.partition("=")[0]: most for e, most in unmodelled.items() if most},
         notes=[*composed.notes, *version_notes(composed), *notes, *reading.notes],
-        keyless=keyless(composed, table),
+        keyless={"strategy", *keyless(composed, table)},  # The engines have other keys.
         respell=partial(respelled, composed),
     )
 
@@ -100,6 +108,8 @@ def _read_rl(composed: Composed, launch: Launch) -> Reading:
     found = _settings(composed, kind)
     settings, unresolved = found.settings, found.unresolved
     gpu_count, nodes = _gpus(composed, unresolved)
+    if gpu_count and (separate := placement.separate_gpus(settings)):
+        gpu_count, nodes = gpu_count + separate, None
     micro_batches = _needed_micro_batches(settings, kind)
     totals = _over_all_gpus(composed, micro_batches, found)
     problems, repairs = _broken_rules(composed, settings, micro_batches)
@@ -126,12 +136,8 @@ def _read_rl(composed: Composed, launch: Launch) -> Reading:
 
 
 def _settings(composed: Composed, kind: str) -> Found:
-    found = read(kind, "verl", composed.values.get, composed.doubts, composed.spelt)
+    found = from_keys.settings(kind, composed)
     settings, unresolved = found.settings, found.unresolved
-    table = spelling.keys(kind, "verl")
-    found.stated = {
-        name for name in found.stated if not composed.stated.isdisjoint(table[name].names)
-    }
     if composed.get(f"{ROLLOUT}.quantization") not in (None, "fp8"):  # Listed as not modelled.
         unresolved.pop("quantization", None)
         settings.pop("quantization", None)
@@ -236,6 +242,7 @@ def _broken_rules(
     if differs and not composed.is_before(history.ENGINE_WORKERS):
         broken.append((f"{follower} must equal {ACTOR}.use_dynamic_bsz.", follower, is_dynamic))
     summons_layers = settings.get("lora_rank") and settings.get("layered_summon")
+    summons_layers = summons_layers and settings.get("strategy") != "megatron"
     if summons_layers and str(composed.get(LOAD_FORMAT)).startswith("dummy"):
         why = "With LoRA, layered_summon needs vLLM to load real weights, or the first sync fails."
         broken.append((why, LOAD_FORMAT, "safetensors"))

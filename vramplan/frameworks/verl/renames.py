@@ -5,7 +5,7 @@ from typing import Any
 
 from vramplan.core import Hardware, Job
 from vramplan.frameworks.verl.settings import ACTOR, MODEL, REF, ROLLOUT, VLLM_ARGUMENTS
-from vramplan.memory.parallel import ParallelLayout
+from vramplan.frameworks.verl.tokens import step_lengths
 
 _RECOMPUTE = "megatron.override_transformer_config.recompute"
 _CHECKPOINT = "gradient_checkpointing_kwargs.activations_checkpoint"
@@ -75,6 +75,4 @@ def _pairs(tree: str, keys: Collection[str]) -> Iterator[tuple[str, str]]:
 
 def data_parallel_ranks(job: Job, hardware: Hardware) -> int:
     """What a micro-batch over all GPUs is divided by."""
-    settings = job.settings
-    layout = ParallelLayout.of(settings, hardware.gpu_count - settings.rollout_gpus)
-    return max(1, layout.data // settings.sequence_parallel_size)
+    return int(step_lengths(job, hardware.gpu_count).ranks)

@@ -1,14 +1,23 @@
 """GRPO and PPO in verl: micro-batches or token budgets, vLLM's share, offload, parallelism."""
 
 import math
+from itertools import groupby
 
-from vramplan.core import DTYPE_BYTES, Hardware, Job, Tuning
+from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job, Tuning
 from vramplan.core.units import round_up
 from vramplan.frameworks import axes
-from vramplan.frameworks.verl.tokens import sequences_per_step, sequences_per_update
-from vramplan.memory import roofline
+from vramplan.frameworks.verl import fsdp, megatron_space, memory, placement
+from vramplan.frameworks.verl.settings import is_megatron
+from vramplan.frameworks.verl.tokens import (
+    group_gpus,
+    sequence_split,
+    sequences_per_step,
+    sequences_per_update,
+)
+from vramplan.memory import megatron_layouts, roofline
 from vramplan.memory.inference import splits_heads
 from vramplan.memory.lengths import cap_tokens, mean_tokens, response_tokens
+from vramplan.memory.weights import BF16
 
 # Responses that may grow this long vary too much for a fixed count of sequences.
 LONG_RESPONSE_TOKENS = 2048
@@ -17,15 +26,22 @@ _TOKEN_BUDGETS = [1024 * size for size in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
 _MICRO_BATCHES = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
 _BUDGETS = ("ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu")
 _USUAL_MICRO_BATCH = 8
+_PASSES_FOR_EACH_STAGE = 4
 _ADAM_BYTES_PER_PARAMETER = 8
 # Parameter offload slowed five of six measured pairs by a fifth or more, and no measured run gained
 # from the memory that it frees. So on the roofline's word alone, it has to win clearly.
 _OFFLOAD_MUST_GAIN = 0.2
+# Guesses, which only rank. No run measured these, so each has to win clearly too.
+_SAVERS_MUST_GAIN = {"entropy_chunking": 0.1, "use_fused_kernels": 0.2, "activation_offload": 0.3}
+# They are tried where one sequence's logits and checkpoints take the first share of a GPU, and the
+# smallest pass with all that it needs takes the second.
+_SAVERS_FROM_SHARE, _TIGHT_SHARE = 0.03, 0.6
 
 
 def with_default_batch(job: Job, hardware: Hardware) -> Job:
     if "train_batch_size" in job.given:
         return job
+    hardware = placement.of_trainer(job.settings, hardware)
     multiple = axes.batch_multiple(job, hardware)
     if job.settings.train_batch_size % multiple:  # It must change, so leave room for tuning.
         multiple = math.lcm(multiple, hardware.gpu_count * _USUAL_MICRO_BATCH)
@@ -34,26 +50,45 @@ def with_default_batch(job: Job, hardware: Hardware) -> Job:
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
-    engines = axes.colocated_engines(job, hardware)
-    offloads = axes.grid(job, parameter_offload=[False, True], optimizer_offload=[False, True])
-    return [
-        [rung | engine | offload for rung in rungs]
-        for size in _sequence_parallel_sizes(job, hardware)
-        for rungs in [_rungs(job, hardware, size)]
-        for offload in offloads
-        for engine in engines
-    ]
+    trainers = placement.of_trainer(job.settings, hardware)
+    engines = axes.colocated_engines(job, placement.of_rollouts(job.settings, hardware))
+
+    def least_mib(tuning: Tuning) -> float:
+        tuned = job.replace(**tuning)
+        return memory.passes_mib(tuned.replace(**_rungs(tuned, trainers)[0]), hardware)
+
+    if uses_megatron := megatron_space.is_used(job, hardware):
+        layouts = megatron_space.layouts(job, hardware, least_mib)
+        offloads = megatron_space.offloads(job)
+    else:
+        sizes = _sequence_parallel_sizes(job, trainers)
+        parallel = ({"sequence_parallel_size": size} if size > 1 else {} for size in sizes)
+        layouts = axes.unpinned(job, parallel)
+        offloads = axes.grid(job, parameter_offload=[False, True], optimizer_offload=[False, True])
+    savers, found = _savers(job, hardware, uses_megatron), []
+    emptier = [each for each in offloads if each.get("optimizer_offload", True)]
+    for layout in layouts:
+        rungs = _rungs(job.replace(**layout), trainers)
+        is_tight = savers and least_mib(layout | offloads[-1]) > _TIGHT_SHARE * hardware.limit_mib
+        lean = [saver | offload for saver in savers for offload in emptier] if is_tight else []
+        for choice in (layout | each for each in (*offloads, *lean)):
+            # Where no engine can fit, a few are enough to show the nearest miss.
+            floor_mib = memory.floor_mib(job.replace(**rungs[0] | choice | engines[-1]), hardware)
+            tried = engines if floor_mib < hardware.limit_mib else _few(engines)
+            found += [[rung | choice | engine for rung in rungs] for engine in tried]
+    return found
 
 
 def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuning]]:
     """Larger log-prob passes: they keep nothing for a backward pass, so often they fit."""
-    settings = job.replace(**tuning).settings
+    tuned = job.replace(**tuning)
+    settings = tuned.settings
     if settings.use_dynamic_bsz:
         now = settings.log_prob_max_token_len_per_gpu or settings.ppo_max_token_len_per_gpu
         rungs = [{_BUDGETS[1]: budget} for budget in _TOKEN_BUDGETS if budget > now]
     else:
         now = settings.rollout_logprob_micro_batch or settings.actor_micro_batch
-        sizes = _sizes(job, hardware, sequences_per_step(job), settings.sequence_parallel_size)
+        sizes = _sizes(tuned, placement.of_trainer(settings, hardware), sequences_per_step(job))
         rungs = [dict.fromkeys(_MICRO_BATCHES[1:], size) for size in sizes if size > now]
     return [axes.unpinned(job, rungs)]
 
@@ -61,14 +96,21 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
 def cost(job: Job, hardware: Hardware) -> float:
     settings = job.settings
     lengths = mean_tokens(job), response_tokens(job)
-    rollout = roofline.rollout_seconds(job, hardware, sequences_per_step(job), *lengths)
+    generators = placement.of_rollouts(settings, hardware)
+    rollout = roofline.rollout_seconds(job, generators, sequences_per_step(job), *lengths)
+    if is_megatron(settings):
+        slowdown = megatron_space.slowdown(job, hardware)
+    else:
+        slowdown = roofline.parallel_slowdown(settings.sequence_parallel_size)
+    hardware = placement.of_trainer(settings, hardware)
     update_tokens, log_prob_tokens = _tokens_per_pass(job)
     update = _passes_seconds(job, hardware, update_tokens, trains=True)
     log_prob = _passes_seconds(job, hardware, log_prob_tokens, trains=False)
     has_critic = job.kind == "ppo"
     training = (1 + has_critic) * (update + log_prob) + settings.use_kl_reference * log_prob
-    seconds = rollout + training + (1 + has_critic) * _offload_seconds(job, hardware)
+    seconds = rollout + slowdown * training + (1 + has_critic) * _offload_seconds(job, hardware)
     seconds *= 1 + settings.parameter_offload * _OFFLOAD_MUST_GAIN
+    seconds *= 1 + sum(gain for name, gain in _SAVERS_MUST_GAIN.items() if getattr(settings, name))
     return seconds * (1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization)
 
 
@@ -77,17 +119,45 @@ def why(job: Job, hardware: Hardware) -> str:
     if settings.use_dynamic_bsz:
         batch = "a token budget keeps passes full and bounded as responses grow"
     else:
-        batch = axes.passes_reason(job, hardware, sequences_per_step(job))
+        layers_split = group_gpus(settings) // settings.sequence_parallel_size
+        trainers = placement.of_trainer(settings, hardware)
+        batch = axes.passes_reason(job, trainers, sequences_per_step(job) * layers_split)
     if settings.parameter_offload:
         offload = "offload costs time in every step, but frees memory that is worth more here"
     elif settings.optimizer_offload:
         offload = "only the optimizer moves to the host, once a step"
     else:
         offload = "nothing is offloaded, which made measured steps faster"
-    engine = "one vLLM engine on each GPU needs no collectives"
+    if fsdp.steps_on_host(settings) or (is_megatron(settings) and settings.optimizer_cpu_fraction):
+        offload = "the optimizer steps on the CPU, which is slow but leaves the GPU to the passes"
+    if is_megatron(settings):
+        batch = f"Megatron with {megatron_layouts.described(settings)} holds the state; {batch}"
+    if savers := [name for name in _SAVERS_MUST_GAIN if getattr(settings, name)]:
+        batch += f"; {' with '.join(savers)} makes room for long sequences"
+    name = "SGLang" if settings.rollout_engine == "sglang" else "vLLM"
+    engine = f"one {name} engine on each GPU needs no collectives"
     if settings.rollout_tp_size > 1:
         engine = f"an engine over {settings.rollout_tp_size} GPUs leaves more room for KV"
     return f"{batch}; {offload}; {engine}"
+
+
+def _savers(job: Job, hardware: Hardware, uses_megatron: bool) -> list[Tuning]:
+    """Ways to shrink a pass that has a single sequence already, from the mildest on."""
+    shape = job.shape
+    token_bytes = (shape.vocab_size + shape.layers * shape.hidden_size) * BF16
+    if cap_tokens(job) * token_bytes / MIB < _SAVERS_FROM_SHARE * hardware.capacity_mib:
+        return []
+    savers: list[Tuning] = [{"entropy_chunking": True}]
+    # verl's fused head leaves out a soft cap, which would change the result.
+    fused: Tuning = {} if shape.logit_softcap else {"use_fused_kernels": True}
+    savers += [fused] if uses_megatron else [fused, fused | {"activation_offload": True}]
+    return list(filter(None, axes.unpinned(job, savers)))
+
+
+def _few(engines: list[Tuning]) -> list[Tuning]:
+    """Two low utilizations and the highest, for each tensor-parallel size."""
+    groups = (list(group) for _, group in groupby(engines, lambda e: e.get("rollout_tp_size")))
+    return [engine for *lower, highest in groups for engine in (*lower[:3:2], highest)]
 
 
 def _is_dynamic(job: Job) -> bool:
@@ -106,26 +176,31 @@ def _sequence_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
     return [size for size in sizes if splits_heads(job.shape, size)]
 
 
-def _rungs(job: Job, hardware: Hardware, parallel: int) -> list[Tuning]:
+def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
+    """Of a job that has its layout, on the trainer's GPUs."""
     rungs: list[Tuning]
     if _is_dynamic(job):
-        least = round_up(cap_tokens(job) / parallel, 256)
+        least = round_up(cap_tokens(job) / sequence_split(job.settings), 256)
         budgets = [least, *(budget for budget in _TOKEN_BUDGETS if budget > least)]
         rungs = [{"use_dynamic_bsz": True} | dict.fromkeys(_BUDGETS, size) for size in budgets]
     else:
-        step_sizes = _sizes(job, hardware, sequences_per_step(job), parallel)
+        step_sizes = _sizes(job, hardware, sequences_per_step(job))
         rungs = [
             dict.fromkeys(_MICRO_BATCHES, max(fit for fit in step_sizes if fit <= size))
             | {"actor_micro_batch": size, "critic_micro_batch": size}
-            for size in _sizes(job, hardware, sequences_per_update(job), parallel)
+            for size in _sizes(job, hardware, sequences_per_update(job))
         ]
-    layout = {"sequence_parallel_size": parallel} if parallel > 1 else {}
-    return axes.unpinned(job, (rung | layout for rung in rungs))
+    return axes.unpinned(job, rungs)
 
 
-def _sizes(job: Job, hardware: Hardware, sequences: int, parallel: int) -> list[int]:
-    share = max(1, sequences * parallel // hardware.gpu_count)
-    return axes.batch_sizes(share, axes.largest_micro_batch(mean_tokens(job) / parallel))
+def _sizes(job: Job, hardware: Hardware, sequences: int) -> list[int]:
+    """A pipeline needs several passes for each of its stages, or they wait for each other."""
+    settings = job.settings
+    share = max(1, sequences * group_gpus(settings) // hardware.gpu_count)
+    largest = axes.largest_micro_batch(mean_tokens(job) / sequence_split(settings))
+    if is_megatron(settings) and settings.train_pp_size > 1:
+        largest = min(largest, share // (_PASSES_FOR_EACH_STAGE * settings.train_pp_size))
+    return axes.batch_sizes(share, largest)
 
 
 def _tokens_per_pass(job: Job) -> tuple[float, float]:
@@ -134,17 +209,17 @@ def _tokens_per_pass(job: Job) -> tuple[float, float]:
     if settings.use_dynamic_bsz:
         budget = settings.ppo_max_token_len_per_gpu
         return budget, settings.log_prob_max_token_len_per_gpu or budget
-    tokens = mean_tokens(job) / settings.sequence_parallel_size
+    tokens = mean_tokens(job) / sequence_split(settings)
     log_prob_batch = settings.rollout_logprob_micro_batch or settings.actor_micro_batch
     return settings.actor_micro_batch * tokens, log_prob_batch * tokens
 
 
 def _passes_seconds(job: Job, hardware: Hardware, pass_tokens: float, *, trains: bool) -> float:
     gpu_tokens = sequences_per_step(job) * mean_tokens(job) / hardware.gpu_count
-    pass_tokens = min(pass_tokens, gpu_tokens)
+    # Tensor parallelism thins a pass. A pipeline's stage takes more, each with fewer layers.
+    pass_tokens = min(pass_tokens / job.settings.train_tp_size, gpu_tokens)
     seconds = roofline.pass_seconds(job, hardware, pass_tokens, trains=trains)
-    slowdown = roofline.parallel_slowdown(job.settings.sequence_parallel_size)
-    return gpu_tokens / pass_tokens * seconds * slowdown
+    return gpu_tokens / pass_tokens * seconds
 
 
 def _offload_seconds(job: Job, hardware: Hardware) -> float:
@@ -157,4 +232,6 @@ def _offload_seconds(job: Job, hardware: Hardware) -> float:
     optimizer_bytes = trained * _ADAM_BYTES_PER_PARAMETER / 3
     moved_bytes = settings.optimizer_offload * optimizer_bytes
     moved_bytes += settings.parameter_offload * weight_bytes
+    if is_megatron(settings):  # The reference's 16-bit weights travel for one pass.
+        moved_bytes += bool(settings.ref_parameter_offload) * shape.parameters * BF16 / 3
     return roofline.offload_seconds(moved_bytes / hardware.gpu_count)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from vramplan.core import Job, Settings
 from vramplan.frameworks.verl.behaviour import Order, behaviour
+from vramplan.frameworks.verl.placement import trainer_gpus
+from vramplan.frameworks.verl.settings import is_megatron
 
 # The means over the RLVRAMBench configurations, 226 and 318, rounded up.
 TYPICAL_PROMPT_TOKENS = 300
@@ -47,6 +49,15 @@ class StepLengths(NamedTuple):
         return min(tokens, self.update_tokens)
 
     @property
+    def micro_batches(self) -> int:
+        """Of one optimizer step."""
+        settings, sequences = self.settings, self.mini_batch_sequences
+        if not settings.use_dynamic_bsz:
+            return math.ceil(sequences / settings.actor_micro_batch)
+        tokens = sequences * (self.prompt_tokens + self.response_tokens) / sequence_split(settings)
+        return math.ceil(min(sequences, tokens / settings.ppo_max_token_len_per_gpu))
+
+    @property
     def critic_tokens(self) -> float:
         """The critic's pass. verl ignores its micro-batch and fills a budget that a plan lowers."""
         settings, available = self.settings, self.mini_batch_sequences
@@ -56,7 +67,12 @@ class StepLengths(NamedTuple):
 
     @property
     def log_prob_tokens(self) -> float:
-        return self._scoring_tokens(self.settings.rollout_logprob_micro_batch)
+        settings = self.settings
+        return (
+            0
+            if settings.bypass_mode
+            else self._scoring_tokens(settings.rollout_logprob_micro_batch)
+        )
 
     @property
     def reference_tokens(self) -> float:
@@ -74,7 +90,7 @@ class StepLengths(NamedTuple):
         settings = self.settings
         size = available if settings.use_dynamic_bsz else min(size, available)
         padded_to = size if settings.use_remove_padding else 1
-        tokens = size * self._mean_in_fullest(padded_to) / settings.sequence_parallel_size
+        tokens = size * self._mean_in_fullest(padded_to) / sequence_split(settings)
         return min(tokens, budget_tokens) if settings.use_dynamic_bsz else tokens
 
     def _mean_in_fullest(self, count: float) -> float:
@@ -98,14 +114,27 @@ class StepLengths(NamedTuple):
         return min(prompt, self.longest_prompt_tokens) + min(response, self.longest_response_tokens)
 
 
+def sequence_split(settings: Settings) -> int:
+    """The GPUs that each take a part of every sequence. Token budgets are of one part."""
+    return settings.train_cp_size if is_megatron(settings) else settings.sequence_parallel_size
+
+
+def group_gpus(settings: Settings) -> int:
+    """The GPUs that work on one micro-batch together."""
+    layers_split = settings.train_tp_size * settings.train_pp_size if is_megatron(settings) else 1
+    return sequence_split(settings) * layers_split
+
+
 def step_lengths(job: Job, gpu_count: int) -> StepLengths:
+    """`gpu_count` is of all the job's GPUs."""
     settings = job.settings
+    gpu_count = trainer_gpus(settings, gpu_count)
     prompt_cap = min(settings.max_prompt_length, settings.longest_prompt_length or math.inf)
     response_cap = settings.max_response_length
     prompt, response = prompt_cap, response_cap
     if settings.assume_lengths == "typical":
         prompt, response = TYPICAL_PROMPT_TOKENS, TYPICAL_RESPONSE_TOKENS
-    per_prompt = settings.rollout_n * settings.sequence_parallel_size / gpu_count
+    per_prompt = settings.rollout_n * group_gpus(settings) / gpu_count
     mini_batch = min(settings.train_batch_size, settings.ppo_mini_batch_size or math.inf)
     return StepLengths(
         prompt_tokens=min(settings.mean_prompt_length or prompt, prompt_cap),
@@ -116,7 +145,7 @@ def step_lengths(job: Job, gpu_count: int) -> StepLengths:
         mini_batch_sequences=max(1, mini_batch * per_prompt),
         log_steps=math.log(min(settings.total_training_steps, _GROWTH_ENDS_AT_STEP)),
         settings=settings,
-        ranks=max(1, gpu_count / settings.sequence_parallel_size),
+        ranks=max(1, gpu_count / group_gpus(settings)),
         order=behaviour(job).order,
     )
 

@@ -8,7 +8,7 @@ from vramplan.core import DECLARATIONS, Hardware, Job
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.verl import export
 from vramplan.frameworks.verl.settings import ROLLOUT
-from vramplan.frameworks.verl.tokens import step_lengths
+from vramplan.frameworks.verl.tokens import sequence_split, step_lengths
 from vramplan.launch.hydra import override
 from vramplan.launch.logs.stream import finished_steps
 
@@ -45,6 +45,8 @@ def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
         "trainer.default_local_dir": str(scratch / "checkpoints"),
         "hydra.run.dir": str(scratch / "hydra"),
     }
+    if job.settings.rollout_gpus:  # verl wants one sync for each batch.
+        values["data.train_batch_size"] = job.settings.train_batch_size
     if job.kind == "ppo":
         mini_batch = job.settings.ppo_mini_batch_size or job.settings.train_batch_size
         values["critic.ppo_mini_batch_size"] = mini_batch
@@ -90,7 +92,7 @@ def _forced_response_tokens(job: Job, hardware: Hardware) -> int:
     settings = job.settings
     lengths = step_lengths(job, hardware.gpu_count)
     sequences = min(settings.actor_micro_batch, lengths.mini_batch_sequences)
-    fullest = lengths.update_tokens * settings.sequence_parallel_size / sequences
+    fullest = lengths.update_tokens * sequence_split(settings) / sequences
     tokens = fullest - lengths.prompt_tokens
     if settings.use_dynamic_bsz:  # A token budget fills its passes whatever the lengths.
         tokens = lengths.response_tokens
@@ -101,7 +103,7 @@ def _smallest_batch(job: Job, hardware: Hardware) -> int:
     """One mini-batch, or the fewest that the log-prob micro-batches still divide."""
     settings = job.settings
     mini_batch = settings.ppo_mini_batch_size or settings.train_batch_size
-    replicas = max(1, hardware.gpu_count // settings.sequence_parallel_size)
+    replicas = int(step_lengths(job, hardware.gpu_count).ranks)
     micro_batches = (settings.rollout_logprob_micro_batch, settings.ref_logprob_micro_batch)
     samples_multiple = math.lcm(
         math.gcd(_AGENT_WORKERS, settings.train_batch_size * settings.rollout_n),
