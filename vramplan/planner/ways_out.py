@@ -14,6 +14,7 @@ from vramplan.predictor import Predictor
 MOST_GPUS = 512
 GPU_COUNTS = [*range(1, 9), 16, 24, 32, 48, 64, 96, 128, 256, MOST_GPUS]
 _LORA_RANK = 32
+_SCORER_UTILIZATION = 0.8
 _SHORTEST_TOKENS = 128
 _ANOTHER_MACHINE = {"memory_mib": None, "devices": (), "occupied_mib": 0}
 
@@ -46,14 +47,15 @@ def ways_out(plan: Plan, predictor: Predictor) -> list[str]:
     is_batch_assumed = job.kind in TRAINING and not implies_batch
     resizable = job.replace(train_batch_size=None) if is_batch_assumed else job
     ways += _other_hardware(resizable, hardware, predictor)
+    for options, price in _other_tunings(job):
+        if changes := _first_fitting(job, options, hardware, predictor):
+            ways.append(f"{_flags(changes)} would fit, and leaves the result alone. {price}")
     for options in _other_jobs(job, hardware):
-        fitting = (each for each in options if _fits(job.replace(**each), hardware, predictor))
-        if changes := next(fitting, None):
-            flags = " ".join(f"--set {name}={value}" for name, value in changes.items())
+        if changes := _first_fitting(job, options, hardware, predictor):
             changed = job.replace(**changes)
             is_stored = "quantization" in changes and not carries(changed, "quantization")
             needs = " It takes a checkpoint that is stored so." if is_stored else ""
-            ways.append(f"{flags} would fit, but changes the job itself.{needs}")
+            ways.append(f"{_flags(changes)} would fit, but changes the job itself.{needs}")
     return ways or ["No single change makes it fit. Try a smaller model, or larger cards."]
 
 
@@ -69,11 +71,45 @@ def blocker(plan: Plan, predictor: Predictor) -> str:
         )
     if nearest.refusal:
         return f"What blocks it is {nearest.limiting_stage}. {nearest.refusal}"
+    if hardware.host_memory_mib and (nearest.host_mib or 0) > hardware.host_memory_mib:
+        return (
+            f"What blocks it is host RAM: about {format_mib(nearest.host_mib or 0)} on a node that "
+            f"has {format_mib(hardware.host_memory_mib)}."
+        )
     return f"Each stage fits under some tuning. In the best, {nearest.limiting_stage} is too close."
 
 
 def _fits(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
     return Search(prepare(job, hardware), hardware, predictor).anything_fits()
+
+
+def _first_fitting(
+    job: Job, options: list[Tuning], hardware: Hardware, predictor: Predictor
+) -> Tuning | None:
+    return next((each for each in options if _fits(job.replace(**each), hardware, predictor)), None)
+
+
+def _flags(changes: Tuning) -> str:
+    return " ".join(f"--set {name}={value}" for name, value in changes.items())
+
+
+def _other_tunings(job: Job) -> Iterator[tuple[list[Tuning], str]]:
+    """What a search leaves out unless it is asked: steps from the mildest on, and their price."""
+    settings = job.settings
+    if job.applies("use_fused_kernels") and not job.shape.logit_softcap:
+        fused: Tuning = {"use_fused_kernels": True}
+        yield [fused, fused | {"activation_offload": True}], "Its speed was never measured."
+    for role, is_there in {"reward": settings.reward_model, "teacher": settings.distills}.items():
+        if is_there and job.applies(size := f"{role}_tp_size"):
+            share = {f"{role}_gpu_memory_utilization": _SCORER_UTILIZATION}
+            wider = [{size: gpus} for gpus in (2, 4, 8) if gpus > getattr(settings, size)]
+            steps: list[Tuning] = [{**each, **more} for more in ({}, share) for each in wider]
+            yield [*steps, {**share}], f"It gives the {role} model more room."
+    if job.applies("offload_policy"):
+        on_host: Tuning = {"strategy": "fsdp2", "offload_policy": True}
+        yield [on_host], "The optimizer then steps on the CPU, which is slow."
+    if job.applies("train_pp_size") and settings.strategy != "megatron":
+        yield [{"strategy": "megatron"}], "It needs Megatron installed."
 
 
 def _unpinnings(plan: Plan, job: Job, predictor: Predictor) -> Iterator[str]:

@@ -114,7 +114,8 @@ def judge(estimate: Estimate, job: Job, hardware: Hardware) -> Prediction:
     shortfall_mib = max(0, peak_mib - hardware.limit_mib, _excess_mib(refusal) if refusal else 0)
     host_warnings = _host_warnings(estimate, hardware)
     offloads = settings.parameter_offload or settings.optimizer_offload
-    lacks_host = host_warnings and (offloads or settings.activation_offload)
+    steps_on_host = settings.offload_policy or settings.optimizer_cpu_fraction
+    lacks_host = host_warnings and (offloads or steps_on_host or settings.activation_offload)
     return Prediction(
         label=label,
         approved=label == "within_margin" and risk < p_fit and not lacks_host,
