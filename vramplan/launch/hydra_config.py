@@ -93,7 +93,8 @@ def _parsed(path: Path, text: str) -> Mapping[Any, Any]:
 def _entries(defaults: Any, folder: str, path: Path) -> Iterator[tuple[str, str, str, str]]:
     """Each keyword, group, package and option. The file's own keys are last unless placed."""
     listed: list[Any] = defaults if isinstance(defaults, list) else []
-    for entry in listed if "_self_" in listed else [*listed, "_self_"]:
+    listed = listed if "_self_" in listed else [*listed, "_self_"]
+    for entry in listed:
         has_option = isinstance(entry, dict) and len(entry) == 1
         text, option = next(iter(entry.items())) if has_option else (entry, "")
         if not (match := _ENTRY.fullmatch(str(text))):

@@ -11,7 +11,7 @@ import yaml
 from vramplan.core import Job
 from vramplan.core.versions import installed, release
 from vramplan.frameworks.verl import history, keys, renames
-from vramplan.frameworks.verl.programs import Start, start_of
+from vramplan.frameworks.verl.programs import Origin, start_of
 from vramplan.frameworks.verl.settings import ACTOR, MODEL, ROLLOUT
 from vramplan.launch.hydra import parse_value, split_override
 from vramplan.launch.hydra_config import flattened, interpolated, merged
@@ -46,7 +46,7 @@ class Override(NamedTuple):
 
 @dataclass
 class Composed:
-    start: Start
+    start: Origin
     overrides: list[Override]
     release: str = ""
     """The one in `history` whose keys and defaults these are."""
@@ -144,7 +144,7 @@ def _note_stray(composed: Composed, argument: Argument) -> None:
         composed.doubts[""] = str(first_unknown(text))
 
 
-def _base(start: Start, version: str) -> dict[str, Any]:
+def _base(start: Origin, version: str) -> dict[str, Any]:
     verls = history.defaults(start.tree, version) if start.verls is None else start.verls
     return merged(verls, start.own)
 

@@ -71,7 +71,7 @@ _MOST_FOLDERS_UP = 6
 
 
 @dataclass
-class Start:
+class Origin:
     """What a program has before its overrides."""
 
     tree: str
@@ -88,7 +88,7 @@ class Start:
     notes: list[str] = field(default_factory=list)
 
 
-def start_of(launch: Launch, flags: Mapping[str, str], overrides: Mapping[str, str]) -> Start:
+def start_of(launch: Launch, flags: Mapping[str, str], overrides: Mapping[str, str]) -> Origin:
     """`flags` are Hydra's, by their long names. `overrides` may choose options of config groups."""
     roots = _roots(launch)
     program = _program(launch.entry, roots)
@@ -120,7 +120,7 @@ def start_of(launch: Launch, flags: Mapping[str, str], overrides: Mapping[str, s
 
 def _from_published(
     name: str, checkout: list[Path], overrides: Mapping[str, str], launch: Launch
-) -> Start:
+) -> Origin:
     if name not in _PUBLISHED and not launch.is_lenient:
         raise CannotJudgeError(
             f"{launch.span} starts from the Hydra config {name}, which is not here. Run `check` in "
@@ -137,7 +137,7 @@ def _from_published(
 
 def _from_files(
     config: HydraConfig, folder: Path | None, checkout: list[Path], launch: Launch
-) -> Start:
+) -> Origin:
     own = {
         key: value
         for key, value in config.values.items()
@@ -145,10 +145,10 @@ def _from_files(
     }
     if not config.absent:
         verls = {key: value for key, value in config.values.items() if key not in own}
-        return Start(_tree_of(config.values), own, verls, folder, choices=config.choices)
+        return Origin(_tree_of(config.values), own, verls, folder, choices=config.choices)
     if extended := next((_PUBLISHED[name] for name in config.absent if name in _PUBLISHED), None):
         values = {**extended.values, **own}
-        return Start(extended.tree, values, None, None, extended.own_keys, config.choices)
+        return Origin(extended.tree, values, None, None, extended.own_keys, config.choices)
     # A copy of verl's own defaults list, whose groups are in the installed package.
     tree = "rl_megatron" if any("megatron" in name for name in config.absent) else "rl"
     foreign = [name for name in config.absent if not _VERLS_GROUP.match(name)]
@@ -156,7 +156,7 @@ def _from_files(
         raise CannotJudgeError(
             f"{launch.span} needs the Hydra config {foreign[0]}, which is not here."
         )
-    return Start(tree, own, choices=config.choices)
+    return Origin(tree, own, choices=config.choices)
 
 
 def _tree_of(values: Mapping[str, Any]) -> str:
