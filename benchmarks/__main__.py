@@ -27,6 +27,7 @@ MODULES = (
     "trl_memory",
     "oracle",
     "trl_heads",
+    "llama_factory_memory",
     "handoff",
     "speed",
     "tuning",

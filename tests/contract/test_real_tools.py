@@ -10,6 +10,7 @@ import pytest
 
 from tests import launching
 from tests.contract.cases import HARDWARE, LAUNCHED_JOBS, changes, plans
+from tests.frameworks.llama_factory import oracle
 from tests.frameworks.nemo_rl.examples import REQUIRED_FOR_LORA, applied
 from vramplan import Hardware, Job, planner
 
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.slow
 
 def words_of(script):
     """As bash hands them to the program."""
-    stubs = "".join(f'{name}() {{ printf "%s\\0" "$@"; }}\n' for name in ("python", "trl", "vllm"))
+    programs = ("python", "trl", "vllm", "llamafactory-cli")
+    stubs = "".join(f'{name}() {{ printf "%s\\0" "$@"; }}\n' for name in programs)
     printed = subprocess.run(["bash", "-c", stubs + script], capture_output=True, check=True)
     return printed.stdout.decode().split("\0")[:-1]
 
@@ -59,6 +61,8 @@ def refusals(workplace, request):
         commands = list(map(words_of, scripts))
         if framework == "verl":
             found = request.getfixturevalue("verl_refusals")([words[2:] for words in commands])
+        elif framework == "llama-factory":
+            found = oracle.refusals(commands)
         else:
             refusal = {"trl": trl_refusal, "nemo-rl": nemo_refusal, "vllm": vllm_refusal}[framework]
             found = map(refusal, commands)

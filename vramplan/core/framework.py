@@ -19,6 +19,7 @@ MODULES = {
     "verl": "vramplan.frameworks.verl",
     "trl": "vramplan.frameworks.trl",
     "nemo-rl": "vramplan.frameworks.nemo_rl",
+    "llama-factory": "vramplan.frameworks.llama_factory",
     "vllm": "vramplan.frameworks.vllm",
     "builtin": "vramplan.frameworks.builtin",
 }

@@ -1,4 +1,4 @@
-"""Settings of TRL's and NeMo RL's trainers."""
+"""Settings of the trainers of TRL, NeMo RL and LLaMA-Factory."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from vramplan.core.settings.declare import (
     names,
     number,
     setting,
+    text,
     version,
     whole,
 )
@@ -59,6 +60,9 @@ class TrainerSettings:
         "transformers' version. Default: the installed one, else 5.27.0."
     )
     nemo_rl_version: str | None = _version("NeMo RL's. Default: the installed one, else 0.7.0.")
+    llamafactory_version: str | None = _version(
+        "LLaMA-Factory's. Default: the installed one, else 0.9.5."
+    )
     torch_version: str | None = _version("torch's. Default: the installed one, else 2.13.0.")
     peft_version: str | None = _version("PEFT's. Default: the installed one, else 0.22.0.")
     accelerate_version: str | None = _version(
@@ -91,6 +95,7 @@ class TrainerSettings:
         None, flag, "Compute in bf16. Default: yes, unless `fp16` is set or the card lacks it."
     )
     fp16: bool | None = _keyed(None, flag, "Compute in fp16. Default: where the card lacks bf16.")
+    pure_bf16: bool = _keyed(False, flag, "Train the weights in bf16, without a copy in fp32.")
     optim: str = _keyed(
         "adamw_torch_fused",
         choice(*OPTIMIZERS),
@@ -101,6 +106,12 @@ class TrainerSettings:
         None, flag, "Train an adapter, of rank 16 if none is given. Default: if `lora_rank` is set."
     )
     lora_dropout: float = _keyed(0.05, number(0, 1), "Dropout on the adapters' inputs.")
+    lora_modules_to_save: tuple[str, ...] | None = _keyed(
+        None, names, "Modules trained whole beside the adapter: `embed_tokens`, `lm_head`."
+    )
+    freeze_trainable_layers: int | None = _keyed(
+        None, whole(-1024, 1024), "Train only the last so many layers; if negative, the first."
+    )
     load_in_4bit: bool = _keyed(False, flag, "The same as `quantization=nf4`.")
     load_in_8bit: bool = _keyed(False, flag, "The same as `quantization=int8`.")
     double_quant: bool = _keyed(False, flag, "Quantise the scales of `nf4` weights too.")
@@ -115,7 +126,24 @@ class TrainerSettings:
     packing: bool = _keyed(
         False, flag, "Join examples into rows of `max_length`, without padding.", jobs={"sft"}
     )
+    use_v1: bool = _keyed(
+        False, flag, "LLaMA-Factory's second trainer, which `USE_V1=1` starts.", jobs={"sft", "dpo"}
+    )
+    v1_init: str = _keyed(
+        "init_on_default",
+        choice("init_on_default", "init_on_rank0", "init_on_meta"),
+        "Where that trainer builds the model to shard it. By default, whole on every GPU.",
+        jobs={"sft", "dpo"},
+    )
 
+    pref_loss: str = _dpo(
+        "sigmoid",
+        choice("sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"),
+        "The preference loss. `orpo` and `simpo` consult no reference.",
+    )
+    ref_model: str | None = _dpo(
+        None, text, "A reference that is a model of its own, counted at the policy's size."
+    )
     precompute_ref_log_probs: bool = _dpo(
         False, flag, "Score the pairs with the reference once, before training.", tunable=True
     )

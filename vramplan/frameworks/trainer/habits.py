@@ -20,6 +20,8 @@ class Habits(NamedTuple):
     """Whether a packed batch is one row, whose attention mask spans all of its tokens."""
     flat_adapter: bool = False
     """Whether FSDP1 flattens an adapter with its frozen layer, whose size its gradient then has."""
+    value_head: bool = False
+    """Whether a reward model is the whole language model, with one more head beside its own."""
 
 
 TODAYS = Habits()

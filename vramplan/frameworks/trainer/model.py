@@ -34,7 +34,7 @@ def build_trainer(job: Job, hardware: Hardware, habits: Habits = TODAYS) -> Trai
     adapter_bytes = FP32 if (is_whole or not is_mixed) and habits.fp32_adapter else compute_bytes
     adapter = _adapter(job, shape, adapter_bytes, habits.adapts_experts)
     # A reward model has a one-column head in place of the vocabulary's.
-    drops_head = job.kind == "rm" and not shape.tied_embeddings
+    drops_head = job.kind == "rm" and not (shape.tied_embeddings or habits.value_head)
     weights = Weights.of(
         shape,
         adapter,

@@ -30,7 +30,8 @@ def needs_reference(job: Job) -> bool:
     settings = job.settings
     if job.kind == "grpo":
         return settings.use_kl_reference
-    return job.kind == "dpo" and not (settings.precompute_ref_log_probs or settings.ref_logps_given)
+    is_scored = settings.precompute_ref_log_probs or settings.ref_logps_given
+    return job.kind == "dpo" and not is_scored and settings.pref_loss not in ("orpo", "simpo")
 
 
 def colocates_vllm(job: Job) -> bool:

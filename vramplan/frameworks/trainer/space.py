@@ -73,7 +73,7 @@ def why(job: Job, hardware: Hardware) -> str:
     if hardware.gpu_count > 1:
         is_whole = settings.strategy == "ddp"
         reasons.append("whole replicas gather no weights" if is_whole else "the state is sharded")
-    if job.kind == "dpo":
+    if job.kind == "dpo" and job.applies("precompute_ref_log_probs"):
         reasons.append(_reference_reason(job))
     return "; ".join(reasons)
 

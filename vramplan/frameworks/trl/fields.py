@@ -6,13 +6,13 @@ from functools import cache
 from vramplan.core import spelling
 from vramplan.core.errors import CannotJudgeError, did_you_mean
 from vramplan.core.settings.trainer import ATTENTION_KERNELS
+from vramplan.frameworks.trainer import own_keys
 from vramplan.frameworks.trainer.fields import LAUNCHER_FLAGS, Fields, misspelt
 from vramplan.frameworks.trainer.unmodelled import UNBOUNDED, Unmodelled
 from vramplan.frameworks.trl import history
 from vramplan.frameworks.trl.history import Minor
 from vramplan.frameworks.trl.settings import COMMANDS
 
-_MOST_UNKNOWN_KEYS_NAMED = 10
 # The `trl` command hands keys that are not its own to torchrun or `accelerate launch`.
 _LAUNCHER_KEYS = {
     *LAUNCHER_FLAGS,
@@ -34,16 +34,6 @@ _OTHER_TRAINERS = {
 _MEMORY_FIELDS = (
     *("model_name_or_path", "max_prompt_length", "model_init_kwargs", "use_liger_loss"),
     *("deepspeed", "fsdp", "fsdp_config", "accelerate_config", "lora_modules_to_save"),
-)
-# A program's own keys: those that decide which weights are trained and how they are stored,
-_OWN_WEIGHTS = re.compile(
-    r"lora|peft|quant|(?:^|_)(?:bits?|[48]_?bits?|nf4|int[48]|freeze|tune|unsloth)(?:_|$)"
-)
-# and those that size a pass, or add a model to it.
-_OWN_SIZES = re.compile(
-    r"(?:^|_)(?:max|cutoff|seq|sequence|block|context)_(?:\w+_)?(?:len|length|size|tokens|pixels)$"
-    r"|^(?:(?:micro|mini|train|global|total|per_device)_)*(?:batch_size|bs)$"
-    r"|parallel_size$|^(?:ref|reference|reward|teacher)_model|checkpointing|offload"
 )
 _GROWTH = {
     **dict.fromkeys(("bnb_4bit_quant_storage", "reference_free", "use_logits_to_keep"), 0),
@@ -98,12 +88,8 @@ def refuse_unmodelled(fields: Fields, kind: str, is_command: bool) -> None:
         raise CannotJudgeError("Tensor and context parallelism in TRL are not modelled.")
     if fields.get("max_tool_calling_iterations"):
         raise CannotJudgeError("Multi-turn rollouts (tool calls) are not modelled.")
-    deciding = [key for key in _own_keys(fields, kind) if _OWN_WEIGHTS.search(key)]
-    if (deciding := list(filter(fields.is_on, deciding))) and not is_command:
-        raise CannotJudgeError(
-            f"{', '.join(deciding)}: no field of TRL, so the program decides in its own way which "
-            "weights it trains or how it stores them. Describe the job to `vramplan suggest`."
-        )
+    if not is_command:
+        own_keys.refuse_deciding(fields, _own_keys(fields, kind), "TRL")
 
 
 def problems(fields: Fields, kind: str, trl: Minor, is_command: bool) -> list[str]:
@@ -129,18 +115,15 @@ def problems(fields: Fields, kind: str, trl: Minor, is_command: bool) -> list[st
         _todays_rules(fields, kind) if trl >= _TODAYS_RULES_SINCE else {}
     )
     broken = [message for message, is_broken in rules.items() if is_broken]
-    return unknown[:_MOST_UNKNOWN_KEYS_NAMED] + broken + fields.bare_no_problems()
+    return unknown[: own_keys.MOST_NAMED] + broken + fields.bare_no_problems()
 
 
 def unknown_key_notes(fields: Fields, kind: str) -> list[str]:
     if not (own := _own_keys(fields, kind)):
         return []
-    listing = ", ".join(own[:_MOST_UNKNOWN_KEYS_NAMED]) + "..." * (
-        len(own) > _MOST_UNKNOWN_KEYS_NAMED
-    )
     return [
-        f"No field of TRL, so taken for your program's own and ignored: {listing}. The `trl` "
-        "command would fail on that."
+        "No field of TRL, so taken for your program's own and ignored: "
+        f"{own_keys.listing(own)}. The `trl` command would fail on that."
     ]
 
 
@@ -174,8 +157,7 @@ def add_unmodelled(found: Unmodelled, fields: Fields, kind: str, trl: Minor) -> 
         options = fields.mapping(name).values
         for key in options.keys() - modelled:
             found.add(f"{name}.{key}", options[key])
-    sizing = filter(_OWN_SIZES.search, _own_keys(fields, kind))
-    found.add_those_on(fields, dict.fromkeys(sizing, UNBOUNDED))
+    own_keys.add_sizing(found, fields, _own_keys(fields, kind))
 
 
 def _rules(fields: Fields, kind: str) -> dict[str, bool]:

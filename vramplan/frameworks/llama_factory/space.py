@@ -1,0 +1,17 @@
+"""The trainers' space, sharded with DeepSpeed as LLaMA-Factory's own examples are."""
+
+from vramplan.core import Hardware, Job, Tuning
+from vramplan.frameworks.trainer import strategies
+from vramplan.frameworks.trainer.space import cost, side_ladders, why
+
+__all__ = ["cost", "ladders", "side_ladders", "why"]
+
+
+def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
+    """No override turns off the user's own FSDP or DeepSpeed, so the search stays within it."""
+    own = (job.settings.configured_sharding or ("ddp",))[0]
+    if job.settings.use_v1:
+        searched = [own] if own.startswith("zero") else ["ddp", "fsdp2"]
+        return strategies.ladders(job, hardware, searched)
+    searched = [own] if own.startswith("fsdp") else list(dict.fromkeys([own, "zero2", "zero3"]))
+    return strategies.ladders(job, hardware, searched)
