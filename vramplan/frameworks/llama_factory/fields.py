@@ -23,6 +23,7 @@ _OF_MEGATRON = {
     *(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")),
     "use_distributed_optimizer",
 }
+_OF_TRAINING = ("do_train", "stage", "dataset", "output_dir", "per_device_train_batch_size")
 _MEMORY_FIELDS = (
     *("model_name_or_path", "stage", "deepspeed", "fsdp", "fsdp_config", "neat_packing"),
     *("quantization_method", *_OTHER_METHODS),
@@ -50,7 +51,7 @@ def listed(fields: Fields, key: str) -> list[str]:
 def refuse_unmodelled(fields: Fields, name: str) -> None:
     stage, method = fields.get("stage", "sft"), fields.get("finetuning_type", "lora")
     if why := _trains_nothing(fields):
-        raise CannotJudgeError(f"{name} {why} with LLaMA-Factory. Only training is modelled.")
+        raise CannotJudgeError(f"{name} {why}. Of LLaMA-Factory, only training is modelled.")
     if stage in ("ppo", "kto"):
         raise CannotJudgeError(f"LLaMA-Factory's {stage} stage is not modelled.")
     if not _OF_MEGATRON.isdisjoint(fields.values):
@@ -62,6 +63,12 @@ def refuse_unmodelled(fields: Fields, name: str) -> None:
     if others:
         raise CannotJudgeError(f"LLaMA-Factory is not modelled with {others[0]}.")
     own_keys.refuse_deciding(fields, _own_keys(fields), "LLaMA-Factory")
+
+
+def refuse_inference(fields: Fields, name: str) -> None:
+    """A YAML alone, which has nothing that training needs."""
+    if not _trains_nothing(fields) and fields.values.keys().isdisjoint(_OF_TRAINING):
+        raise CannotJudgeError(f"{name} is for chat. Of LLaMA-Factory, only training is modelled.")
 
 
 def problems(fields: Fields, at: history.Release) -> list[str]:
@@ -140,10 +147,7 @@ def _trains_nothing(fields: Fields) -> str | None:
         return "exports a model"
     if fields.flag("do_predict") or fields.flag("do_eval") or fields.get("task"):
         return "evaluates a model"
-    if "do_train" in fields.values:
-        return "has do_train off, and so only loads a model"
-    of_training = ("dataset", "output_dir", "per_device_train_batch_size", "learning_rate", "stage")
-    return "chats with a model" if fields.values.keys().isdisjoint(of_training) else None
+    return "has do_train off, and so only loads a model" if "do_train" in fields.values else None
 
 
 def _rules(fields: Fields, at: history.Release) -> dict[str, bool]:

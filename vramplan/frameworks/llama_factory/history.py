@@ -56,7 +56,7 @@ def is_its_own(keys: Collection[str]) -> bool:
     if is_v1(keys) or not _ONLY_ITS_OWN.isdisjoint(keys):
         return True
     signs = len(_USUALLY_ITS_OWN.intersection(keys)) if "model_name_or_path" in keys else 0
-    return signs > 1 or (signs == 1 and spans().keys() >= set(keys))
+    return signs > 1 or (signs == 1 and ("dataset" in keys or spans().keys() >= set(keys)))
 
 
 def is_v1(keys: Collection[str]) -> bool:

@@ -57,6 +57,7 @@ def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> R
     fields = Fields(values, path.parent)
     if history.is_v1(values):
         return _read_v1(fields, v1.kind_of(fields, path.stem), str(path))
+    own_fields.refuse_inference(fields, str(path))
     own_fields.refuse_unmodelled(fields, str(path))
     return _read(fields)
 
@@ -124,7 +125,8 @@ def _read(fields: Fields) -> Reading:
     at, proof = history.written_for(fields.values)
     version = ".".join(map(str, at))
     versions = {"llamafactory_version": version} if proof else {}
-    layout, found = read_layout(fields, fsdp_version=1), _settings(fields, kind)
+    has_adapter = fields.get("finetuning_type", "lora") == "lora"
+    layout, found = read_layout(fields, 1, has_adapter), _settings(fields, kind)
     _read_method(fields, found, layout.unmodelled)
     settings = found.settings | layout.settings | versions
     problems = own_fields.problems(fields, at)
