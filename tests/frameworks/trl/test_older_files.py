@@ -124,7 +124,11 @@ def test_the_trl_command_fails_on_any_unknown_key(check):
 @pytest.mark.parametrize(
     ("command", "kind", "gpus"),
     [
-        ("accelerate launch --num_processes 8 train_grpo.py --use_vllm true", "grpo", 8),
+        (
+            "accelerate launch --num_processes 8 train_grpo.py --use_vllm true --num_generations 8",
+            "grpo",
+            8,
+        ),
         ("torchrun --nproc-per-node 2 --nnodes 2 train.py --num_generations 8", "grpo", 4),
         ("deepspeed --num_gpus 2 --num_nodes 2 run_dpo.py --max_seq_length 512", "dpo", 4),
         ("python -m torch.distributed.run --nproc_per_node=2 -m lab.sft", "sft", 2),
@@ -168,6 +172,75 @@ def test_a_bounded_setting_passes_only_while_its_room_is_left(check):
     text = f"{NAMED}dtype: bfloat16\nuse_peft: true\n"
     assert check("sft.yaml", f"{text}use_dora: true").status == 0
     assert check("sft.yaml", f"{text}lora_modules_to_save: lm_head").status == 3
+
+
+FSDP_QLORA = f"{NAMED}use_peft: true\nload_in_4bit: true\nfsdp: full_shard auto_wrap\n"
+FSDP1, STORAGE = "fsdp_config: {version: 1}\n", "bnb_4bit_quant_storage"
+
+
+@pytest.mark.parametrize(
+    ("text", "added"),
+    [
+        ("dtype: bfloat16", [f'{STORAGE}: "bfloat16"']),
+        (FSDP1, ['dtype: "bfloat16"', f'{STORAGE}: "bfloat16"']),
+        (f"{FSDP1}dtype: bfloat16\n{STORAGE}: float16", [f'{STORAGE}: "bfloat16"']),
+        (f"torch_dtype: bfloat16\n{STORAGE}: uint8", [f'{STORAGE}: "bfloat16"']),
+        ("max_seq_length: 300\ngradient_checkpointing: true", ['torch_dtype: "bfloat16"']),
+    ],
+)
+def test_4_bit_weights_that_fsdp_cannot_shard_are_a_problem_with_a_fix(
+    check, cli, tmp_path, text, added
+):
+    checked = check("sft.yaml", f"{FSDP_QLORA}{text}\n", "--gpus", "2")
+    lines = checked.json["diff"].splitlines()[2:]
+
+    assert (checked.status, len(checked.json["problems"])) == (1, 1)
+    assert sorted(line[1:] for line in lines if line.startswith("+")) == sorted(added)
+    subprocess.run(
+        ["patch", tmp_path / "sft.yaml"], input=checked.json["diff"].encode(), check=True
+    )
+    assert cli("check", tmp_path / "sft.yaml", "--gpu", "H100-80GB", "--gpus", "2").status == 0
+
+
+@pytest.mark.parametrize("text", ["torch_dtype: bfloat16", f"{FSDP1}{STORAGE}: float32"])
+def test_4_bit_weights_in_the_others_type_are_sharded(check, text):
+    assert check("sft.yaml", FSDP_QLORA + text, "--gpus", "2").status == 0
+
+
+def test_fsdp_fails_on_8_bit_weights(check):
+    checked = check("sft.yaml", FSDP_QLORA.replace("4bit", "8bit"), "--gpus", "2")
+    assert "8-bit weights" in checked.json["problems"][0]
+    assert checked.json["fix"]["strategy"] == "ddp"
+
+
+def test_an_older_fsdp_that_wraps_no_layer_does_not_pass(check):
+    text = f"{NAMED}torch_dtype: bfloat16\nfsdp: full_shard"
+    assert check("sft.yaml", text, "--gpus", "2").status == 3
+    assert check("sft.yaml", f"{text} auto_wrap", "--gpus", "2").status == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        ("orpo_full.yaml", NAMED, "ORPO"),
+        ("sft.yaml", f"model: {MODEL}\nlearning_rate: 0.1", "by `model`"),
+        ("sft.yaml", f"{NAMED}micro_batch_size: 1", "sizes a pass"),
+        ("a.sh", f"python tpo.py {FLAG} --use_peft", "starts tpo.py"),
+    ],
+)
+def test_a_file_of_another_trainer_gets_no_verdict(check, name, text, reason):
+    checked = check(name, text)
+    assert checked.status == 3
+    assert reason in checked.json["error"]
+
+
+def test_a_recipe_whose_launcher_may_shard_it_says_so(check, tmp_path):
+    def says_so():
+        return any("accelerate_configs" in note for note in check("sft.yaml", NAMED).json["notes"])
+
+    assert not says_so()
+    (tmp_path / "accelerate_configs").mkdir()
+    assert says_so()
 
 
 def test_fsdp2_is_not_planned_where_no_field_asks_for_it():

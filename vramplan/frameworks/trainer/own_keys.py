@@ -12,10 +12,12 @@ MOST_NAMED = 10
 _OF_WEIGHTS = re.compile(
     r"lora|peft|quant|(?:^|_)(?:bits?|[48]_?bits?|nf4|int[48]|freeze|tune|unsloth)(?:_|$)"
 )
+# those that give the batch,
+_OF_BATCH = re.compile(r"^(?:(?:micro|mini|train|global|total|per_device)_)*(?:batch_size|bs)$")
 # and those that size a pass, or add a model to it.
 _OF_SIZES = re.compile(
     r"(?:^|_)(?:max|cutoff|seq|sequence|block|context)_(?:\w+_)?(?:len|length|size|tokens|pixels)$"
-    r"|^(?:(?:micro|mini|train|global|total|per_device)_)*(?:batch_size|bs)$"
+    rf"|{_OF_BATCH.pattern}"
     r"|parallel_size$|^(?:ref|reference|reward|teacher)_model|checkpointing|offload"
 )
 
@@ -25,6 +27,12 @@ def refuse_deciding(fields: Fields, own: Sequence[str], tool: str) -> None:
         raise CannotJudgeError(
             f"{', '.join(deciding)}: no field of {tool}, so the program decides in its own way "
             "which weights it trains or how it stores them. Describe the job to `vramplan suggest`."
+        )
+    batches = list(filter(_OF_BATCH.search, own))
+    if batches and not fields.get("per_device_train_batch_size"):
+        raise CannotJudgeError(
+            f"{batches[0]}: no field of {tool}, so the program sizes a pass in its own way. "
+            "Describe the job to `vramplan suggest`."
         )
 
 

@@ -27,6 +27,8 @@ _ZERO_SIZES = {
     "sub_group_size": 1e9,
     "zero_hpz_partition_size": 1,
 }
+# One more of the buckets that the peak holds already, beside a whole model.
+_SECOND_BUCKET = 0.15
 _OFFLOADED = ("param", "optimizer")
 _SWITCHES = ("parameter_offload", "optimizer_offload", "gradient_checkpointing")
 _REPLICATED = {"strategy": "ddp", "parameter_offload": False, "optimizer_offload": False}
@@ -43,17 +45,22 @@ class Layout:
     unresolved: dict[str, str] = field(default_factory=dict)
     fixes_batch: bool = False
     """Whether a DeepSpeed config has numbers for it, which transformers' must then equal."""
-    loads_on_host: bool = False
-    """Whether accelerate's config has one process load the weights for FSDP, in host RAM."""
 
 
-def read_layout(fields: Fields, fsdp_version: int) -> Layout:
-    """`fsdp_version` is what the `fsdp` field gives in this release of transformers."""
+def read_layout(fields: Fields, fsdp_version: int, has_adapter: bool) -> Layout:
+    """`fsdp_version` is what the `fsdp` field gives in this release of transformers.
+
+    Those that give FSDP1 wrap the layers only if asked to, or for an adapter.
+    """
     layout = launched = _accelerate(fields)
     if fields.get("deepspeed"):
         layout = _deepspeed(fields, "deepspeed")
     elif fields.get("fsdp"):
-        layout = _fsdp(fields, " ".join(fields.words("fsdp")).lower().split(), fsdp_version)
+        words = " ".join(fields.words("fsdp")).lower().split()
+        layout = _fsdp(fields, words, fsdp_version)
+        wraps = fsdp_version == 2 or has_adapter or "fsdp" in launched.settings.get("strategy", "")
+        if not (wraps or "auto_wrap" in words):
+            layout.unmodelled.add("fsdp", f"{' '.join(words)} without auto_wrap")
     strategy = layout.settings.get("strategy", "ddp")
     if strategy in ("fsdp", "fsdp2"):
         accumulation = fields.mapping("accelerator_config").mapping("gradient_accumulation_kwargs")
@@ -91,7 +98,6 @@ def _accelerate(fields: Fields) -> Layout:
     layout = Layout()
     if distributed_type == "FSDP":
         layout = _fsdp(config, [], default_version=1)
-        layout.loads_on_host = config.mapping("fsdp_config").flag("fsdp_cpu_ram_efficient_loading")
     elif distributed_type == "DEEPSPEED":
         layout = _accelerate_deepspeed(config.mapping("deepspeed_config"))
     layout.gpu_count, layout.nodes = config.count("num_processes"), config.count("num_machines")
@@ -140,6 +146,8 @@ def _deepspeed(fields: Fields, key: str) -> Layout:
         if size != modelled:
             growth = 0 if size < modelled else UNBOUNDED
             layout.unmodelled.add(f"zero_optimization.{name}", zero.get(name), growth)
+    if zero.number("stage", 0) < 3 and zero.flag("overlap_comm"):
+        layout.unmodelled.add("zero_optimization.overlap_comm", True, _SECOND_BUCKET)
     for name in zero.values:
         if "quantized" in str(name) and zero.is_on(name):
             layout.unmodelled.add(f"zero_optimization.{name}", zero.get(name))

@@ -37,6 +37,8 @@ def trainer_problems(job: Job, hardware: Hardware) -> Iterator[str]:
     is_fsdp = strategy.startswith("fsdp")
     if stored != "none" and not settings.lora_rank:
         yield "Quantised weights cannot be trained. Add an adapter (lora_rank) or load them plain."
+    if stored == "int8" and is_fsdp:
+        yield "FSDP fails on 8-bit weights. Set quantization=nf4, or strategy=ddp."
     if strategy == "megatron":
         yield f"Megatron is not planned under {job.framework}. Set strategy=fsdp2."
     if strategy == "fsdp2" and not (can_ask_for_fsdp2(job) or is_configured(job)):

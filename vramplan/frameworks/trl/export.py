@@ -95,6 +95,8 @@ def _for_older(job: Job, written: dict[str, Any]) -> dict[str, Any]:
         and "max_prompt_length" in job.given
     ):
         written["max_prompt_length"] = settings.max_prompt_length
+    if (key := "bnb_4bit_quant_storage") in written and not history.has_field(job.kind, key, trl):
+        written["dtype"] = written[key]  # It stored 4-bit weights in that type.
     dtype = in_release(job, {"dtype": written["dtype"]}) if "dtype" in written else {}
     if dtype and history.script_ignores_dtype(job.kind, trl):
         written["model_init_kwargs"] = dtype

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from vramplan.core import spelling
+from vramplan.core import DTYPE_BYTES, spelling
 from vramplan.core.errors import CannotJudgeError, did_you_mean
 from vramplan.core.settings.trainer import ATTENTION_KERNELS
 from vramplan.frameworks.trainer import own_keys
@@ -36,8 +36,7 @@ _MEMORY_FIELDS = (
     *("deepspeed", "fsdp", "fsdp_config", "accelerate_config", "lora_modules_to_save"),
 )
 _GROWTH = {
-    **dict.fromkeys(("bnb_4bit_quant_storage", "reference_free", "use_logits_to_keep"), 0),
-    "use_num_logits_to_keep": 0,
+    **dict.fromkeys(("reference_free", "use_logits_to_keep", "use_num_logits_to_keep"), 0),
     # A second loss over the chosen half of the logits.
     "rpo_alpha": 0.25,
     # A static cache is as large as the growing one ends.
@@ -60,6 +59,7 @@ _MODELLED_OPTIONS = {
     "activation_checkpointing_kwargs": {"use_reentrant"},
     "gradient_checkpointing_kwargs": {"use_reentrant"},
 }
+_STORAGE = "bnb_4bit_quant_storage"
 LIGER_LOSS_IS_KERNEL_SINCE = (0, 25)
 _TODAYS_RULES_SINCE = (1, 15)
 
@@ -116,6 +116,37 @@ def problems(fields: Fields, kind: str, trl: Minor, is_command: bool) -> list[st
     )
     broken = [message for message, is_broken in rules.items() if is_broken]
     return unknown[: own_keys.MOST_NAMED] + broken + fields.bare_no_problems()
+
+
+def storage_repairs(
+    fields: Fields, kind: str, trl: Minor, *, may_be_older: bool, flattens: bool
+) -> dict[str, str]:
+    """What a file lacks for FSDP to shard 4-bit weights: storage in a floating-point type.
+
+    FSDP1 `flattens` them with the other weights, so it must be the type of those. Before it
+    had a field for that, TRL stored them in the type that `dtype` names, if any.
+    """
+    key = "torch_dtype" if "torch_dtype" in fields.values else "dtype"
+    named = fields.mapping("model_init_kwargs").get(key, fields.get(key))
+    is_named = named not in (None, "auto")
+    has_field = history.has_field(kind, _STORAGE, trl)
+    is_older = not has_field or (may_be_older and key == "torch_dtype")
+    follows_dtype = is_older and _STORAGE not in fields.values
+    storage = str(fields.get(_STORAGE, fields.get(key) if follows_dtype else None))
+    if storage in DTYPE_BYTES and ((named or "float32") in (storage, "auto") or not flattens):
+        return {}
+    dtype = str(named) if is_named else storage if storage in DTYPE_BYTES else "bfloat16"
+    key = key if history.has_field(kind, key, trl) else "torch_dtype"
+    repairs = {} if is_named and not follows_dtype else {key: dtype}
+    return repairs if follows_dtype else repairs | {_STORAGE: dtype}
+
+
+def storage_problem(repairs: dict[str, str]) -> str:
+    return (
+        "FSDP shards 4-bit weights only if they are stored in the type of the others. As it is, "
+        "FSDP1 fails, and FSDP2 may keep them whole on each GPU. Set "
+        f"{' and '.join(f'{key}: {value}' for key, value in repairs.items())}."
+    )
 
 
 def unknown_key_notes(fields: Fields, kind: str) -> list[str]:

@@ -1,11 +1,12 @@
 """Which of TRL's trainers a config, or a program of the user's own, is for."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import InputError
+from vramplan.core import CannotJudgeError, InputError
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.trainer.fields import Fields, beside, flag_values
 from vramplan.frameworks.trl import history
@@ -15,19 +16,14 @@ from vramplan.launch.command import commands
 from vramplan.launch.launches import Launch, split_flags
 
 _KIND_BY_WORD = {"dpo": "dpo", "grpo": "grpo", "sft": "sft", "reward": "rm", "rm": "rm"}
-OTHER_TRAINERS = {
-    "ppo",
-    "kto",
-    "orpo",
-    "cpo",
-    "simpo",
-    "rloo",
-    "gkd",
-    "bco",
-    "xpo",
-    "prm",
-    "online",
-}
+_OTHER_TRAINERS = re.compile(
+    "kto|simpo|rloo|gkd|bco|prm|online|nash|gold|distillation|sdft|ssd"
+    # Most new algorithms are some "PO". Those that are left out run on DPO's or GRPO's trainer.
+    "|(?!dpo|ipo|apo|mpo|grpo|gspo|dapo|repo|typo|expo)[a-z]{1,2}po"
+)
+_IN_A_FILES_NAME = {"ppo", "kto", "orpo", "cpo", "simpo", "rloo", "gkd", "bco", "xpo"}
+_OTHER_MODEL_KEYS = ("model", "base_model", "model_name", "model_id", "model_path", "pretrain")
+_LAUNCHER_FOLDER = "accelerate_configs"
 _DPO_LOSSES = {"sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"}
 # accelerate's config, which is often kept beside a trainer's, has these fields too.
 _OF_ACCELERATE = {"debug", "use_cpu", "fsdp_config", "parallelism_config"}
@@ -71,9 +67,42 @@ def takes(program: Launch) -> bool:
     name = " ".join(program_words(program))
     if keys.isdisjoint(_OF_TRAINING) and _NO_TRAINING.search(name):
         return False
-    is_named = not {*_KIND_BY_WORD, *OTHER_TRAINERS}.isdisjoint(program_words(program))
+    words = program_words(program)
+    is_named = not _KIND_BY_WORD.keys().isdisjoint(words) or bool(other_trainer(words))
     trains = bool(keys & _OF_TRAINING) or bool(re.search("train|finetun", name))
     return is_named or (trains and (has_trls_own(keys) or bool(_named(values, path, COMMANDS))))
+
+
+def other_trainer(words: Iterable[str]) -> str | None:
+    return next(filter(_OTHER_TRAINERS.fullmatch, words), None)
+
+
+def refuse_anothers_config(fields: Fields, path: Path) -> None:
+    """A YAML alone, whose keys or whose names say that none of the modelled trainers reads it."""
+    named = [key for key in _OTHER_MODEL_KEYS if fields.get(key)]
+    if named and not fields.get("model_name_or_path"):
+        raise CannotJudgeError(
+            f"{path} names its model by `{named[0]}`, so it is for a trainer that is not modelled. "
+            "Describe the job to `vramplan suggest`."
+        )
+    for name in (path.stem, path.parent.name):
+        words = re.findall("[a-z]+", name.lower())
+        if not _KIND_BY_WORD.keys().isdisjoint(words):
+            return
+        # Folders and files are named for much else, so only an algorithm's own name counts.
+        if other := next((word for word in words if word in _IN_A_FILES_NAME), None):
+            raise CannotJudgeError(f"By its name, {path} is for {other.upper()}: not modelled.")
+
+
+def launcher_notes(path: Path) -> list[str]:
+    """Where a config names no sharding, but its project keeps accelerate's configs."""
+    folders = (above / _LAUNCHER_FOLDER for above in path.absolute().parents[:4])
+    if (folder := next(filter(os.path.isdir, folders), None)) is None:
+        return []
+    return [
+        "This file names no sharding, so it is judged with the whole model on each GPU. If it is "
+        f"started with a config of {folder}, check that command, or give --set strategy=zero3."
+    ]
 
 
 def has_trls_own(keys: Iterable[str]) -> bool:

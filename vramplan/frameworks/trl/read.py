@@ -54,7 +54,7 @@ def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> R
 
 def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     is_own = not _is_command(launch)
-    other = is_own and programs.OTHER_TRAINERS.intersection(programs.program_words(launch))
+    other = is_own and programs.other_trainer(programs.program_words(launch))
     if launch.kind is None and (other or not is_own):
         raise CannotJudgeError(f"{launch.span} starts {launch.entry}, which is not modelled.")
     flags = [*shared.launcher_flags(launch), *split_flags(launch.arguments)[1]]
@@ -86,13 +86,15 @@ def read(
     kind = kind or "dpo"
     if not (launch and launch.is_lenient):
         trl_fields.refuse_unmodelled(fields, kind, is_command)
+        if path and not launch:
+            programs.refuse_anothers_config(fields, path)
     inferred = history.written_for(kind, values)
     versions = {name: "{}.{}.0".format(*minor) for name, (minor, _) in inferred.items()}
     trl = inferred.get("trl_version", [history.usual_release()])[0]
     usual = history.usual_release("transformers", "5.27")
     transformers = inferred.get("transformers_version", [usual])[0]
     is_second = transformers >= _FSDP2_BY_DEFAULT_SINCE and trl >= (1, 0)
-    layout = read_layout(fields, fsdp_version=2 if is_second else 1)
+    layout = read_layout(fields, 2 if is_second else 1, fields.flag("use_peft"))
     found = _settings(fields, kind, trl)
     settings = found.settings | layout.settings | versions
     if launch and not launch.kind and kind == "sft" and not programs.has_trls_own(values):
@@ -101,6 +103,17 @@ def read(
             "fused_linear" if settings.get("use_liger_kernel") else "full_logits"
         )
     problems = trl_fields.problems(fields, kind, trl, is_command)
+    repairs = {}
+    if settings.get("quantization") == "nf4" and str(settings.get("strategy")).startswith("fsdp"):
+        # A file that is dated by `torch_dtype` may be of any release before that one.
+        repairs = trl_fields.storage_repairs(
+            fields,
+            kind,
+            trl,
+            may_be_older="trl_version" in inferred,
+            flattens=settings["strategy"] == "fsdp",
+        )
+        problems += [trl_fields.storage_problem(repairs)] if repairs else []
     own = history.older_defaults(kind, trl) | found.settings
     checkpoints = own.get("gradient_checkpointing", True)
     if checkpoints and layout.settings.get("gradient_checkpointing"):
@@ -123,6 +136,8 @@ def read(
     model, data = fields.get("model_name_or_path"), fields.get("dataset_name")
     is_sharded = "configured_sharding" in settings
     kept = _OF_SHARDING if is_sharded else set()
+    if path and not (launch or is_sharded):
+        notes += programs.launcher_notes(path)
     is_new = "activation_checkpointing" in values
     return Reading(
         framework="trl",
@@ -139,6 +154,7 @@ def read(
         unresolved=uncapped | layout.unresolved,
         late_defaults=partial(_late_defaults, script_dtype=script_dtype),
         problems=problems,
+        repairs=repairs,
         unmodelled=layout.unmodelled.entries,
         most_growth=layout.unmodelled.most_growth,
         notes=notes + ([] if is_command else trl_fields.unknown_key_notes(fields, kind)),

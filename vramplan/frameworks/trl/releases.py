@@ -44,10 +44,15 @@ def is_other_trainer(job: Job) -> bool:
 
 
 def adapts_experts(job: Job) -> bool:
-    """Whether PEFT puts adapters on a mixture's experts, which are not linear modules."""
+    """Whether PEFT puts adapters on a mixture's experts, which are not linear modules.
+
+    It knows only those with a gate.
+    """
     targets = job.settings.lora_target_modules or ["all-linear"]
     is_asked = job.settings.lora_rank > 0 and not _REACH_EXPERTS.isdisjoint(targets)
-    return is_asked and job.shape.experts > 0 and _transformers(job) >= (5, 0)
+    return (
+        is_asked and job.shape.experts > 0 and job.shape.gated_mlp and _transformers(job) >= (5, 0)
+    )
 
 
 def habits(job: Job, hardware: Hardware) -> Habits:
