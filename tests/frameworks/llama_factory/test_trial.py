@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from tests import launching
 from tests.frameworks.llama_factory import oracle
-from vramplan import Hardware, Job
+from vramplan import Hardware, Job, Plan
 from vramplan.frameworks.llama_factory import export, history, trial
 from vramplan.launch import forwarding
 
@@ -73,4 +73,5 @@ def test_the_real_trainer_is_probed(cli, tiny_model, tmp_path, monkeypatch, stag
     probed = cli("probe", "plan.yaml", "--json", "--", program, "train", "own.yaml")
 
     assert probed.status == 0, probed.stdout + probed.stderr
+    assert Plan.load(tmp_path / "plan.yaml").confirmed
     assert not (tmp_path / "out").exists()

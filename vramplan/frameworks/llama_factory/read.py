@@ -15,7 +15,7 @@ from vramplan.frameworks.llama_factory.commands import recognise
 from vramplan.frameworks.llama_factory.settings import ATTENTION, LORA_RANK
 from vramplan.frameworks.trainer import fields as shared
 from vramplan.frameworks.trainer.fields import Fields
-from vramplan.frameworks.trainer.read_sharding import read_layout
+from vramplan.frameworks.trainer.read_sharding import launcher_notes, read_layout
 from vramplan.frameworks.trainer.unmodelled import Unmodelled
 from vramplan.launch import edits, keys
 from vramplan.launch.launches import Launch
@@ -59,7 +59,8 @@ def read_config(path: Path, raw: Mapping[Any, Any], env: Mapping[str, str]) -> R
         return _read_v1(fields, v1.kind_of(fields, path.stem), str(path))
     own_fields.refuse_inference(fields, str(path))
     own_fields.refuse_unmodelled(fields, str(path))
-    return _read(fields)
+    reading = _read(fields)
+    return replace(reading, notes=launcher_notes(path, reading.settings) + reading.notes)
 
 
 def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:

@@ -27,7 +27,8 @@ _KEYS = {
     "gradient_checkpointing": Key(
         followers=("disable_gradient_checkpointing", "gradient_checkpointing")
     ),
-    **{name: Key(name) for name in (*_SAME_NAME, "pure_bf16", "pref_loss", "ref_model")},
+    **{name: Key(name) for name in (*_SAME_NAME, "pure_bf16", "ref_model")},
+    "pref_loss": Key("pref_loss", default="sigmoid"),
     "attn_implementation": Key("flash_attn", values=ATTENTION),
     "use_liger_kernel": Key("enable_liger_kernel", "use_liger_kernel", since="0.9"),
     "activation_offload": Key("use_unsloth_gc", since="0.9"),
@@ -45,7 +46,8 @@ _KEYS = {
     # The batch is micro-batch x accumulation x GPUs, and the sharding is a config of its own.
     **dict.fromkeys(("train_batch_size", "sync_each_batch", "configured_sharding"), Key()),
     **dict.fromkeys(("strategy", "parameter_offload", "optimizer_offload"), Key()),
-    **dict.fromkeys((*history.LIBRARIES, "use_v1", "v1_init"), Key()),
+    **dict.fromkeys(history.LIBRARIES, Key()),
+    **dict.fromkeys(("use_v1", "v1_init"), Key(fills_in=True)),
 }
 
 

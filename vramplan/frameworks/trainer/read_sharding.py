@@ -1,6 +1,10 @@
 """How a trainer's config spreads over GPUs: by its own fields, a DeepSpeed file or accelerate's."""
 
+import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from vramplan.core import CannotJudgeError
@@ -29,6 +33,7 @@ _ZERO_SIZES = {
 }
 # One more of the buckets that the peak holds already, beside a whole model.
 _SECOND_BUCKET = 0.15
+_NAMES_SHARDING = re.compile(r"fsdp|deepspeed|zero_?[123]", re.IGNORECASE)
 _OFFLOADED = ("param", "optimizer")
 _SWITCHES = ("parameter_offload", "optimizer_offload", "gradient_checkpointing")
 _REPLICATED = {"strategy": "ddp", "parameter_offload": False, "optimizer_offload": False}
@@ -74,6 +79,19 @@ def read_layout(fields: Fields, fsdp_version: int, has_adapter: bool) -> Layout:
     gpus = per_node * (layout.nodes or 1) if per_node else fields.count("num_processes")
     layout.gpu_count = gpus or launched.gpu_count
     return layout
+
+
+def launcher_notes(path: Path, settings: Mapping[str, Any]) -> list[str]:
+    """Where a YAML names no sharding, but its name or its project's folders suggest one."""
+    folders = (above / "accelerate_configs" for above in path.absolute().parents[:4])
+    folder = next(filter(os.path.isdir, folders), None)
+    if "configured_sharding" in settings or not (folder or _NAMES_SHARDING.search(path.stem)):
+        return []
+    config = f"a config of {folder}" if folder else "a config of accelerate"
+    return [
+        "This file names no sharding, so it is judged with the whole model on each GPU. If it is "
+        f"started with {config}, check that command, or give --set strategy=zero3, fsdp or fsdp2."
+    ]
 
 
 def _missing(key: str, name: object) -> Layout:

@@ -1,6 +1,5 @@
 """Which of TRL's trainers a config, or a program of the user's own, is for."""
 
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,7 +22,6 @@ _OTHER_TRAINERS = re.compile(
 )
 _IN_A_FILES_NAME = {"ppo", "kto", "orpo", "cpo", "simpo", "rloo", "gkd", "bco", "xpo"}
 _OTHER_MODEL_KEYS = ("model", "base_model", "model_name", "model_id", "model_path", "pretrain")
-_LAUNCHER_FOLDER = "accelerate_configs"
 _DPO_LOSSES = {"sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down"}
 # accelerate's config, which is often kept beside a trainer's, has these fields too.
 _OF_ACCELERATE = {"debug", "use_cpu", "fsdp_config", "parallelism_config"}
@@ -92,17 +90,6 @@ def refuse_anothers_config(fields: Fields, path: Path) -> None:
         # Folders and files are named for much else, so only an algorithm's own name counts.
         if other := next((word for word in words if word in _IN_A_FILES_NAME), None):
             raise CannotJudgeError(f"By its name, {path} is for {other.upper()}: not modelled.")
-
-
-def launcher_notes(path: Path) -> list[str]:
-    """Where a config names no sharding, but its project keeps accelerate's configs."""
-    folders = (above / _LAUNCHER_FOLDER for above in path.absolute().parents[:4])
-    if (folder := next(filter(os.path.isdir, folders), None)) is None:
-        return []
-    return [
-        "This file names no sharding, so it is judged with the whole model on each GPU. If it is "
-        f"started with a config of {folder}, check that command, or give --set strategy=zero3."
-    ]
 
 
 def has_trls_own(keys: Iterable[str]) -> bool:

@@ -13,7 +13,7 @@ from vramplan.core.versions import package_of
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.trainer import fields as shared
 from vramplan.frameworks.trainer.fields import Fields
-from vramplan.frameworks.trainer.read_sharding import read_layout
+from vramplan.frameworks.trainer.read_sharding import launcher_notes, read_layout
 from vramplan.frameworks.trl import fields as trl_fields
 from vramplan.frameworks.trl import history, programs
 from vramplan.frameworks.trl.export import arguments
@@ -136,8 +136,8 @@ def read(
     model, data = fields.get("model_name_or_path"), fields.get("dataset_name")
     is_sharded = "configured_sharding" in settings
     kept = _OF_SHARDING if is_sharded else set()
-    if path and not (launch or is_sharded):
-        notes += programs.launcher_notes(path)
+    if path and not launch:
+        notes = launcher_notes(path, settings) + notes
     is_new = "activation_checkpointing" in values
     return Reading(
         framework="trl",
