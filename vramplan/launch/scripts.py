@@ -38,12 +38,17 @@ def read_script(
     ]
     if len(alike) > MAX_LAUNCHES:
         raise InputError(f"{path} starts over {MAX_LAUNCHES} jobs. Check one of them on its own.")
-    reading = agreed([main.tool.reader().read_launch(launch, env) for launch in alike])
+    read = [(launch, main.tool.reader().read_launch(launch, env)) for launch in alike]
+    # One command may start several kinds of job, where its config says which.
+    kind = read[-1][1].kind
+    first = next(launch for launch, each in read if each.kind == kind)
+    reading = agreed([each for _, each in read if each.kind == kind])
     notes = [*reading.notes, *dict.fromkeys(traced.notes)]
-    for other in dict.fromkeys(each.entry for each in launches if each.entry != main.entry):
+    others = [each.entry for each in launches if each.entry != main.entry]
+    for other in dict.fromkeys(others + [each.kind for _, each in read if each.kind != kind]):
         notes.append(f"The script also starts {other}; that and its memory were not judged.")
     reading = replace(reading, notes=notes, problems=[*faults(source, traced), *reading.problems])
-    return _with_allocation(reading, allocation), alike[0]
+    return _with_allocation(reading, allocation), first
 
 
 def _nothing_launched(path: Path, traced: Trace) -> VramplanError:

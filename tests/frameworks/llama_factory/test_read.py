@@ -154,6 +154,12 @@ def test_its_own_parser_refuses_just_those(check):
     assert list(map(bool, oracle.refusals(commands))) == [False] + [True] * len(REFUSED)
 
 
+def test_of_a_scripts_stages_the_last_is_judged(check):
+    fields = check("a.sh", f"{TRAIN}\n{TRAIN} stage=dpo").json
+    assert fields["job"] == "dpo"
+    assert any("also starts sft" in note for note in fields["notes"])
+
+
 def test_deepspeed_on_one_gpu_needs_torchrun(check):
     command = f"CUDA_VISIBLE_DEVICES=0 {TRAIN} deepspeed=z3.json"
     assert "FORCE_TORCHRUN" in check("a.sh", command).json["problems"][0]
