@@ -10,7 +10,7 @@ from vramplan.memory.layers import logits_bytes
 from vramplan.memory.passes import Head, Trainer, highest
 from vramplan.memory.weights import FP32
 
-# One standard deviation. Chosen: twice the worst error of its tensors on the CPU.
+# One standard deviation. Chosen: about the worst error of its tensors on the CPU.
 _ERROR = 0.1
 # Until this release, transformers' loss copied the shifted logits.
 _SHIFTS_IN_PLACE_SINCE = (4, 49)

@@ -39,8 +39,9 @@ def policy(job: Job, hardware: Hardware) -> Trainer:
     if not (settings.lora_rank or settings.pure_bf16):
         job = job.replace(dtype="float32")
     trainer = _build(job, hardware)
-    has_saved = settings.lora_rank and settings.lora_modules_to_save
-    return _with_saved_modules(job, hardware, trainer) if has_saved else trainer
+    if settings.lora_rank:
+        return _with_saved_modules(job, hardware, trainer)
+    return trainer if job.shape.tied_embeddings else _with_idle_head(job, hardware, trainer)
 
 
 def reference(job: Job, hardware: Hardware) -> Trainer | None:
@@ -138,7 +139,20 @@ def _with_saved_modules(job: Job, hardware: Hardware, trainer: Trainer) -> Train
     if has_embedding and settings.strategy == "ddp" and recipe.mixed_precision(job, hardware):
         layer = replace(layer, stream_bytes=FP32)  # The residual stream has the embedding's type.
     trainer = replace(trainer, layer=layer, head_parameters=has_head * table)
-    return _training(job, hardware, trainer, weights)
+    trainer = _training(job, hardware, trainer, weights)
+    return _with_idle_head(job, hardware, trainer) if has_head else trainer
+
+
+def _with_idle_head(job: Job, hardware: Hardware, trainer: Trainer) -> Trainer:
+    """No gradient reaches a reward model's language head. Sharding sets up its state anyway."""
+    if job.kind != "rm" or job.settings.strategy != "ddp":
+        return trainer
+    weights, table = trainer.weights, trainer.weights.vocabulary_parameters
+    frozen_bytes = weights.frozen_bytes + table * weights.trained_element_bytes
+    weights = replace(weights, trained=weights.trained - table, frozen_bytes=frozen_bytes)
+    idle = _training(job, hardware, replace(trainer, head_parameters=0), weights)
+    idle.state.resident["ddp_buckets"] = trainer.state.resident["ddp_buckets"]
+    return idle
 
 
 def _training(job: Job, hardware: Hardware, trainer: Trainer, weights: Weights) -> Trainer:

@@ -1,1 +1,1 @@
-"""What trainers built on transformers share: TRL and NeMo RL. It is no framework itself."""
+"""What trainers built on transformers share. It is no framework itself."""
