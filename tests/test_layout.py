@@ -7,6 +7,7 @@ from pathlib import Path
 
 import vramplan
 from vramplan.core.framework import MODULES
+from vramplan.core.settings import Settings
 
 SOURCE = Path(vramplan.__file__).parent
 TREES = {
@@ -53,4 +54,10 @@ def test_one_word_names_one_class():
         for node in ast.walk(tree)
         if isinstance(node, ast.ClassDef)
     )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_setting_is_declared_twice():
+    """The first of `Settings`' bases would replace the other's default in silence."""
+    names = Counter(name for base in Settings.__bases__ for name in base.__annotations__)
     assert [name for name, count in names.items() if count > 1] == []

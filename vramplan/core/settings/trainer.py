@@ -126,7 +126,7 @@ class TrainerSettings:
     packing: bool = _keyed(
         False, flag, "Join examples into rows of `max_length`, without padding.", jobs={"sft"}
     )
-    use_v1: bool = _keyed(
+    v1_trainer: bool = _keyed(
         False, flag, "LLaMA-Factory's second trainer, which `USE_V1=1` starts.", jobs={"sft", "dpo"}
     )
     v1_init: str = _keyed(

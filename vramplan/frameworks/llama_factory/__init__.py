@@ -60,7 +60,7 @@ class LlamaFactory(Command):
 
     def traits(self, job: Job, hardware: Hardware) -> dict[str, float]:
         is_partial = job.settings.freeze_trainable_layers or job.settings.lora_modules_to_save
-        own = {"training some modules whole": bool(is_partial), "v1": job.settings.use_v1}
+        own = {"training some modules whole": bool(is_partial), "v1": job.settings.v1_trainer}
         return traits.traits(job, hardware, own)
 
     def unsaid(self, job: Job) -> Tuning:

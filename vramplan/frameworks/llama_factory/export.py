@@ -18,7 +18,7 @@ _PLAIN_TEXT = re.compile(r"(?!(?:y|n|yes|no|on|off|true|false|null)$)[a-z_/][\w/
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     """It lacks the data, the output and the stage, since `sft` also stands for pretraining."""
     settings = job.settings
-    if settings.use_v1:
+    if settings.v1_trainer:
         return v1.config(job, hardware)
     derived: dict[str, Any] = {
         "gradient_accumulation_steps": batch.accumulation_steps(job, hardware),
@@ -55,7 +55,7 @@ def launch_text(job: Job, hardware: Hardware) -> str:
     if hardware.nodes > 1:
         variables.append(f"NNODES={hardware.nodes}")
         comment += "# On each node; add NODE_RANK, MASTER_ADDR and MASTER_PORT.\n"
-    if job.settings.use_v1:
+    if job.settings.v1_trainer:
         head = ["USE_V1=1", *variables, "llamafactory-cli", job.kind, f"{job.kind}.yaml"]
         return comment + keys.shell_text(head, arguments(config(job, hardware)))
     head = [*variables, "llamafactory-cli", "train", f"{job.kind}.yaml"]

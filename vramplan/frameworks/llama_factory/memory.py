@@ -49,7 +49,7 @@ def _tensor_stages(
     tokens, head = recipe.training_tokens(job), _head(job, trainer)
     # Of the policy's logits, those that DPO still holds in the reference's pass.
     kept_bytes = 2 * FP32
-    if settings.use_v1 and job.kind == "dpo":
+    if settings.v1_trainer and job.kind == "dpo":
         tokens //= 2  # `cutoff_len` caps the two of a pair together.
         kept_bytes = trainer.layer.compute_bytes + 3 * FP32
     casts = {"cast_trained": model.cast_bytes(job, hardware, trainer)}
@@ -59,7 +59,7 @@ def _tensor_stages(
         stages["reference"] = policy | _reference_pass(job, trainer, reference, tokens, kept_bytes)
     forward = trainer.forward(tokens, head) | casts
     stages["training"] = highest(forward, trainer.backward(tokens, head))
-    if settings.use_v1 and settings.strategy == "fsdp2":
+    if settings.v1_trainer and settings.strategy == "fsdp2":
         stages["training"]["reduced_in_fp32"] = trainer.weights.largest_trained_unit * FP32
         if settings.v1_init == "init_on_default":
             stages = {"loading": {"weights": trainer.weights.total_bytes}} | stages
@@ -102,7 +102,7 @@ def _whole_logits(job: Job, trainer: Trainer) -> LogitsHead:
     if job.kind == "rm":
         # The language model makes its logits and its loss, and nothing reads them.
         return LogitsHead(trainer, with_fp32_copy + FP32, backward_bytes=0)
-    if job.settings.use_v1:
+    if job.settings.v1_trainer:
         # Its loss copies the fp32 logits without each row's last, and DPO does so twice.
         return LogitsHead(trainer, with_fp32_copy + (3 if job.kind == "dpo" else 2) * FP32)
     if job.kind == "dpo":

@@ -51,7 +51,7 @@ def reference(job: Job, hardware: Hardware) -> Trainer | None:
         return None
     plain = job.without(["lora_rank"] + ["quantization"] * bool(settings.ref_model))
     # accelerate converts whatever it wraps for FSDP2, and the v1 trainer copies its policy.
-    is_fp32 = settings.strategy == "fsdp2" or settings.use_v1
+    is_fp32 = settings.strategy == "fsdp2" or settings.v1_trainer
     dtype = "float32" if is_fp32 else _loaded_dtype(job, hardware)
     return _build(plain.replace(dtype=dtype), hardware)
 
@@ -68,7 +68,7 @@ def cast_bytes(job: Job, hardware: Hardware, trainer: Trainer) -> int:
 
 def _loaded_dtype(job: Job, hardware: Hardware) -> str:
     settings = job.settings
-    if settings.use_v1 and settings.strategy == "fsdp2" and settings.bf16 is False:
+    if settings.v1_trainer and settings.strategy == "fsdp2" and settings.bf16 is False:
         return "float32"  # The type that its FSDP2 then gathers the weights in.
     at, is_plain = history.release_of(job), recipe.quantization(job) == "none"
     if at >= _KEEPS_CHECKPOINTS_TYPE_SINCE:

@@ -78,7 +78,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
             own_fields.refuse_unmodelled(fields, str(launch.span))
         reading = _read(fields)
     names = {**spelling.spellings(reading.kind, _NAME), **_DECIDING}
-    if reading.settings.get("use_v1"):
+    if reading.settings.get("v1_trainer"):
         names |= v1.DECIDING
     unknown = shared.left_open(launch, launcher_doubts | passed.doubts, names)
     gpu_count, nodes, why_not = commands.gpus(launch)

@@ -9,7 +9,7 @@ from vramplan.frameworks.trainer.recipe import quantization
 
 
 def problems(job: Job, hardware: Hardware) -> Iterator[str]:
-    if job.settings.use_v1:
+    if job.settings.v1_trainer:
         yield from v1.problems(job)
         job = v1.as_run(job, hardware)
     settings, stored = job.settings, quantization(job)

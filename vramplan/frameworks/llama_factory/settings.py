@@ -47,7 +47,7 @@ _KEYS = {
     **dict.fromkeys(("train_batch_size", "sync_each_batch", "configured_sharding"), Key()),
     **dict.fromkeys(("strategy", "parameter_offload", "optimizer_offload"), Key()),
     **dict.fromkeys(history.LIBRARIES, Key()),
-    **dict.fromkeys(("use_v1", "v1_init"), Key(fills_in=True)),
+    **dict.fromkeys(("v1_trainer", "v1_init"), Key(fills_in=True)),
 }
 
 

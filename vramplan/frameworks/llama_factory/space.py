@@ -10,7 +10,7 @@ __all__ = ["cost", "ladders", "side_ladders", "why"]
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     """No override turns off the user's own FSDP or DeepSpeed, so the search stays within it."""
     own = (job.settings.configured_sharding or ("ddp",))[0]
-    if job.settings.use_v1:
+    if job.settings.v1_trainer:
         searched = [own] if own.startswith("zero") else ["ddp", "fsdp2"]
         return strategies.ladders(job, hardware, searched)
     searched = [own] if own.startswith("fsdp") else list(dict.fromkeys([own, "zero2", "zero3"]))

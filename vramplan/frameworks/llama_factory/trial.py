@@ -28,7 +28,7 @@ _FULL_ENOUGH = 0.95
 
 def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
     """What a trial changes. Its effective batch is cut: two passes already accumulate."""
-    if job.settings.use_v1:
+    if job.settings.v1_trainer:
         raise CannotJudgeError("No trial is written for LLaMA-Factory's v1 trainer.")
     passes = min(2, batch.accumulation_steps(job, hardware))
     _write_rows(job, scratch / _DATA_FOLDER, STEPS * passes * hardware.gpu_count)

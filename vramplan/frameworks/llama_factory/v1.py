@@ -72,7 +72,7 @@ def in_first_keys(fields: Fields, kind: str) -> Fields:
 
 def own_settings(fields: Fields) -> dict[str, Any]:
     found = {
-        "use_v1": True,
+        "v1_trainer": True,
         "train_batch_size": fields.count("global_batch_size"),
         "v1_init": fields.mapping("init_config").get("name"),
     }
@@ -119,7 +119,7 @@ def problems(job: Job) -> Iterator[str]:
 
 def as_run(job: Job, hardware: Hardware) -> Job:
     """In the first trainer's terms. Only sharding mixes precisions, and one GPU is not sharded."""
-    if not job.settings.use_v1:
+    if not job.settings.v1_trainer:
         return job
     if hardware.gpu_count == 1 and job.settings.strategy == "fsdp2":
         job = job.replace(strategy="ddp", parameter_offload=False)
