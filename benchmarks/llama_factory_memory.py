@@ -54,7 +54,7 @@ def measure(options: Options) -> Iterator[Result]:
         line = f"{measured / MIB:7.1f} MiB {predicted / measured - 1:+7.1%}"
         print(f"{kind:4} {regime:11} {line}  {method}", file=sys.stderr)
     yield Result("llama-factory-memory-mean", (mean(errors),), "% error", 5, False)
-    yield Result("llama-factory-memory-worst", (max(errors),), "% error", 20, False)
+    yield Result("llama-factory-memory-worst", (max(errors),), "% error", 10, False)
 
 
 def compare(kind: str, regime: str, settings: dict[str, Any], folder: Path) -> tuple[float, float]:

@@ -70,6 +70,12 @@ def _loaded_dtype(job: Job, hardware: Hardware) -> str:
     settings = job.settings
     if settings.v1_trainer and settings.strategy == "fsdp2" and settings.bf16 is False:
         return "float32"  # The type that its FSDP2 then gathers the weights in.
+    if (
+        settings.freeze_trainable_layers
+        and settings.strategy == "fsdp2"
+        and not settings.v1_trainer
+    ):
+        return "float32"  # Its accelerate converts the frozen layers too.
     at, is_plain = history.release_of(job), recipe.quantization(job) == "none"
     if at >= _KEEPS_CHECKPOINTS_TYPE_SINCE:
         return job.shape.dtype
