@@ -23,7 +23,7 @@ _CONTEXTS = [
     {"use_vllm": True},
     {"use_dynamic_bsz": True},
     {"strategy": "fsdp2"},
-    {"strategy": "megatron"},
+    {"strategy": "megatron", "distributed_optimizer": True},
 ]
 _SMALL = {"train_batch_size": 64, "actor_micro_batch": 2}
 VALUES = {

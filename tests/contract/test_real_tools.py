@@ -33,7 +33,10 @@ def trl_refusal(words):
     for name in ("fsdp_config", "deepspeed", "accelerator_config"):
         if isinstance(text := getattr(parsed, name), str):
             json.loads(text)
-    if parsed.fsdp not in (None, True):
+    options = {
+        each.value for each in importlib.import_module("transformers.trainer_utils").FSDPOption
+    }
+    if parsed.fsdp not in (None, True) and not options.issuperset(parsed.fsdp.split()):
         return f"--fsdp {parsed.fsdp} names no strategy"
     groups = shlex.join(flags).replace(" --", "\n--").splitlines()
     local = [each for each in groups if not each.startswith(("--fsdp", "--deepspeed"))]
@@ -90,6 +93,8 @@ def test_a_patched_script_is_accepted_and_fits(cli, refusals, framework, kind):
     script.write_text(launching.launch_text(planner.suggest(job, roomy).tuned_job, roomy) + "\n")
     card = {"dpo": ["--gpu", "L40S"], "rm": ["--gpu", "RTX-5090"]}.get(kind, ["--gpu", "L4"])
     card = ["--gpu", "L40S"] if framework == "verl" else card  # No L4 holds a sync of 7B weights.
+    if (framework, kind) == ("trl", "dpo"):  # Under FSDP2 it gathers its whole reference.
+        card = ["--gpu", "A100-80GB"]
     checked = cli("check", script, *card, "--json").json
     assert checked["diff"], (checked["fits"], checked["ways_out"])
 
