@@ -1,6 +1,6 @@
 """A model as megatron-core holds it on the GPUs of one stage of its pipeline. Sizes are bytes.
 
-benchmarks/megatron_state.py compares the weights, the gradient buffers and the optimizer's state
+tests/memory/test_megatron.py compares the weights, the gradient buffers and the optimizer's state
 with megatron-core's own. The activations are counted from its source, for Transformer Engine's
 fused layers.
 """
@@ -43,7 +43,12 @@ class MegatronRank:
     def dense_parameters(self) -> float:
         """All but the experts'. A tied head on a later stage is a copy of the embedding."""
         shape, counts = self.shape, layer_parameters(self.shape)
-        in_layers = (counts.split / self.layout.tensor + counts.whole) * self.layers / shape.layers
+        share, dense_layers = self.layers / shape.layers, shape.layers - counts.routed_layers
+        leading_share = (
+            (self.layers - self._routed_layers) / dense_layers if dense_layers else share
+        )
+        split = (counts.split - counts.leading) * share + counts.leading * leading_share
+        in_layers = split / self.layout.tensor + counts.whole * share
         shares_table = shape.tied_embeddings and self.stage == 0
         tables = (self.stage == 0) + (self._has_head and not shares_table)
         return in_layers + tables * self._table + (self.stage == 0) * shape.tower_parameters
@@ -53,12 +58,8 @@ class MegatronRank:
         counts, layout = layer_parameters(self.shape), self.layout
         if not counts.routed:
             return 0
-        # A hybrid has them all along. Any other model's dense layers come first.
-        here = self.layers * counts.routed_layers / self.shape.layers
-        if not self.shape.state and layout.chunks == 1:
-            later = sum(self._stage_layers[self.stage + 1 :])
-            here = min(self.layers, max(0, counts.routed_layers - later))
-        return counts.routed * here / counts.routed_layers / layout.expert / layout.expert_tensor
+        here = counts.routed * self._routed_layers / counts.routed_layers
+        return here / layout.expert / layout.expert_tensor
 
     @property
     def weights(self) -> float:
@@ -144,6 +145,15 @@ class MegatronRank:
         """A split that Megatron refuses is taken as even, so that its size can still be shown."""
         layers, stages = self.shape.layers, self.layout.pipeline
         return self.layout.stage_layers(layers) or (-(-layers // stages),) * stages
+
+    @property
+    def _routed_layers(self) -> float:
+        """A hybrid has them all along. Any other model's dense layers come first."""
+        routed = layer_parameters(self.shape).routed_layers
+        if self.shape.state or self.layout.chunks > 1:
+            return self.layers * routed / self.shape.layers
+        later = sum(self._stage_layers[self.stage + 1 :])
+        return min(self.layers, max(0, routed - later))
 
     @property
     def _has_head(self) -> bool:

@@ -16,6 +16,7 @@ from vramplan.memory.weights import in_layers, in_projections
 
 # Latent attention's down-projections, which every GPU of a tensor-parallel group computes.
 _UNSPLIT_LINEARS = ("q_a_proj", "kv_a_proj_with_mqa")
+_MLP_LINEARS = ("gate_proj", "up_proj", "down_proj")
 # Chosen: the tokens of one layer's busiest GPU over the mean. No router drops any.
 _ROUTING_IMBALANCE = 2
 
@@ -114,6 +115,8 @@ class LayerParameters(NamedTuple):
     routed: int
     """In experts."""
     routed_layers: int
+    leading: int = 0
+    """Of `split`, in the MLPs of the few dense layers that come before those with experts."""
 
 
 @lru_cache(maxsize=256)
@@ -129,9 +132,11 @@ def layer_parameters(shape: ModelShape) -> LayerParameters:
         routed = idle * shape.experts // idle_experts
     # Some checkpoints' code makes each expert's matrices linear modules.
     split = min(split, total - routed)
-    in_one = shape.largest_layer_parameters - (total - routed) / shape.layers
+    few = [e for e in shape.linears if e.name in _MLP_LINEARS and e.count < shape.layers / 4 + 1]
+    leading = 0 if shape.state else sum(e.count * e.in_features * e.out_features for e in few)
+    in_one = shape.largest_layer_parameters - (total - routed - leading) / shape.layers
     layers = min(shape.layers, max(1, round(routed / in_one)))
-    return LayerParameters(split, total - routed - split, routed, layers)
+    return LayerParameters(split, total - routed - split, routed, layers, leading)
 
 
 @lru_cache(maxsize=1024)
