@@ -113,6 +113,7 @@ def plans(framework, kind):
         vramplan.suggest(bare.replace(**small | context), HARDWARE, predictor=PREDICTOR)
         for context in _CONTEXTS
         if all(map(bare.applies, context))
+        if not context or bare.replace(**context).to_dict() != bare.to_dict()
     ]
 
 

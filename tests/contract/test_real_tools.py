@@ -11,7 +11,7 @@ import pytest
 from tests import launching
 from tests.contract.cases import HARDWARE, LAUNCHED_JOBS, changes, plans
 from tests.frameworks.llama_factory import oracle
-from tests.frameworks.nemo_rl.examples import REQUIRED_FOR_LORA, applied
+from tests.frameworks.nemo_rl.examples import REQUIRED_FOR_LORA, applied, composed
 from vramplan import Hardware, Job, planner
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def trl_refusal(words):
 
 
 def nemo_refusal(words):
-    policy = applied(Path(words[2]).read_text(), words[3:]).policy
+    policy = applied(composed(Path(words[2])), words[3:]).policy
     adapter = policy.dtensor_cfg.get("lora_cfg", {})
     if adapter.get("enabled") and not adapter.keys() >= REQUIRED_FOR_LORA:
         return f"lora_cfg lacks {REQUIRED_FOR_LORA - adapter.keys()}"

@@ -5,7 +5,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 QWEN = "Qwen/Qwen2.5-1.5B-Instruct"
-EXAMPLES = {"dpo": "dpo", "rm": "rm", "sft": "sft", "grpo": "grpo_math_1B"}
+EXAMPLES = {
+    **{"dpo": "dpo", "rm": "rm", "sft": "sft", "grpo": "grpo_math_1B"},
+    **{"ppo": "ppo_math_1B", "distillation": "distillation_math"},
+    "grpo sglang": "grpo_math_1B_sglang",
+    "ppo megatron": "ppo_math_1B_megatron",
+    "distillation megatron": "distillation_math_megatron",
+}
+"""By the algorithm, and what the example changes in it."""
+_GENERATING = ("grpo", "ppo", "distillation")
 REQUIRED_FOR_LORA = {
     *("enabled", "target_modules", "exclude_modules", "dim", "alpha"),
     *("dropout", "dropout_position", "lora_A_init"),
@@ -38,25 +46,39 @@ checkpointing: {{enabled: true, checkpoint_dir: results}}
 logger: {{log_dir: logs}}
 cluster: {{gpus_per_node: 1, num_nodes: 1}}
 """
-SCHEDULE = "max_num_steps: 150, val_period: 25, val_at_start: true, val_global_batch_size: 8"
+SCHEDULE = (
+    "max_num_steps: 150, val_period: 25, val_at_start: true, "
+    "val_global_batch_size: 8, val_micro_batch_size: 1"
+)
 
 
 def base_text(kind):
-    own = ", num_prompts_per_step: 32, num_generations_per_prompt: 16" if kind == "grpo" else ""
+    own = ", num_prompts_per_step: 32, num_generations_per_prompt: 16" * (kind in _GENERATING)
     return f"{kind}: {{{SCHEDULE}{own}}}\n{POLICY}"
 
 
-def example_text(kind):
+def example_text(example):
     """As in the examples, DPO names another model's tokenizer, and RM has no `lora_cfg`."""
+    kind = example.split()[0]
     config = OmegaConf.create(base_text(kind))
+    config.policy.sequence_packing.enabled = kind in ("grpo", "ppo")
+    config.policy.optimizer = {"kwargs": {} if kind == "grpo" else {"foreach": False}}
     config.policy.tokenizer = {"name": "other/model" if kind == "dpo" else "${policy.model_name}"}
     if kind != "rm":
         config.policy.dtensor_cfg.lora_cfg = {
             **{"enabled": False, "target_modules": [], "exclude_modules": [], "dim": 8},
             **{"alpha": 32, "dropout": 0.0, "dropout_position": "post", "lora_A_init": "xavier"},
         }
-    if kind == "grpo":
+    if kind in ("grpo", "ppo"):
         config.loss_fn = {"reference_policy_kl_penalty": 0.01}
+    return OmegaConf.to_yaml(config)
+
+
+def composed(path):
+    """The text of a file over the one that it inherits from."""
+    config = OmegaConf.load(path)
+    if base := config.pop("defaults", None):
+        config = OmegaConf.merge(OmegaConf.create(composed(path.parent / base)), config)
     return OmegaConf.to_yaml(config)
 
 

@@ -7,8 +7,8 @@ from omegaconf import OmegaConf
 
 import vramplan
 from tests import launching
-from tests.frameworks.nemo_rl.examples import QWEN, applied, base_text
-from vramplan import Hardware, Job
+from tests.frameworks.nemo_rl.examples import QWEN, applied, base_text, example_text
+from vramplan import Hardware, Job, planner
 from vramplan.core.errors import CannotJudgeError, InputError
 from vramplan.frameworks.nemo_rl import read as nemo_rl
 from vramplan.frameworks.nemo_rl.config import NemoConfig
@@ -28,24 +28,12 @@ def resolvers():
         OmegaConf.register_new_resolver(name, function, replace=True)
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read_recipe(text, kind="grpo", env=None):
-        (tmp_path / "base.yaml").write_text(base_text(kind))
-        path = tmp_path / "recipes" / "mine.yaml"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(f"defaults: ../base.yaml\n{text}")
-        return nemo_rl.read(path, env or {})
-
-    return read_recipe
-
-
-@pytest.mark.parametrize("kind", ["dpo", "rm", "sft", "grpo"])
+@pytest.mark.parametrize("kind", ["dpo", "rm", "sft", "grpo", "ppo"])
 @pytest.mark.parametrize("lora_rank", [0, 16])
 def test_overrides_apply_and_read_back_as_the_same_memory(kind, lora_rank, tmp_path):
     hardware = H100S.replace(cpus=64)
     job = vramplan.suggest(Job(kind, QWEN, "nemo-rl", lora_rank=lora_rank), hardware).tuned_job
-    config = applied(base_text(kind), launching.overrides(job, hardware))
+    config = applied(example_text(kind), launching.overrides(job, hardware))
     OmegaConf.save(config, tmp_path / "tuned.yaml")
 
     reading = nemo_rl.read(tmp_path / "tuned.yaml", {})
@@ -110,18 +98,20 @@ def test_a_packing_budget_counts_only_where_it_is_its_own(read):
 
 
 def test_dpo_refuses_packing(read):
-    (problem,) = read("policy: {sequence_packing: {enabled: true}}", "dpo").problems
-    assert "DPO refuses policy.sequence_packing" in problem
+    job = read("policy: {sequence_packing: {enabled: true}}", "dpo").job()
+    (problem,) = planner.problems(job, H100S)
+    assert "DPO refuses packing" in problem
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "policy: {megatron_cfg: {enabled: true}}",
-        "policy: {dtensor_cfg: {tensor_parallel_size: 2}}",
-        "policy: {generation: {backend: sglang}}",
-        "policy: {generation: {colocated: {enabled: false}}}",
-        "grpo: {max_rollout_turns: 4}",
+        "policy: {dtensor_cfg: {enabled: false}}",
+        "policy: {generation: {backend: trtllm}}",
+        "policy: {generation: {vllm_cfg: {pipeline_parallel_size: 2}}}",
+        "on_policy_distillation: {enabled: true}",
+        "data: {default: {env_name: reward_model}}",
+        "teachers: [{model_name: other}]",
     ],
 )
 def test_what_is_not_modelled_gets_no_verdict(read, text):

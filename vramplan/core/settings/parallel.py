@@ -61,6 +61,9 @@ class ParallelSettings:
         None, whole(0), "Megatron: how many layers of a stage's chunk it recomputes. Default: all."
     )
     fp8_training: bool = _keyed(False, flag, "Megatron: multiply in fp8, beside bf16 weights.")
+    foreach_optimizer: bool = _keyed(
+        True, flag, "torch's AdamW updates all tensors at once, through a temporary of their size."
+    )
 
     token_batching: str = _tuned(
         "none",
@@ -72,6 +75,12 @@ class ParallelSettings:
     )
     defer_fp32_logits: bool = _tuned(
         False, flag, "Megatron: leave the logits in 16 bits until the loss takes them."
+    )
+    allows_batch_variance: bool = _keyed(
+        False,
+        flag,
+        "The environment lets training and log-probs differ in micro-batch under any layout.",
+        jobs=RL,
     )
     max_positions: int | None = _keyed(
         None, whole(), "The model's context, where the launch overrides it.", jobs=RL

@@ -7,6 +7,7 @@ from vramplan.core.settings.declare import RL, choice, flag, number, setting, te
 
 _keyed = partial(setting, jobs=RL, shared=False)
 _taught = partial(_keyed, jobs={"grpo"})
+_tuned = partial(_keyed, tunable=True)
 _size = whole(1, 2**16)
 _share = number(0, 1, open_low=True)
 
@@ -57,7 +58,7 @@ class PlacementSettings:
     teacher_max_model_len: int | None = _taught(
         None, whole(), "Longest request that it must hold. Default: the model's context."
     )
-    partner_tp_size: int = _keyed(1, _size, "`train_tp_size` of the critic or the teacher.")
-    partner_cp_size: int = _keyed(1, _size, "`train_cp_size` of the critic or the teacher.")
-    partner_pp_size: int = _keyed(1, _size, "`train_pp_size` of the critic or the teacher.")
-    partner_ep_size: int = _keyed(1, _size, "`train_ep_size` of the critic or the teacher.")
+    partner_tp_size: int = _tuned(1, _size, "`train_tp_size` of the critic or the teacher.")
+    partner_cp_size: int = _tuned(1, _size, "`train_cp_size` of the critic or the teacher.")
+    partner_pp_size: int = _tuned(1, _size, "`train_pp_size` of the critic or the teacher.")
+    partner_ep_size: int = _tuned(1, _size, "`train_ep_size` of the critic or the teacher.")

@@ -165,7 +165,7 @@ class TrainerSettings:
         whole(),
         "Completions for each optimizer step, over all GPUs. Default: all that are generated "
         "together, `train_batch_size` x `rollout_n`.",
-        jobs={"grpo"},
+        jobs={"grpo", "ppo"},
     )
     generation_batch_size: int | None = _grpo(
         None, whole(), "Completions generated together: `train_batch_size` x `rollout_n`."

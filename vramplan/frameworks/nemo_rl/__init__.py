@@ -1,15 +1,18 @@
-"""NeMo RL: its DTensor back end, with a colocated vLLM for GRPO."""
+"""NeMo RL: its DTensor and Megatron back ends, and the engines that generate for them."""
 
+from vramplan.core import Hardware, Job
 from vramplan.core.versions import Releases
-from vramplan.frameworks.nemo_rl import export, memory, rules, settings
-from vramplan.frameworks.trainer import batch, space, traits
+from vramplan.frameworks.nemo_rl import export, layout, memory, rules, settings, space
+from vramplan.frameworks.trainer import traits
 from vramplan.launch.command import Command, ReadPart, TrialPart
-from vramplan.memory import inference, terms
+from vramplan.memory import inference, megatron_layouts, terms
+
+_FEW_TOKENS = 4096  # Smaller passes count alike, as they do for the measured runs.
 
 
 class NemoRl(Command):
     name = "nemo-rl"
-    kinds = ("grpo", "dpo", "rm", "sft")
+    kinds = ("grpo", "ppo", "dpo", "rm", "sft")
     settings = settings
     memory = memory
     rules = rules
@@ -21,12 +24,14 @@ class NemoRl(Command):
     }
     priors = terms.TRAINER_PRIORS
     scatter = traits.SCATTER
-    outside_torch = frozenset({"vllm_weights", "vllm_activations", "kv_cache", "cuda_graphs"})
+    outside_torch = frozenset(
+        {"vllm_weights", "vllm_activations", "kv_cache", "cuda_graphs", "partner_context"}
+    )
     start_up_seconds = 240
     entry_points = "NeMo RL's examples/run_*.py"
     log_signs = (b"nemo_rl/",)
-    traits = staticmethod(traits.traits)
-    with_fixed_batch = staticmethod(batch.pin_batch)
+    implied = staticmethod(settings.implied)
+    with_fixed_batch = staticmethod(layout.with_fixed_batch)
 
     def reader(self) -> ReadPart:
         from vramplan.frameworks.nemo_rl import read
@@ -37,6 +42,17 @@ class NemoRl(Command):
         from vramplan.frameworks.nemo_rl import trial
 
         return trial
+
+    def traits(self, job: Job, hardware: Hardware) -> dict[str, float]:
+        own = job.settings
+        switches = {
+            "generation on GPUs of its own": own.rollout_gpus > 0,
+            "an engine other than vLLM": own.rollout_engine != "vllm",
+            "fp8": own.rollout_fp8 or own.fp8_training,
+            "a critic or a teacher": job.kind == "ppo" or own.distills,
+        }
+        tokens = {"micro-batch tokens": max(layout.training_tokens(job, hardware), _FEW_TOKENS)}
+        return traits.traits(job, hardware, megatron_layouts.traits(own) | switches) | tokens
 
 
 FRAMEWORK = NemoRl()

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from itertools import count
 from operator import add, mul, truediv
 from pathlib import Path
@@ -25,6 +26,7 @@ MAX_FILES = 16
 MAX_REFERENCES = 200
 MAX_VALUE_CHARACTERS = 4096
 MAX_CONFIG_CHARACTERS = 100_000
+_INDIRECT = object()
 _LARGEST_NUMBER = 1e18
 _ARITHMETIC: dict[str, Any] = {"add": add, "mul": mul, "div": truediv, "max": max}
 
@@ -60,9 +62,12 @@ class NemoConfig:
                 raise InputError(f"An override is nested deeper than {MAX_YAML_DEPTH} levels.")
             with self._resolving(f"The override {key}"):
                 OmegaConf.update(self._tree, key.lstrip("+"), _map_texts(self._redirect, value))
+        self._plain = OmegaConf.to_container(self._tree)
 
     def raw(self, key: str) -> Any:
         """The value as it is written; None where it is absent."""
+        if (value := self._direct(key)) is not _INDIRECT:
+            return _map_texts(lambda text: self._written.get(text, text), value)
         section, _, name = key.rpartition(".")
         with suppress(UnresolvedError), self._resolving():
             if isinstance(parent := OmegaConf.select(self._tree, section), DictConfig):
@@ -72,9 +77,26 @@ class NemoConfig:
 
     def get(self, key: str, default: Any = None) -> Any:
         """The resolved value as plain data; `default` where it is absent or null."""
-        with self._resolving():
-            value = _map_texts(_short, OmegaConf.select(self._tree, key, throw_on_missing=True))
+        if not isinstance(value := self._direct(key), int | float | None):
+            with self._resolving():
+                value = _map_texts(_short, OmegaConf.select(self._tree, key, throw_on_missing=True))
         return default if value is None else value
+
+    def leaves(self, key: str) -> list[str]:
+        """The keys of all values in that section, at any depth."""
+        section = self.raw(key)
+        if not isinstance(section, dict):
+            return [] if section in (None, "{}") else [key]
+        return [leaf for name in section for leaf in self.leaves(f"{key}.{name}")]
+
+    def _direct(self, key: str) -> Any:
+        """The value without OmegaConf, which is slow, unless the way to it leads elsewhere."""
+        value: Any = self._plain
+        for name in key.split("."):
+            if not isinstance(value, dict | None):
+                return _INDIRECT
+            value = value.get(name) if value else None
+        return value
 
     def _load(self, path: Path, loaded: list[Path]) -> DictConfig:
         loaded.append(path)
@@ -82,14 +104,10 @@ class NemoConfig:
             raise InputError(
                 f"The `defaults` of {loaded[0]} go in a circle, or name over {MAX_FILES} files."
             )
-        # Our reader has the limits and names lines. OmegaConf's types `1e-5` and dates its own way.
-        if not isinstance(checked := load_yaml(path), dict):
-            raise InputError(f"{path} is no NeMo RL config: it must be a mapping.")
         with self._resolving(str(path)):
-            _short(repr(checked), MAX_CONFIG_CHARACTERS)
-            written = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+            written = _parsed(path, read_text(path))
             own = DictConfig(_map_texts(self._redirect, written))
-            if "defaults" not in checked:
+            if "defaults" not in written:
                 return own
             names = _map_texts(_short, own.pop("defaults")) or []
         layers = []
@@ -130,6 +148,15 @@ class NemoConfig:
         except (_Refusal, *_FAILURES) as error:
             why = _reason(error)
             raise (InputError(f"{place}: {why}.") if place else UnresolvedError(why)) from error
+
+
+@lru_cache(maxsize=MAX_FILES)
+def _parsed(path: Path, text: str) -> Any:
+    """Our reader has the limits and names lines. OmegaConf's types `1e-5` and dates its own way."""
+    if not isinstance(checked := load_yaml(path), dict):
+        raise InputError(f"{path} is no NeMo RL config: it must be a mapping.")
+    _short(repr(checked), MAX_CONFIG_CHARACTERS)
+    return OmegaConf.to_container(OmegaConf.create(text))
 
 
 def _map_texts(change: Callable[[str], str], value: Any) -> Any:

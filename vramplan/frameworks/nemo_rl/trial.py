@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import Hardware, Job
-from vramplan.frameworks.trainer import batch
+from vramplan.core.settings.declare import RL
+from vramplan.frameworks.nemo_rl import layout
+from vramplan.frameworks.nemo_rl.settings import PADDING, Parts
 from vramplan.launch.logs.stream import matching_lines
 
 STEPS = 2
@@ -16,22 +18,24 @@ _STEP_LINE = re.compile(r"=+ Step (\d{1,9})/(\d{1,9}) =")
 
 
 def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
-    """What a trial changes. Rows are padded to the planned length; nothing lengthens GRPO's."""
+    """What a trial changes. Rows are padded to the planned length; nothing lengthens RL's."""
+    algorithm = Parts.of(job).algorithm
     trial: dict[str, Any] = {
-        f"{job.kind}.max_num_steps": STEPS,
-        f"{job.kind}.val_period": 0,
-        f"{job.kind}.val_at_start": False,
+        f"{algorithm}.max_num_steps": STEPS,
+        f"{algorithm}.val_period": 0,
+        f"{algorithm}.val_at_start": False,
         "checkpointing.enabled": False,
         # A run resumes from whatever this folder holds, even with checkpointing off.
         "checkpointing.checkpoint_dir": str(scratch / "nemo-checkpoints"),
         "logger.log_dir": str(scratch / _LOG_FOLDER),
         **{f"logger.{tracker}_enabled": False for tracker in _TRACKERS},
     }
-    if job.kind != "grpo":
-        passes = min(2, batch.accumulation_steps(job, hardware))
-        examples = passes * job.settings.actor_micro_batch * hardware.gpu_count
+    if job.kind not in RL:
+        sizes = layout.parallel_layout(job, hardware)
+        passes = min(max(2, sizes.pipeline), layout.micro_batches(job, hardware))
+        examples = passes * job.settings.actor_micro_batch * sizes.data
         trial["policy.train_global_batch_size"] = examples
-        trial["policy.make_sequence_length_divisible_by"] = job.settings.max_length
+        trial[PADDING] = job.settings.max_length
     return trial
 
 
