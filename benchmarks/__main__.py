@@ -23,6 +23,7 @@ MODULES = (
     "learning",
     "replay",
     "recipes",
+    "nemo_peaks",
     "startup",
     "trl_memory",
     "oracle",
