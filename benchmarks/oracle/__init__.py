@@ -2,7 +2,7 @@
 
 TRL's trainers take the arguments that vramplan writes, and run two steps under FSDP1, FSDP2,
 DeepSpeed or bitsandbytes while torch's profiler records every allocation. The formulas have no
-fitted coefficient, but their terms were found on the cases of DEVELOPMENT_SEED, so the score comes
+fitted coefficient, but their terms were found on the cases of DEVELOPMENT_SEEDS, so the score comes
 from another seed.
 """
 

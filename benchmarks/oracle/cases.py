@@ -5,8 +5,8 @@ from typing import Any
 
 from benchmarks.trainers import Case
 
-DEVELOPMENT_SEED = 0
-SCORED_SEED = 7
+DEVELOPMENT_SEEDS = (0, 7)
+SCORED_SEED = 11
 GROUPS = {
     "fsdp": None,
     "fsdp2": None,

@@ -2,14 +2,14 @@ import pytest
 
 from benchmarks import oracle
 from benchmarks.harness import Options
-from benchmarks.oracle.cases import DEVELOPMENT_SEED, draw_cases
+from benchmarks.oracle.cases import DEVELOPMENT_SEEDS, draw_cases
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("group", "index"), [("fsdp", 1), ("fsdp2", 3)])
 def test_the_formula_matches_fsdp_on_two_ranks(group, index, tmp_path):
-    case = draw_cases(group, DEVELOPMENT_SEED, index + 1)[index]
+    case = draw_cases(group, DEVELOPMENT_SEEDS[0], index + 1)[index]
     predicted, measured = oracle.compare(case, tmp_path)
     assert predicted == pytest.approx(measured, rel=0.05)
 

@@ -20,7 +20,12 @@ FAMILIES = {
         (4, 8, 9),
     ),
     "trl": (Job("dpo", SMALL, train_batch_size=144), A100, "actor_micro_batch", (4, 8, 9)),
-    "vllm": (Job("serve", SMALL), A100, "vllm_gpu_memory_utilization", (0.48, 0.5, 0.55)),
+    "vllm": (
+        Job("serve", SMALL, max_num_seqs=1024, max_num_batched_tokens=8192),
+        A100,
+        "vllm_gpu_memory_utilization",
+        (0.48, 0.5, 0.55),
+    ),
     "builtin": (Job("precompute", SMALL), CPU, "max_num_batched_tokens", (2048, 8192, 9216)),
 }
 

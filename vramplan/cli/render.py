@@ -66,7 +66,8 @@ def assignments(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def probe_command(job: Job, plan_file: Path, script: Path | str = "train.sh") -> str:
+def probe_command(job: Job, plan_file: Path, script: Path | str = "") -> str:
+    script = script or ("serve.sh" if job.kind == "serve" else "train.sh")
     trainer = [] if job.tool.runs_here else ["--", "bash", str(script)]
     return shlex.join(["vramplan", "probe", str(plan_file), *trainer])
 

@@ -104,6 +104,10 @@ class Framework(Protocol):
         """The settings that follow from their aliases, so that all else reads just one name."""
         return {}
 
+    def card_defaults(self, job: Job, hardware: Hardware) -> Mapping[str, Value]:
+        """The defaults that depend on the card or the release, and so are not in the table."""
+        return {}
+
     def with_fixed_batch(self, job: Job, hardware: Hardware) -> Job:
         """The job with its effective batch in terms that no tuning moves."""
         return job

@@ -52,6 +52,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
         The versions are kept, so that it means the same beside other installed packages.
         """
         private = {"system", "stop", "eval_data", "column"}
+        job = job.unless_given(job.tool.card_defaults(job, hardware))
         settings = {name: version_of(job, name) for name in releases(job)} | job.to_dict()
         return cls(
             kind=job.kind,

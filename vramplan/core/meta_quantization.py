@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from vramplan.core.errors import CannotJudgeError
+
 Described = dict[str, Any] | None
 
 _SKIP_LISTS = (
@@ -35,7 +37,11 @@ def stored_format(described: Described) -> str:
     if "fp8" in method:
         return "fp8"
     weights = _weights(described)
-    bits = described.get("bits") or weights.get("num_bits") or (4 if "fp4" in method else 8)
+    is_8_bits = described.get("load_in_8bit") or re.search("int8|w8a|eetq", method)
+    by_name = 4 if re.search("fp4|w4a|int4", method) else 8 if is_8_bits else None
+    bits = described.get("bits") or weights.get("num_bits") or by_name
+    if not bits:
+        raise CannotJudgeError(f"Weights quantised by {method.split()[0]} are not modelled.")
     if bits <= 4:
         return "int4"
     return "fp8" if weights.get("type") == "float" else "int8"

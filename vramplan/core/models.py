@@ -15,7 +15,7 @@ from vramplan.core.shape import ModelShape
 logger = logging.getLogger(__name__)
 
 # Part of the cache's path: raise it when `ModelShape` or its derivation changes.
-SHAPE_CACHE_VERSION = 3
+SHAPE_CACHE_VERSION = 4
 
 
 @cache

@@ -79,14 +79,24 @@ class Trainer:
         """A pass without gradients, beyond the weights."""
         stream = tokens * self.shape.hidden_size * self.layer.stream_bytes
         in_layer = tokens * self.layer.inference_peak + self.dequantised_bytes
-        working = max(in_layer, stream + head.forward(tokens))
+        # A separate reference model is gathered in its own way.
+        freed = self._freed_at_head if self.layer.adapter else 0
+        working = max(in_layer, stream + head.forward(tokens) - freed)
         return {"inference_pass": working + self.cached_casts}
 
     def forward(self, tokens: int, head: Head) -> Terms:
         in_layer = tokens * self.layer.inference_peak if self.checkpointing else 0
         terms = self.held() | self.saved(tokens)
         terms["cast_weights"] = max(terms["cast_weights"], self.cached_casts)
-        return terms | highest({"output_head": head.forward(tokens)}, {"layer_in_use": in_layer})
+        gathered = self.state.gathered - self._freed_at_head
+        at_head = {"output_head": head.forward(tokens), "gathered_weights": gathered}
+        return highest(terms | at_head, terms | {"layer_in_use": in_layer})
+
+    @property
+    def _freed_at_head(self) -> float:
+        """The gathered weights and buffers of the layers that are gone when the head runs."""
+        at_head = self.state.backward[0].terms.get("gathered_weights", self.state.gathered)
+        return max(0, self.state.gathered - at_head)
 
     def backward(self, tokens: int, head: Head) -> Terms:
         held = self.held() | {"gradients_in_transit": self.state.reducing}

@@ -45,7 +45,13 @@ def _replicated(weights: Weights, settings: Settings, devices: int, on_cpu: bool
     scratch_bytes = scratch.get(settings.optim, 0) * master_bytes
     if on_cpu and settings.optim in BITSANDBYTES_8_BIT:
         # Without a GPU kernel, a tensor's state is expanded to fp32 and updated out of place.
-        scratch_bytes = FP32 * max(5 * weights.trained_projection, 3 * weights.trained_embedding)
+        in_8_bits = (
+            weights.trained_projection if weights.is_tied else weights.largest_trained_tensor
+        )
+        widened = master_bytes < FP32
+        scratch_bytes = FP32 * max(
+            (5 + widened) * in_8_bits, (3 + widened) * weights.trained_embedding
+        )
     return TrainingState(
         resident={
             "weights": weights.total_bytes,

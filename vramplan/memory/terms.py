@@ -5,7 +5,7 @@ from vramplan.core.footprint import Prior, Terms
 OUTSIDE_TORCH = frozenset(
     {
         *("driver_reserve", "other_processes", "context", "communication", "runtime"),
-        *("vllm_context", "vllm_buffers", "paged_optimizer_state"),
+        *("vllm_context", "vllm_buffers", "paged_optimizer_state", "paged_out"),
     }
 )
 """In neither of torch's counters."""

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from vramplan.core import Hardware, InputError, Job, Prediction, VramplanError
+from vramplan.core import CannotJudgeError, Hardware, InputError, Job, Prediction, VramplanError
 from vramplan.core.files import atomic_path
+from vramplan.core.settings.declare import TRAINING
 from vramplan.inputs import Table
 from vramplan.predictor.rows import RowReader
 from vramplan.predictor.tables import located
@@ -64,7 +65,7 @@ def predict_table(
         for row in table:
             with located(table, row):
                 job, hardware = reader.read(row.fields)
-                prediction = predict(job, hardware)
+                prediction = _with_rules(predict, job, hardware)
             writer.writerow([*(_flat(row.fields.get(name)) for name in kept), *_cells(prediction)])
             summary.add(job, prediction)
     return summary
@@ -82,12 +83,25 @@ def predict_frame(
     cells = []
     for label, fields in zip(frame.index, records, strict=True):
         try:
-            cells.append(_cells(predict(*reader.read(fields))))
+            cells.append(_cells(_with_rules(predict, *reader.read(fields))))
         except VramplanError as error:
             raise type(error)(f"Row {label!r}: {error}") from error
     predicted = pd.DataFrame(cells, columns=COLUMNS)
     kept = frame.drop(columns=list(COLUMNS), errors="ignore")
     return kept.assign(**{name: predicted[name].to_numpy() for name in COLUMNS})
+
+
+def _with_rules(predict: Predict, job: Job, hardware: Hardware) -> Prediction:
+    """The prediction, which is not approved where the framework refuses the job anyway."""
+    prediction = predict(job, hardware)
+    launched = job.tool.with_fixed_batch(job, hardware) if job.kind in TRAINING else job
+    try:
+        problems = list(job.tool.rules.problems(launched, hardware))
+    except CannotJudgeError as error:
+        problems = [str(error)]
+    if not problems:
+        return prediction
+    return msgspec.structs.replace(prediction, approved=False, notes=problems + prediction.notes)
 
 
 def _cells(prediction: Prediction) -> list[Any]:

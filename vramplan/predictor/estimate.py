@@ -20,6 +20,8 @@ NORMAL_90 = 1.645
 # Errors have heavier tails than a normal's, so chances come from a logistic of the same interval.
 _LOGISTIC_90 = math.log(0.95 / 0.05)
 
+_BELOW_THE_INTERVALS_TOP = 0.95
+
 # What approving costs, where running well gains 1. A policy: a crash must be under 2% likely.
 _CRASH_COST = 50
 _ABOVE_MARGIN_COST = 2
@@ -93,10 +95,16 @@ def judge(estimate: Estimate, job: Job, hardware: Hardware) -> Prediction:
     full_mib = (nearly_full_mib + capacity_mib) / 2
     stages = {stage: each.level_mib(full_mib) for stage, each in demands.items()}
     terms = {
-        stage: each | ({"given_back": less_mib} if less_mib < 0 else {})
+        stage: each | _left_a_full_device(each, stages[stage] - demands[stage].mib)
         for stage, each in estimate.terms.items()
-        for less_mib in [stages[stage] - demands[stage].mib]
     }
+    paged_mib = -min(each.get("paged_out", 0) for each in terms.values())
+    if paged_mib:
+        estimate.host_mib = (estimate.host_mib or 0) + paged_mib * hardware.gpus_per_node
+        estimate.notes.append(
+            f"The paged optimizer moves {format_mib(paged_mib)} to host RAM and back in each step, "
+            "which is slow."
+        )
     highest = max(stages, key=lambda stage: (stages[stage], demands[stage].need_mib))
     peak_mib = stages[highest]
     broken = (rule for rule in estimate.admissions if _excess_mib(rule) > 0)
@@ -111,6 +119,8 @@ def judge(estimate: Estimate, job: Job, hardware: Hardware) -> Prediction:
         )
         for stage, each in demands.items()
     )
+    if high_mib > hardware.limit_mib and hardware.margin_mib and not estimate.seen:
+        p_fit = min(p_fit, _BELOW_THE_INTERVALS_TOP)
     shortfall_mib = max(0, peak_mib - hardware.limit_mib, _excess_mib(refusal) if refusal else 0)
     host_warnings = _host_warnings(estimate, hardware)
     offloads = settings.parameter_offload or settings.optimizer_offload
@@ -135,6 +145,13 @@ def judge(estimate: Estimate, job: Job, hardware: Hardware) -> Prediction:
         terms=terms,
         notes=host_warnings + estimate.notes,
     )
+
+
+def _left_a_full_device(terms: Terms, change_mib: float) -> Terms:
+    """What a stage gives up, as negative terms. Pages go first: torch's counters never saw them."""
+    paged_mib = max(change_mib, -terms.get("paged_optimizer_state", 0))
+    parts = {"paged_out": paged_mib, "given_back": change_mib - paged_mib}
+    return {name: mib for name, mib in parts.items() if mib < 0}
 
 
 def counted(terms: Terms, tool: Framework, counter: str) -> Terms:

@@ -47,7 +47,8 @@ class Lesson:
             rest = f" So are {more} more, which `vramplan learn --list` shows." if more else ""
             logger.warning("%s%s", self._set_aside[-1].message(), rest)
         self._own = [case for case in believed if case.measurement.shape == job.shape]
-        self._others = [case for case in believed if case.measurement.shape != job.shape]
+        others = (case for case in believed if case.measurement.shape != job.shape)
+        self._others = [case for case in others if case.failed or _has_figures(case.measurement)]
         self._bounds = Bounds(self._own)
         self._correction = Correction(self._own, self._others, job.tool, fit)
 
@@ -125,6 +126,12 @@ def _on_newest_stack(verdicts: Sequence[Verdict], job: Job) -> list[Verdict]:
 
 def _minor(version: object) -> list[str]:
     return str(version).split(".")[:2]
+
+
+def _has_figures(measurement: Measurement) -> bool:
+    """The bare word that a run fitted is too little to approve another model's by."""
+    figures = (measurement.peak_mib, measurement.kv_cache_mib, measurement.counters_mib)
+    return any(figures) or bool(measurement.stages)
 
 
 def _went_badly(verdict: Verdict, hardware: Hardware, footprint: Footprint) -> bool:

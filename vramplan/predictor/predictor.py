@@ -47,11 +47,14 @@ class Predictor:
         """
         from vramplan.predictor import fitting
         from vramplan.predictor.calibration import SHIPPED_FOLDERS
+        from vramplan.predictor.screening import possible
         from vramplan.predictor.tables import measurements_from_tables
 
-        if measurements is None or isinstance(measurements, str | os.PathLike):
-            folders = [Path(measurements)] if measurements else SHIPPED_FOLDERS
-            measurements = [each for at in folders for each in measurements_from_tables(at)]
+        if measurements is None:
+            measurements = [each for at in SHIPPED_FOLDERS for each in measurements_from_tables(at)]
+        elif isinstance(measurements, str | os.PathLike):
+            physics = cls(Fit(frameworks={})).predict
+            measurements = possible(measurements_from_tables(Path(measurements)), physics)
         return cls(fitting.fit(measurements))
 
     def save(self, path: str | os.PathLike[str]) -> None:

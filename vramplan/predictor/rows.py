@@ -174,6 +174,6 @@ def _warn_replaced(column: Any) -> None:
 
 def _warn_if_misspelt(column: Any, key: str, job: Job) -> None:
     known = spelling.defaults(job.kind, job.framework)
-    close = difflib.get_close_matches(key[:100], [*known, "gpu_count"], n=1, cutoff=0.9)
+    close = difflib.get_close_matches(key[:100], [*known, "gpu_count"], n=1, cutoff=0.88)
     if close and key not in DECLARATIONS and key not in _PLACES:
         logger.warning("The column %r is no setting, and is ignored. Is it %s?", column, close[0])

@@ -7,6 +7,7 @@ is first compared with the prediction that was made without any of them.
 from __future__ import annotations
 
 import enum
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -25,6 +26,8 @@ from vramplan.core.footprint import Stages
 from vramplan.predictor.calibration import KNOWN_EXACTLY
 from vramplan.predictor.evidence import Case
 
+logger = logging.getLogger(__name__)
+
 Predict = Callable[[Job, Hardware], Prediction]
 
 # Terms that follow from the parameter count, and are on the device for as long as their stage.
@@ -41,6 +44,8 @@ _SUSPECT_SHARE, _IMPOSSIBLE_SHARE = 0.95, 0.5
 # Factors beyond the interval. Formulas miss terms more often than they invent them.
 _FAR_BELOW, _FAR_ABOVE = 1.5, 2.5
 _SLACK_MIB = 512
+# A file's word for a job that should not fit is doubted sooner: in half widths, and as a share.
+_HALF_WIDTHS_BELOW, _SHARE_BELOW = 1.5, 0.02
 # Stands in for an interval where the prediction has none: a stage, or one of torch's counters.
 _STAGE_LOOSENESS = 1.5
 # Of the card: how far off a KV pool, or a framework's own check, can be.
@@ -53,7 +58,7 @@ WITNESSES = 3
 FAILED_WITNESSES = 2
 """Fewer, since ignoring a true failure costs another."""
 _AGREEMENT = 1.2
-_MEASURED_SINGLY = frozenset({"probe", "run", ""})
+_MEASURED_HERE = frozenset({"probe", "run", ""})
 
 
 class Grade(enum.IntEnum):
@@ -107,6 +112,17 @@ def screen(measurements: Sequence[Measurement], predict: Predict) -> list[Verdic
     ]
 
 
+def possible(measurements: Sequence[Measurement], predict: Predict) -> list[Measurement]:
+    """Those that can be true, to fit on, with a warning if there are others."""
+    verdicts = [_examine(each, predict) for each in measurements]
+    if wrong := [each for each in verdicts if each.is_impossible]:
+        logger.warning(
+            "%d of %d runs cannot be true, and are left out of the fit. The first, of %s: %s",
+            *(len(wrong), len(verdicts), wrong[0].measurement.model, wrong[0].reason),
+        )
+    return [each.measurement for each in verdicts if not each.is_impossible]
+
+
 def check_figures(measurement: Measurement) -> None:
     """Refuse what is no size on this card, such as a figure in GiB or bytes where MiB are meant."""
     card = measurement.hardware.card
@@ -138,6 +154,8 @@ class _Figure(NamedTuple):
     expected_low_mib: float
     expected_high_mib: float
     certain_mib: float
+    least_mib: float = 0
+    """The least that is believed of one run, where the interval is known to be narrow."""
 
     @property
     def ratio(self) -> float:
@@ -171,7 +189,11 @@ def _readings(case: Case, prior: Prediction) -> Iterator[_Figure]:
         return
     interval = prior.peak_low_mib, prior.peak_high_mib
     certain_mib = max(_certain_mib(case, case.footprint.terms))
-    yield _Figure("peak", *case.peak_bounds_mib(), *interval, certain_mib)
+    below_mib = _HALF_WIDTHS_BELOW * (prior.peak_mib - prior.peak_low_mib)
+    least_mib = prior.peak_low_mib - below_mib - _SHARE_BELOW * prior.peak_mib
+    would_approve = prior.peak_low_mib > case.hardware.limit_mib
+    is_strict = would_approve and case.measurement.source not in _MEASURED_HERE
+    yield _Figure("peak", *case.peak_bounds_mib(), *interval, certain_mib, is_strict * least_mib)
     for role, mib in case.measurement.stages.items():
         stages = case.job.tool.seen_during(role, case.job, case.hardware, case.footprint.terms)
         if sizes_mib := [sum(terms.values()) for terms in stages.values()]:
@@ -194,11 +216,13 @@ def _certain_mib(case: Case, stages: Stages) -> list[float]:
 
 
 def _reading_doubts(reading: _Figure, case: Case) -> Iterator[Doubt]:
-    about, low_mib, high_mib, expected_low_mib, expected_high_mib, certain_mib = reading
+    about, low_mib, high_mib, expected_low_mib, expected_high_mib, certain_mib, least_mib = reading
     expected = f"{format_mib(expected_low_mib)} to {format_mib(expected_high_mib)} are expected"
     advice = "Check its settings, its card and the unit."
     exact = f"its {about} is {format_mib(low_mib)}" if low_mib == high_mib else ""
-    if high_mib < max(_SUSPECT_SHARE * certain_mib, expected_low_mib / _FAR_BELOW - _SLACK_MIB):
+    if high_mib < max(
+        _SUSPECT_SHARE * certain_mib, expected_low_mib / _FAR_BELOW - _SLACK_MIB, least_mib
+    ):
         told = exact or f"it is said to fit in {format_mib(high_mib)}"
         if high_mib >= _SUSPECT_SHARE * certain_mib:
             yield Doubt(Grade.SURPRISING, f"{told}, where {expected}. {advice}", about)
@@ -254,7 +278,7 @@ def _is_overruled(doubt: Doubt, verdict: Verdict, verdicts: Sequence[Verdict]) -
     witnesses = set()
     for other in filter(lambda other: _agree(verdict, other, doubt.about), verdicts):
         source = other.measurement.source
-        counts_singly = doubt.grade is Grade.SURPRISING or source in _MEASURED_SINGLY
+        counts_singly = doubt.grade is Grade.SURPRISING or source in _MEASURED_HERE
         witnesses.add(store.identify(other.measurement) if counts_singly else source)
         if len(witnesses) == (FAILED_WITNESSES if has_failed else WITNESSES):
             return True
@@ -271,4 +295,5 @@ def _agree(doubted: Verdict, other: Verdict, about: str) -> bool:
         # Failures give no figure to compare.
         return one.outcome == two.outcome and one.shape == two.shape and bool(other.doubts)
     low, high = sorted((doubted.ratios[about], other.ratios[about]))
-    return high <= _AGREEMENT * low
+    is_off_too = abs(other.ratios[about] - doubted.ratios[about]) <= abs(other.ratios[about] - 1)
+    return high <= _AGREEMENT * low and is_off_too

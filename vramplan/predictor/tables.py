@@ -12,6 +12,7 @@ from vramplan.core.migrations import settings_from_v1
 from vramplan.core.settings.declare import flag, parsed
 from vramplan.core.versions import package_of
 from vramplan.inputs import Row, Table, column_key, open_table
+from vramplan.inputs.damage import open_undamaged
 from vramplan.memory.runtime import driver_reserve_mib
 from vramplan.predictor.estimate import label_of
 from vramplan.predictor.rows import RowReader, cell, read_number
@@ -86,10 +87,10 @@ def placed_measurements(
             yield from placed_measurements(path, own_runs, card, settings, role, skip)
         return
     seeds = _seeds(runs, role, skip) if runs else pd.DataFrame(columns=["config", *_OBSERVED])
-    table = open_table(configs)
+    table = open_undamaged(configs, skip) if skip else open_table(configs)
     with located(table):
         reader = RowReader(table.columns, card, settings, configs.parent)
-        results = {"label", "outcome", *_DEVICE_LEVELS, *_COUNTERS.values()}
+        results = {"label", "outcome", "kv_cache_gib", *_DEVICE_LEVELS, *_COUNTERS.values()}
         if seeds.empty and not role and results.isdisjoint(map(column_key, table.columns)):
             raise InputError(f"it holds no results. Add one of: {', '.join(sorted(results))}.")
     records = []
@@ -154,7 +155,7 @@ def located(table: Table, row: Row | None = None, skip: Skip | None = None) -> I
 
 
 def _seeds(runs: Path, role: str | None, skip: Skip | None) -> pd.DataFrame:
-    table, records = open_table(runs), []
+    table, records = open_undamaged(runs, skip) if skip else open_table(runs), []
     for row in _readable(table, skip):
         with located(table, row, skip):
             if not _config_name(row):
@@ -186,10 +187,11 @@ def _observed(row: Row) -> dict[str, Any]:
     if word == "other":
         return {"config": _config_name(row)}
     failure_stage, kv_cache_gib = cell(fields, "failure_stage"), figure("kv_cache_gib")
+    peak_mib = next(filter(None, map(figure, _DEVICE_LEVELS)), None)
     return {
         "config": _config_name(row),
-        "outcome": _OUTCOMES.get(word),
-        "peak_mib": next(filter(None, map(figure, _DEVICE_LEVELS)), None),
+        "outcome": _OUTCOMES.get(word or ("started" if kv_cache_gib and not peak_mib else "")),
+        "peak_mib": peak_mib,
         "kv_cache_mib": kv_cache_gib and kv_cache_gib * 1024,
         "failure_stage": failure_stage and _STAGES.get(failure_stage, str(failure_stage)),
         **{stage: figure(f"{name}_mib") or None for name, stage in _STAGES.items()},

@@ -8,7 +8,8 @@ from pathlib import Path
 import msgspec
 
 from vramplan.core import InputError, Measurement, VramplanError, store
-from vramplan.inputs import column_key, open_table
+from vramplan.inputs import column_key
+from vramplan.inputs.damage import open_undamaged
 from vramplan.launch.command import commands
 from vramplan.predictor import Predictor
 from vramplan.predictor.screening import Verdict, screen
@@ -64,7 +65,9 @@ def import_files(
                 kept.append(row)
         if unreadable and len(unreadable) == len(file):
             raise InputError(unreadable[0])
-        set_aside += [SetAside(f"{error} That row is not imported.") for error in unreadable]
+        set_aside += [
+            SetAside(f"{error.rstrip('.')}. That row is not imported.") for error in unreadable
+        ]
     added = sum(id(row) in believed for row in store.merge(kept))
     return Imported(sum(map(len, found)), added, set_aside)
 
@@ -126,5 +129,5 @@ def _with_their_runs(tables: Sequence[Path]) -> list[tuple[Path, Path | None]]:
 def _holds_runs(table: Path) -> bool:
     if not table.is_file():
         return False
-    columns = set(map(column_key, open_table(table).columns))
+    columns = set(map(column_key, open_undamaged(table, skip=lambda _: None).columns))
     return {"config", "outcome"} <= columns and columns.isdisjoint({"model", "gpu_count"})

@@ -39,6 +39,8 @@ def trainer_problems(job: Job, hardware: Hardware) -> Iterator[str]:
         yield "Quantised weights cannot be trained. Add an adapter (lora_rank) or load them plain."
     if stored == "int8" and is_fsdp:
         yield "FSDP fails on 8-bit weights. Set quantization=nf4, or strategy=ddp."
+    if settings.attn_implementation == "flash_attention_2" and not hardware.card.bf16:
+        yield "FlashAttention 2 needs Ampere or later. Set attn_implementation=sdpa."
     if strategy == "megatron":
         yield f"Megatron is not planned under {job.framework}. Set strategy=fsdp2."
     if strategy == "fsdp2" and not (can_ask_for_fsdp2(job) or is_configured(job)):

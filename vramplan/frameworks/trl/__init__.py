@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.versions import Releases
 from vramplan.frameworks.trainer import batch, traits
-from vramplan.frameworks.trl import export, memory, rules, settings, space
+from vramplan.frameworks.trl import export, history, memory, rules, settings, space
 from vramplan.frameworks.trl import releases as by_release
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference, terms
@@ -58,7 +58,13 @@ class Trl(Command):
 
     def traits(self, job: Job, hardware: Hardware) -> dict[str, float]:
         is_chunked = job.kind != "rm" and by_release.loss_head(job) in ("chunks", "tiles")
-        return traits.traits(job, hardware, {"TRL's chunked loss": is_chunked})
+        is_trls = not by_release.is_other_trainer(job)
+        own = {
+            "TRL's chunked loss": is_chunked,
+            "TRL's DPO trainer": is_trls and job.kind == "dpo",
+            "TRL 1.x": is_trls and history.release_of(job) >= (1, 0),
+        }
+        return traits.traits(job, hardware, own)
 
     def unsaid(self, job: Job) -> Tuning:
         """No field caps a prompt; the user's config says if it evaluates, and what the data is."""

@@ -25,6 +25,7 @@ class Vllm(Command):
     entry_points = "vllm serve"
     backend_keys = ("tensor_parallel_size", "data_parallel_size")
     log_signs = (b"/vllm/", b"(APIServer", b"(EngineCore")
+    card_defaults = staticmethod(settings.server_defaults)
 
     def reader(self) -> ReadPart:
         from vramplan.frameworks.vllm import read

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from vramplan.core import Hardware, Job
+from vramplan.frameworks.vllm.settings import server_defaults
 from vramplan.launch.keys import shell_text, written
 
 MODEL_KEYS = ()
 
 
 def config(job: Job, hardware: Hardware) -> dict[str, Any]:
+    job = job.unless_given(server_defaults(job, hardware))
     # A quantised checkpoint names its own method.
     flags = written(job, {} if job.shape.quantization == "none" else {"quantization": None})
     replicas = max(1, hardware.gpu_count // job.settings.rollout_tp_size)

@@ -1,12 +1,14 @@
 """Memory of `vllm serve`: an engine with the GPU to itself."""
 
 from vramplan.core import DTYPE_BYTES, Footprint, Hardware, Job
+from vramplan.frameworks.vllm.settings import server_defaults
 from vramplan.memory.inference import engine
 from vramplan.memory.runtime import driver_reserve_mib
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
     """`serving` is also the sampler's warm-up, which runs at full width beside the whole pool."""
+    job = job.unless_given(server_defaults(job, hardware))
     # `auto` turns a float32 checkpoint into 16 bits.
     vllm = engine(job, hardware, element_bytes=DTYPE_BYTES.get(job.settings.dtype, 2))
     loaded = {

@@ -24,7 +24,7 @@ def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
         rollout_tp_size=axes.tensor_parallel_sizes(job, hardware),
         max_num_seqs=_HYBRID_SEQUENCE_LIMITS if job.shape.state else _SEQUENCE_LIMITS,
         vllm_gpu_memory_utilization=_UTILIZATIONS + [1.0] * takes_what_is_free,
-        **({"max_num_batched_tokens": [usual_tokens]} if vllm.is_v0 else {}),
+        max_num_batched_tokens=[usual_tokens],
     )
     return [[tuning] for tuning in tunings]
 

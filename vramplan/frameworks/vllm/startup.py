@@ -51,7 +51,7 @@ def measurements_from_log(
     startups = [found for found in _startups(path) if "kv_gib" in found]
     if not startups:
         raise InputError(
-            f"{path} has no line `Available KV cache memory` from a vLLM start-up. "
+            f"{path} has no line `Available KV cache memory` from a vLLM start-up, in UTF-8. "
             "verl hides it unless VLLM_LOGGING_LEVEL=INFO is exported."
         )
     return [_measurement(found, path, card, model, settings) for found in startups]
