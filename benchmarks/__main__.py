@@ -31,6 +31,7 @@ MODULES = (
     "llama_factory_memory",
     "handoff",
     "speed",
+    "score",
     "tuning",
 )
 _EXISTING = click.Path(exists=True, path_type=Path, resolve_path=True)

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -12,6 +13,9 @@ from tests.verl_wheel import verl_config, verl_config_folder, verl_refusals  # n
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -46,6 +50,11 @@ def home(tmp_path_factory, shared_home):
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random Llama with a tokenizer and a chat template."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def reward_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-reward"), rates=True)
 
 
 @pytest.fixture(scope="session")

@@ -28,9 +28,10 @@ def tiny_tokenizer():
     )
 
 
-def save_tiny_model(folder, model_type="llama", **config):
+def save_tiny_model(folder, model_type="llama", rates=False, **config):
+    """With `rates`, a reward model."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
     tokenizer = tiny_tokenizer()
     sizes = {
@@ -48,7 +49,9 @@ def save_tiny_model(folder, model_type="llama", **config):
         "eos_token_id": 2,
     }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | config))
+    auto_class = AutoModelForSequenceClassification if rates else AutoModelForCausalLM
+    sizes |= {"num_labels": 1} if rates else {}
+    model = auto_class.from_config(AutoConfig.for_model(model_type, **sizes | config))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -36,6 +36,8 @@ def test_best_against_worst_keeps_the_system_message_and_other_columns(pairs):
             ],
             "chosen": [{"role": "assistant", "content": "b"}],
             "rejected": [{"role": "assistant", "content": "c"}],
+            "score_chosen": 2,
+            "score_rejected": -1,
         }
     ]
 
@@ -90,3 +92,52 @@ def test_plain_pairs_replace_an_output_only_when_asked(pairs):
     assert (refused.status, unchanged) == (2, before)
     [pair] = pairs(rows, "--plain", "--overwrite")[1]
     assert (pair["prompt"], pair["chosen"], pair["rejected"]) == ("S\n\nWhy?", "c", "a")
+
+
+def test_a_ranking_from_one_warns_with_both_readings_where_they_differ(pairs):
+    row = {**ROW, "completions": list("abcd"), "ranking": [3, 1, 4, 2]}
+    finished, written = pairs([row])
+    assert answers(written) == ["bc"]
+    assert "numbers [2, 4, 1, 3]. As an order they would be [3, 1, 4, 2]" in finished.stderr
+    finished, written = pairs([row], "--ranking", "order", "--overwrite")
+    assert (answers(written), finished.stderr) == (["cb"], "")
+    assert pairs([row | {"ranking": [2, 1, 3, 4]}], "--overwrite")[0].stderr == ""
+
+
+def test_a_margin_leaves_out_close_pairs(pairs):
+    finished, written = pairs([{**ROW, "scores": [0.3, 0.2, 0.25]}], "--all", "--min-margin", 0.1)
+    assert (answers(written), finished.json["below_margin"]) == (["ab"], 2)
+
+
+def test_a_chosen_answer_that_was_cut_off_is_counted_and_can_be_dropped(pairs):
+    reasons = {"finish_reasons": ["length", "stop", "stop"]}
+    rows = [ROW | reasons | {"scores": scores} for scores in ([3, 2, 1], [1, 2, 3])]
+    finished, written = pairs(rows)
+    assert (answers(written), finished.json["truncated"]) == (["ac", "ca"], 1)
+    assert "--drop-truncated" in finished.stderr
+    assert answers(pairs(rows, "--drop-truncated", "--overwrite")[1]) == ["ca"]
+
+
+def test_the_best_of_n_is_a_row_for_sft(pairs):
+    [written] = pairs([{**ROW, "scores": [1, 3, 3]}], "--best")[1]
+    assert written == {
+        "id": "007",
+        "prompt": [{"role": "user", "content": "Why?"}],
+        "completion": [{"role": "assistant", "content": "b"}],
+        "score": 3,
+    }
+
+
+def test_an_eval_share_has_prompts_of_its_own(pairs, tmp_path):
+    rows = [{**ROW, "Question": f"{n % 20}?", "scores": [1, 2, 3]} for n in range(40)]
+    finished, train = pairs(rows, "--all", "--eval-share", 0.1)
+    held = map(json.loads, (tmp_path / "pairs.eval.jsonl").read_text().splitlines())
+    prompts = [{pair["prompt"][0]["content"] for pair in each} for each in (train, held)]
+    assert ([len(each) for each in prompts], len(prompts[0] | prompts[1])) == ([18, 2], 20)
+    assert (finished.json["pairs"], finished.json["eval_pairs"]) == (108, 12)
+
+
+def test_a_sharegpt_row_gives_its_pair_the_prompt_that_was_answered(pairs):
+    turns = [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]
+    [written] = pairs([{"conversations": turns, "completions": ["a", "b"], "scores": [0, 1]}])[1]
+    assert written["prompt"] == [{"role": "user", "content": "Why?"}]

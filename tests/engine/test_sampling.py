@@ -2,16 +2,21 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare, kstest
-from transformers import TemperatureLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from vramplan.engine.sampling import CANDIDATES, Sampler, streams, uniforms
 
 DRAWS = 30_000
 
 
-def draw(logits, temperature, top_p, count=DRAWS):
+def draw(logits, temperature, top_p, count=DRAWS, **cuts):
     keys = streams(0, np.arange(count), np.zeros(count, np.int64))
-    sampler = Sampler(temperature, top_p, sort_elements=2**20)
+    sampler = Sampler(temperature, top_p, sort_elements=2**20, **cuts)
     return sampler.draw(logits.repeat(count, 1), keys, np.zeros(count, np.int64))
 
 
@@ -30,6 +35,27 @@ def test_draws_follow_transformers_distribution(
     counts = np.bincount(draw(logits, temperature, top_p), minlength=150)
     assert counts[~inside].sum() == 0
     assert chisquare(counts[inside], expected[inside] * DRAWS).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"),
+    [
+        (5, 1, 0),
+        (100, 0.9, 0),
+        (150, 1, 0.02),
+        (150, 0.5, 0.3),
+        (90, 0.97, 0.05),
+        (150, 0.99, 0.01),
+    ],
+)
+def test_top_k_and_min_p_cut_as_transformers_does(top_k, top_p, min_p):
+    logits = warped = torch.randn(1, 150, generator=torch.Generator().manual_seed(1))
+    for warper in (TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        warped = warper(None, warped / (1.3 if warped is logits else 1))
+    expected = warped[0].double().softmax(-1).numpy()
+    counts = np.bincount(draw(logits, 1.3, top_p, top_k=top_k, min_p=min_p), minlength=150)
+    assert ((counts > 0) == (expected > 0)).all()
+    assert chisquare(counts[counts > 0], expected[counts > 0] * DRAWS).pvalue > 0.001
 
 
 def test_tied_tokens_are_equally_likely_on_both_sides_of_the_candidates():

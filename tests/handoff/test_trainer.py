@@ -217,9 +217,20 @@ def test_a_folder_of_version_1_still_trains_and_a_newer_one_is_refused(build, tm
         build(precomputed=SAMPLE, settings={"eval_strategy": "steps"})
     with pytest.raises(InputError, match="not a folder with a provenance"):
         build(precomputed=tmp_path)
-    (tmp_path / PROVENANCE_FILE).write_text('{"version": 2}')
+    (tmp_path / PROVENANCE_FILE).write_text('{"version": 3}')
     with pytest.raises(InputError, match="Upgrade vramplan"):
         read_provenance(tmp_path)
+
+
+def test_a_folder_of_version_2_keeps_its_layout_and_trains_from_ln_2(build):
+    trainer = build(precomputed=SAMPLE.with_name("precompute-v2"))
+    assert trainer.evaluate()["eval_loss"] == LN_2
+
+
+def test_version_1_is_read_as_it_was_scored():
+    old, new = (read_provenance(SAMPLE.with_name(f"precompute-v{n}")) for n in (1, 2))
+    row = {"instruction": "A", "input": "B", "chosen": "c", "rejected": "d"}
+    assert (old.pair_of(row).prompt, new.pair_of(row).prompt) == ("A", "A\nB")
 
 
 def test_in_bf16_the_first_loss_is_near_ln_2(build, precompute, caplog):

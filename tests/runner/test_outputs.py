@@ -10,7 +10,7 @@ from vramplan.core.job import Job
 from vramplan.core.work import Completions, PairLogps, RowError
 from vramplan.inputs import open_table
 from vramplan.runner.journal import Journal
-from vramplan.runner.outputs import GenerationFile, PrecomputeFolder, generated_row
+from vramplan.runner.outputs import PrecomputeFolder, RowsFile, output_row
 
 ANSWER = Completions(0, ["é"], [2], ["stop"])
 
@@ -25,7 +25,8 @@ def write(output, job, inputs, results):
 
 def test_an_input_field_in_the_way_of_a_result_is_kept_under_another_name():
     fields = {"prompt": "p", "error": "mine", "input_error": "older", "system": "Ramble."}
-    assert generated_row(fields, RowError(0, "ours"), "Be brief.") == {
+    job = Job("generate", "any", system="Be brief.")
+    assert output_row(job, fields, RowError(0, "ours"))[0] == {
         "prompt": "p",
         "input_input_error": "mine",
         "input_error": "older",
@@ -36,7 +37,7 @@ def test_an_input_field_in_the_way_of_a_result_is_kept_under_another_name():
 
 
 def test_values_that_json_lacks_pass_through(tmp_path):
-    output, job = GenerationFile(tmp_path / "out.jsonl"), Job("generate", "any")
+    output, job = RowsFile(tmp_path / "out.jsonl"), Job("generate", "any")
     columns = {"prompt": ["p"], "day": [datetime.date(2024, 2, 1)], "blob": [b"\xff"]}
     pq.write_table(pa.table(columns), tmp_path / "in.parquet")
     write(output, job, [tmp_path / "in.parquet"], [ANSWER])

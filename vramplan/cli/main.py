@@ -24,6 +24,7 @@ COMMANDS = (
     "predict",
     "pairs",
     "train-dpo",
+    "compare",
     "learn",
     "devices",
     "settings",

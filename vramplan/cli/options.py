@@ -1,5 +1,6 @@
 """Options that several commands share, and what they turn into."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,9 +11,12 @@ from typing import Any, TypeVar
 import click
 
 from vramplan.core import DECLARATIONS, Hardware, InputError, Job
+from vramplan.core.files import read_text
 from vramplan.core.framework import MODULES
 from vramplan.core.settings.declare import BUILTIN
 from vramplan.core.units import parse_size_mib
+
+logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,10 +33,14 @@ _SETTING_FLAGS = {
     "rollout_n": ("--n",),
     "temperature": (),
     "top_p": (),
+    "top_k": (),
+    "min_p": (),
+    "repetition_penalty": (),
     "seed": (),
     "dtype": (),
     "adapter": (),
-    "column": (),
+    **dict.fromkeys(("column", "template", "chosen_column", "rejected_column"), ()),
+    **dict.fromkeys(("split", "subset", "limit"), ()),
     "num_workers": (),
 }
 
@@ -53,6 +61,12 @@ def read_assignments(assignments: Iterable[str], option: str = "--set") -> dict[
     return values
 
 
+def _rubric(file: Path) -> str:
+    if rubric := read_text(file.expanduser()).strip():
+        return rubric
+    raise InputError(f"{file} is empty. Write in it what makes an answer good.")
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 set_option = click.option(
     "--set",
@@ -70,6 +84,14 @@ framework_option = click.option(
     "framework",
     metavar="|".join(MODULES),
     help="The framework. Default: the first of these that has the job.",
+)
+judge_option = click.option(
+    "--judge",
+    "rubric",
+    type=PATH,
+    metavar="RUBRIC.txt",
+    callback=read_with(_rubric),
+    help="score: have a chat model rate each answer by this text.",
 )
 devices_option = click.option(
     "--devices", metavar="LIST", help="This machine's devices: 0,1 or cpu:2 (two CPU workers)."
@@ -130,6 +152,11 @@ planning_options = stack(
 
 def apply_settings(job: Job, assignments: dict[str, str], **flags: Any) -> Job:
     """The job with `--set` and the flags that were given; a clash between them is an error."""
+    template = flags.get("template") or ""
+    if "\\n" in template and "\n" not in template:
+        logger.warning(
+            "--template has \\n as two characters. For a line break, quote it as $'...'."
+        )
     flagged = {name: value for name, value in flags.items() if value not in (None, False, ())}
     by_flag = job.replace(**flagged)
     by_set = job.replace(**assignments)

@@ -1,7 +1,8 @@
-"""`vramplan run`: a plan, or `generate` and `precompute` with all three steps in one."""
+"""`vramplan run`: a plan, or a built-in job with all three steps in one."""
 
 from __future__ import annotations
 
+import json
 import logging
 import sys
 from contextlib import redirect_stdout
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from vramplan.cli import options, render
-from vramplan.core import Hardware, InputError, Job, Plan, format_mib
+from vramplan.core import DECLARATIONS, Hardware, InputError, Job, Plan, format_mib
 from vramplan.core.files import read_text
 from vramplan.core.settings.declare import BUILTIN
 
@@ -31,7 +32,8 @@ _run_options = options.stack(
     options.output_options,
 )
 _job_options = options.stack(
-    options.setting_flags("dtype", "adapter", "column", "num_workers"),
+    options.setting_flags("column", "template", "split", "subset", "limit"),
+    options.setting_flags("dtype", "adapter", "num_workers"),
     options.set_option,
     options.trust_option,
     options.devices_option,
@@ -41,7 +43,12 @@ _job_options = options.stack(
 )
 _input_and_model = options.stack(
     click.argument("data", metavar="INPUT", type=options.PATH),
-    click.option("--model", required=True, metavar="ID|FOLDER", help="A hub id or a folder."),
+    click.option(
+        "--model",
+        default="",
+        metavar="ID|FOLDER",
+        help="A model or an adapter. Default: --adapter's.",
+    ),
 )
 
 
@@ -49,10 +56,23 @@ _input_and_model = options.stack(
 @_input_and_model
 @click.option("--out", required=True, type=options.PATH, help="The JSONL file to write.")
 @click.option("--system-file", type=options.PATH, help="The system message, verbatim.")
-@options.setting_flags("rollout_n", "max_response_length", "temperature", "top_p", "seed")
+@options.setting_flags("rollout_n", "max_response_length", "temperature", "top_p", "top_k")
+@options.setting_flags("min_p", "repetition_penalty", "seed")
 @click.option("--stop", multiple=True, metavar="TEXT", help="Ends a completion; may be repeated.")
+@click.option("--no-thinking", is_flag=True, help="The template argument enable_thinking=false.")
+@click.option(
+    "--template-arg",
+    "arguments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="An argument of the chat template; may be repeated. The value is JSON, or else text.",
+)
+@click.option("--raw", is_flag=True, help=DECLARATIONS["raw"].doc)
+@click.option("--logprobs", is_flag=True, help=DECLARATIONS["logprobs"].doc)
 @_job_options
-def generate(system_file: Path | None, **given: Any) -> None:
+def generate(
+    system_file: Path | None, no_thinking: bool, arguments: tuple[str, ...], **given: Any
+) -> None:
     """Generate completions for each row of INPUT (`-` is standard input).
 
     Defaults: --n 4 --max-new-tokens 120 --temperature 1.0 --top-p 0.95 --seed 0. The same
@@ -63,14 +83,43 @@ def generate(system_file: Path | None, **given: Any) -> None:
       vramplan run generate questions.txt --model Qwen/Qwen2.5-7B-Instruct --n 4 --out out.jsonl
     """
     system = None if system_file is None else read_text(system_file.expanduser())
-    _plan_and_run("generate", system=system, **given)
+    typed = options.read_assignments(arguments, "--template-arg")
+    values = {name: _template_value(text) for name, text in typed.items()}
+    values |= {"enable_thinking": False} if no_thinking else {}
+    _plan_and_run("generate", system=system, chat_template_kwargs=values or None, **given)
+
+
+def _template_value(text: str) -> object:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+@click.command()
+@_input_and_model
+@click.option("--out", required=True, type=options.PATH, help="The JSONL file to write.")
+@options.judge_option
+@_job_options
+def score(**given: Any) -> None:
+    """Add `scores` to each row that `run generate` wrote: a reward model's, or a judge's.
+
+    A judge is a chat model, and its score is its expected rating from 1 to 5. The same command
+    resumes a broken run.
+
+    \b
+    Example:
+      vramplan run score out.jsonl --model Qwen/Qwen3-8B --judge rubric.txt --out scored.jsonl
+    """
+    _plan_and_run("score", **given)
 
 
 @click.command()
 @_input_and_model
 @click.option("--out", required=True, type=options.PATH, help="The folder to write.")
 @click.option("--eval", "eval_data", metavar="FILE", help="Pairs for eval.parquet.")
-@options.setting_flags("max_length")
+@click.option("--eval-split", metavar="NAME", help=DECLARATIONS["eval_split"].doc)
+@options.setting_flags("max_length", "chosen_column", "rejected_column")
 @_job_options
 def precompute(**given: Any) -> None:
     """Compute DPO's reference log-probs for each pair of INPUT (`-` is standard input).
@@ -86,10 +135,12 @@ def precompute(**given: Any) -> None:
 
 
 class _PlanOrJob(click.Command):
-    """A command whose first argument is a plan, unless it names one of the two jobs."""
+    """A command whose first argument is a plan, unless it names a built-in job."""
 
     def make_context(self, info_name: str | None, args: list[str], *rest: Any, **extra: Any) -> Any:
-        if args and (job := {"generate": generate, "precompute": precompute}.get(args[0])):
+        if args and (
+            job := {each.name: each for each in (generate, score, precompute)}.get(args[0])
+        ):
             return job.make_context(f"{info_name} {args[0]}", args[1:], *rest, **extra)
         return super().make_context(info_name, args, *rest, **extra)
 
@@ -102,11 +153,11 @@ class _PlanOrJob(click.Command):
 def command(
     plan_file: Path, trainer: tuple[str, ...], no_probe: bool, as_json: bool, **how: Any
 ) -> None:
-    """Execute a plan; or plan, probe and run generation or precompute in one go.
+    """Execute a plan; or plan, probe and run a built-in job in one go.
 
-    A generate or precompute plan runs on its own data. Any other plan launches your COMMAND with
-    the plan's overrides appended. See also `vramplan run generate --help` and
-    `vramplan run precompute --help`.
+    A generate, score or precompute plan runs on its own data. Any other plan launches your
+    COMMAND with the plan's overrides appended. Each built-in job has its own help, such as
+    `vramplan run score --help`.
 
     \b
     Examples:
@@ -120,7 +171,7 @@ def command(
     plan = Plan.load(plan_file)
     as_loaded = (plan.last_run, len(plan.trials))
     if plan.job.kind not in BUILTIN and (how["out"] or how["ray"] or how["budget"]):
-        raise InputError("--out, --ray and --budget are for generate and precompute. Drop them.")
+        raise InputError("--out, --ray and --budget are for the built-in jobs. Drop them.")
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             result = run(plan, command=trainer, probe=not no_probe, **how)
@@ -134,11 +185,12 @@ def command(
 
 
 def _plan_and_run(kind: str, model: str, no_probe: bool, as_json: bool, **given: Any) -> None:
+    from vramplan.inputs.named_models import with_its_model
     from vramplan.workflow.run import run_batch
 
     where = {name: given.pop(name) for name in ("devices", "memory_mib", "margin", "ray")}
     how = {name: given.pop(name) for name in ("data", "out", "overwrite", "budget")}
-    job = options.apply_settings(Job(kind, model), **given)
+    job = with_its_model(options.apply_settings(Job(kind, model), **given), how["data"])
     result = run_batch(job, start_pool=partial(_start_pool, **where), probe=not no_probe, **how)
     _finish(result, job, as_json)
 

@@ -12,6 +12,7 @@ from vramplan.cli import options, render
 from vramplan.cli.render import say
 from vramplan.core import InputError, Job, Plan
 from vramplan.core.files import read_text, refuse_existing
+from vramplan.core.paths import whole_path
 from vramplan.core.plan import Candidate
 from vramplan.core.units import format_chance, format_mib
 from vramplan.core.versions import versions
@@ -23,6 +24,7 @@ from vramplan.planner.notes import check_arguments
 @click.argument("kind", metavar="JOB")
 @options.planning_options
 @click.option("--system-file", type=options.PATH, help="generate: the system message, verbatim.")
+@options.judge_option
 @click.option("--eval", "eval_data", type=options.PATH, help="precompute: a second input to score.")
 @click.option(
     "--out", type=options.PATH, metavar="PLAN.yaml", help="Write the plan, for probe and run."
@@ -31,6 +33,7 @@ from vramplan.planner.notes import check_arguments
 def command(
     kind: str,
     system_file: Path | None,
+    rubric: str | None,
     eval_data: Path | None,
     out: Path | None,
     overwrite: bool,
@@ -39,7 +42,7 @@ def command(
 ) -> None:
     """Predict what fits and recommend settings. Needs no GPU.
 
-    JOB is grpo, ppo, dpo, rm, sft, serve, generate or precompute. A setting that you give is
+    JOB is grpo, ppo, dpo, rm, sft, serve, generate, score or precompute. A setting that you give is
     pinned; the tunable ones that you leave out are searched.
 
     \b
@@ -50,12 +53,16 @@ def command(
     """
     given = options.PlanningOptions.take(shared)
     job = given.apply_to(Job(kind, given.model or "", given.framework))
-    if not job.model:
-        raise InputError("Say which model: --model takes a hub id or a folder.")
+    if not job.model or Path(job.model).expanduser().is_dir():  # Readers are slow to import.
+        from vramplan.inputs.named_models import with_its_model
+
+        job = with_its_model(job, given.data)
+    if rubric is not None:
+        job = job.replace(rubric=rubric)
     if system_file is not None:
         job = job.replace(system=read_text(system_file))
     if eval_data is not None:
-        job = job.replace(eval_data=eval_data.absolute())
+        job = job.replace(eval_data=whole_path(eval_data))
     if out is not None:
         refuse_existing(out, overwrite)
         if str(given.data) == "-":

@@ -24,7 +24,7 @@ def command(folder: Path, for_trl: tuple[str, ...], config: str | None, as_json:
     """Run `trl dpo` on a precompute FOLDER, with no reference model.
 
     It takes the YAML, options and launcher options of `trl dpo`. The folder's rows take the
-    place of the config's dataset.
+    place of the config's dataset, and its model and max_length hold where none is given.
 
     \b
     Example:

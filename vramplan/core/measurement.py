@@ -47,11 +47,12 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, job: Job, hardware: Hardware, outcome: Label, **observed: Any) -> "Measurement":
-        """The job's, without the user's own text (system message, stop strings, file names).
+        """The job's, without the user's own text (system message, rubric, names of files).
 
         The versions are kept, so that it means the same beside other installed packages.
         """
-        private = {"system", "stop", "eval_data", "column"}
+        private = {"system", "stop", "rubric", "template", "chat_template_kwargs", "eval_data"}
+        private |= {"column", "chosen_column", "rejected_column", "split", "eval_split", "subset"}
         job = job.unless_given(job.tool.card_defaults(job, hardware))
         settings = {name: version_of(job, name) for name in releases(job)} | job.to_dict()
         return cls(

@@ -14,6 +14,7 @@ from vramplan.core.errors import InputError
 from vramplan.core.files import atomic_path, check_version
 from vramplan.core.hardware import Hardware, HardwareSpec
 from vramplan.core.job import Job
+from vramplan.core.paths import is_hub_id, whole_path
 from vramplan.core.prediction import Prediction
 from vramplan.core.settings import Tuning
 
@@ -129,7 +130,7 @@ class Plan:
             job=self.job.kind,
             framework=self.job.framework,
             model=str(model.absolute()) if model.is_dir() else self.job.model,
-            data=str(self.data.absolute()) if self.data else None,
+            data=whole_path(self.data) if self.data else None,
             pinned=dict(self.job.given),
             hardware=self.hardware.to_spec(),
             **{name: getattr(self, name) for name in _STORED_AS_THEY_ARE},
@@ -153,7 +154,7 @@ class Plan:
             plan = cls(
                 job=Job(stored.job, stored.model, stored.framework).replace(**stored.pinned or {}),
                 hardware=stored.hardware.build(),
-                data=path.parent / Path(stored.data).expanduser() if stored.data else None,
+                data=_beside(path, stored.data) if stored.data else None,
                 **{name: getattr(stored, name) for name in _STORED_AS_THEY_ARE},
             )
             if stored.version == 1:
@@ -170,6 +171,11 @@ class Plan:
         self.job = self.job.replace(**settings)
         if self.confirmed and self.confirmed.settings:
             self.confirmed.settings |= settings
+
+
+def _beside(plan: Path, data: str) -> Path:
+    beside = plan.parent / Path(data).expanduser()
+    return Path(data) if is_hub_id(data) and not beside.exists() else beside
 
 
 def looks_like_plan(raw: object) -> bool:

@@ -1,4 +1,4 @@
-"""The two torch engines. Importing this package imports torch and transformers."""
+"""The torch engines. Importing this package imports torch and transformers."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from vramplan.engine.backend import is_out_of_memory
 from vramplan.engine.base import TorchEngine
 from vramplan.engine.generator import Generator
 from vramplan.engine.loading import load_model
+from vramplan.engine.rater import Rater
 from vramplan.engine.scorer import Scorer
 from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
 
@@ -18,4 +19,4 @@ def load_engine(job: Job, devices: Sequence[str]) -> TorchEngine:
     model = load_model(job, devices)
     if job.kind == "generate":
         return Generator(job, model, load_tokenizer(TokenizerSource.of(job)))
-    return Scorer(job, model)
+    return Rater(job, model) if job.kind == "score" else Scorer(job, model)

@@ -1,4 +1,4 @@
-"""What both engines do alike: the queue of rows, the fallback, and surviving out of memory."""
+"""What the engines do alike: the queue of rows, the fallback, and surviving out of memory."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -33,6 +33,7 @@ class TorchEngine(ABC):
         self.model_tokens = 0
         self.generated_tokens = 0
         self.notes: list[str] = []
+        self.has_shrunk = False
         # Sampled text hides TF32's rounding. Greedy text and log-probs must equal plain fp32's.
         self._allows_tf32 = job.kind == "generate" and job.settings.temperature > 0
         self._planned_job = job
@@ -89,6 +90,7 @@ class TorchEngine(ABC):
 
     def _shrink(self) -> None:
         if job := smaller(self.job):
+            self.has_shrunk = True
             changes = (f"{k}={v}" for k, v in job.given.items() if self.job.given.get(k) != v)
             self._note(f"Out of memory; going on with {', '.join(changes)}.")
         else:

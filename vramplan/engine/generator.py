@@ -13,10 +13,10 @@ from vramplan.engine.backend import Ints
 from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, TorchEngine
 from vramplan.engine.batch import InFlight
 from vramplan.engine.cache import Cache
+from vramplan.engine.checkpoint_sampling import unapplied
 from vramplan.engine.model import Model
 from vramplan.engine.prefill import Prefill, TokenRun, cut
 from vramplan.engine.prefix_tree import Node
-from vramplan.engine.sampling import Sampler, streams
 from vramplan.engine.stops import Completion, Stops
 from vramplan.engine.worst_case import full_decode, longest_prefill
 from vramplan.frameworks.builtin.layout import (
@@ -24,6 +24,7 @@ from vramplan.frameworks.builtin.layout import (
     cache_layout,
     longest_prompt_tokens,
     prefill_tokens,
+    response_tokens,
 )
 
 # Each prefill reads all the weights, so it waits until this share of the batch is free.
@@ -36,16 +37,18 @@ _Waiting = tuple[PromptRequest, list[int]]
 class Generator(TorchEngine):
     def __init__(self, job: Job, model: Model, tokenizer: Any) -> None:
         settings = job.settings
-        self._sampler = Sampler(settings.temperature, settings.top_p, model.chunks.sort_elements)
         self._stops = Stops(model.module, tokenizer, settings.stop)
         self._samples = settings.rollout_n
         self._ended: dict[int, dict[int, Completion | None]] = {}
         super().__init__(job, model)
+        self.notes += unapplied(job, model.module.generation_config)
 
     def _start(self) -> None:
         settings = self.job.settings
         self._cache = Cache(cache_layout(settings), self._samples)
-        self._batch = InFlight(settings.max_num_seqs, settings.max_response_length, settings.seed)
+        self._batch = InFlight(
+            settings.max_num_seqs, response_tokens(settings), settings, self._model
+        )
         self._waiting: deque[_Waiting] = deque()
         self._leaves: dict[int, Node] = {}
         self._ended = {row: ended for row, ended in self._ended.items() if row in self._unfinished}
@@ -63,11 +66,11 @@ class Generator(TorchEngine):
 
     def _limit(self, request: PromptRequest) -> int:
         room = self._model.max_positions - len(request.token_ids)
-        return int(min(self.job.settings.max_response_length, room))
+        return int(min(request.max_tokens or self.job.settings.max_response_length, room))
 
     def _planned_length(self) -> int:
         settings = self._planned_job.settings
-        return longest_prompt_tokens(settings) + settings.max_response_length
+        return longest_prompt_tokens(settings) + response_tokens(settings)
 
     def _enqueue(self, request: PromptRequest) -> None:
         prefix = np.array(request.token_ids[:-1], np.int64)
@@ -93,17 +96,19 @@ class Generator(TorchEngine):
         while self._waiting and len(free := self._batch.free()):
             request, samples = self._waiting[0]
             sequences = free[: len(samples)]
-            if not self._cache.admit(self._leaves[request.row], sequences):
+            leaf, limit = self._leaves[request.row], self._limit(request)
+            if limit > response_tokens(self.job.settings) or not self._cache.admit(leaf, sequences):
                 return
             starting, samples[:] = samples[: len(sequences)], samples[len(sequences) :]
-            limit = self._limit(request)
             self._batch.start(sequences, request.row, starting, request.token_ids, limit)
             if not samples:
                 self._waiting.popleft()
 
     def _make_room(self, request: PromptRequest) -> None:
-        """Empty the prompt pool, or enlarge it: its size comes from a sample of the rows."""
-        if len(request.token_ids) <= self._cache.layout.prompt_pages * PAGE_TOKENS:
+        """Empty the prompt pool, or enlarge a pool: their sizes come from a sample of the rows."""
+        if self._limit(request) > response_tokens(self.job.settings):
+            self._restart(self.job.replace(longest_response_length=self._limit(request)))
+        elif len(request.token_ids) <= self._cache.layout.prompt_pages * PAGE_TOKENS:
             self._cache.evict()
         else:
             self._restart(self.job.replace(longest_prompt_length=len(request.token_ids)))
@@ -119,8 +124,7 @@ class Generator(TorchEngine):
         batch, running = self._batch, self._batch.running()
         steps = batch.counts[running]
         decode = self._cache.decode(running, batch.inputs[running], batch.positions[running], steps)
-        logits = self._model.head.logits(self._model.hidden_states(decode))
-        batch.append(running, self._sampler.draw(logits, batch.keys[running], steps))
+        batch.draw(running, self._model.head.logits(self._model.hidden_states(decode)))
         self.model_tokens += len(running)
         self.generated_tokens += len(running)
         has_ended = self._stops.have_ended(batch.tokens, running, steps + 1)
@@ -132,11 +136,15 @@ class Generator(TorchEngine):
         batch.is_running[sequences] = False
         self._cache.retire(sequences)
         for sequence in sequences:
-            tokens = batch.tokens[sequence, : batch.counts[sequence]]
-            self._record(int(batch.rows[sequence]), int(batch.samples[sequence]), tokens)
+            self._record(batch, sequence)
 
-    def _record(self, row: int, sample: int, tokens: Ints) -> None:
-        self._ended.setdefault(row, {})[sample] = self._stops.completion(tokens)
+    def _record(self, batch: InFlight, sequence: int) -> None:
+        row, sample, count = (
+            int(each[sequence]) for each in (batch.rows, batch.samples, batch.counts)
+        )
+        logps = [] if batch.logps is None else batch.logps[sequence, :count].tolist()
+        completion = self._stops.completion(batch.tokens[sequence, :count], logps)
+        self._ended.setdefault(row, {})[sample] = completion
         if len(self._ended[row]) < self._samples:
             return
         if row in self._leaves:
@@ -144,9 +152,13 @@ class Generator(TorchEngine):
         ended = [completion for _, completion in sorted(self._ended.pop(row).items()) if completion]
         if len(ended) < self._samples:
             self._finish(RowError(row, NOT_FINITE))
-        else:
-            texts, reasons = [each.text for each in ended], [each.reason for each in ended]
-            self._finish(Completions(row, texts, [each.tokens for each in ended], reasons))
+            return
+        texts, reasons = [each.text for each in ended], [each.reason for each in ended]
+        result = Completions(row, texts, [each.tokens for each in ended], reasons)
+        if batch.logps is not None:
+            result.token_ids = [each.token_ids for each in ended]
+            result.logprobs = [each.logps for each in ended]
+        self._finish(result)
 
     def _restart(self, job: Job) -> None:
         self.generated_tokens -= int(self._batch.counts[self._batch.running()].sum())
@@ -161,18 +173,19 @@ class Generator(TorchEngine):
             if not plain.can_pad(self._model):
                 break
         work = work[: self.job.settings.max_num_seqs]
-        for (request, sample), tokens in zip(work, self._generate_plainly(work), strict=True):
-            self.model_tokens += len(request.token_ids) + len(tokens) - 1
-            self.generated_tokens += len(tokens)
-            self._record(request.row, sample, tokens)
+        batch = self._generate_plainly(work, self._limit(first))
+        for sequence, (request, _) in enumerate(work):
+            self.model_tokens += len(request.token_ids) + int(batch.counts[sequence]) - 1
+            self.generated_tokens += int(batch.counts[sequence])
+            self._record(batch, sequence)
         self._plain = deque(each for each in self._plain if each.row in self._unfinished)
 
-    def _generate_plainly(self, work: list[tuple[PromptRequest, int]]) -> list[Ints]:
-        rows, samples = np.array([(request.row, sample) for request, sample in work]).T
-        keys = streams(self.job.settings.seed, rows, samples)
-        prompts = [request.token_ids for request, _ in work]
-        limit = self._limit(work[0][0])
-        return plain.generate(self._model, prompts, limit, keys, self._sampler, self._stops)
+    def _generate_plainly(self, work: list[tuple[PromptRequest, int]], limit: int) -> InFlight:
+        batch = InFlight(len(work), limit, self.job.settings, self._model)
+        for sequence, (request, sample) in enumerate(work):
+            batch.start(np.array([sequence]), request.row, [sample], request.token_ids, limit)
+        plain.generate(self._model, [request.token_ids for request, _ in work], batch, self._stops)
+        return batch
 
     def _stress(self, longest: PromptRequest) -> None:
         settings = self.job.settings
@@ -180,9 +193,8 @@ class Generator(TorchEngine):
         if not self._is_packed(longest):
             # The whole length as a prompt gives the largest cache at once.
             together = sequences if plain.can_pad(self._model) else min(sequences, self._samples)
-            prompts = [np.resize(longest.token_ids, self._length(longest) - 1).tolist()] * together
-            keys = self._batch.keys[:together]
-            plain.generate(self._model, prompts, 1, keys, self._sampler, self._stops)
+            whole = np.resize(longest.token_ids, self._length(longest) - 1).tolist()
+            self._generate_plainly([(PromptRequest(longest.row, whole), 0)] * together, 1)
             return
         if len(longest.token_ids) > self._cache.layout.prompt_pages * PAGE_TOKENS:
             self._make_room(longest)
@@ -190,7 +202,9 @@ class Generator(TorchEngine):
         # Pools are allocated by their first pass: this one, and the decode step for its own.
         model.hidden_states(longest_prefill(cache, prompt[:1], 1, model.chunks))
         decoded = model.hidden_states(full_decode(cache, prompt, self._samples))
-        self._sampler.draw(model.head.logits(decoded), self._batch.keys, np.arange(sequences))
+        self._batch.counts[:] = 0
+        self._batch.keys[:] = np.arange(sequences)
+        self._batch.draw(np.arange(sequences), model.head.logits(decoded))
         budget_tokens = min(
             settings.max_num_batched_tokens, max(len(prompt), prefill_tokens(settings))
         )

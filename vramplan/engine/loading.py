@@ -1,19 +1,23 @@
 """Loading a job's model and adapter onto its devices."""
 
+import copy
 import importlib.util
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
 
 from vramplan.core import InputError, Job
 from vramplan.engine.backend import default_dtype, is_out_of_memory, make_resident
 from vramplan.engine.model import Model
+from vramplan.frameworks.builtin.passes import is_reward_model
+from vramplan.inputs.named_models import adapter_config
 from vramplan.inputs.pretrained import model_name
 
+_REWARD_CLASS = re.compile("SequenceClassification|Reward")
 _BITSANDBYTES: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
     "int8": {"load_in_8bit": True},
@@ -23,20 +27,23 @@ _BITSANDBYTES: dict[str, dict[str, Any]] = {
 def load_model(job: Job, devices: Sequence[str]) -> Model:
     settings, first = job.settings, torch.device(devices[0])
     dtype = default_dtype(first) if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    options = _quantization(job, dtype) | _placement(job, devices, dtype)
+    auto_class, config = _auto_class_and_config(job)
+    options = _quantization(job, dtype) | _placement(job, devices, auto_class, config)
     transformers.logging.disable_progress_bar()
     with _explained(f"the weights of {job.model}"):
-        module, report = AutoModelForCausalLM.from_pretrained(
+        module, report = auto_class.from_pretrained(
             model_name(job.model),
+            config=config,
             dtype=dtype,
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
             **options,
         )
-    if missing := sorted(report["missing_keys"]):
+    from_adapter = {"score.weight"} if settings.adapter else set()
+    if missing := sorted(set(report["missing_keys"]) - from_adapter):
         raise InputError(
-            f"The checkpoint of {job.model} lacks {len(missing)} weights of a causal language "
-            f"model, such as {missing[0]}, which would be random. Give a complete checkpoint."
+            f"The checkpoint of {job.model} lacks {len(missing)} of the model's weights, "
+            f"such as {missing[0]}, which would be random. Give a complete checkpoint."
         )
     if settings.adapter:
         module = _with_adapter(module, settings.adapter)
@@ -73,15 +80,40 @@ def _quantization(job: Job, dtype: torch.dtype) -> dict[str, Any]:
     return {"quantization_config": config}
 
 
-def _placement(job: Job, devices: Sequence[str], dtype: torch.dtype) -> dict[str, Any]:
+def _auto_class_and_config(job: Job) -> tuple[Any, Any]:
+    trusted = job.settings.trust_remote_code
+    with _explained(f"the config of {job.model}"):
+        config = transformers.AutoConfig.from_pretrained(
+            model_name(job.model), trust_remote_code=trusted
+        )
+    has_head = any(map(_REWARD_CLASS.search, config.architectures or ()))
+    adapter = adapter_config(job.settings.adapter) if job.settings.adapter else {}
+    rates = has_head or adapter.get("task_type") == "SEQ_CLS"
+    wants_one = is_reward_model(job)
+    if rates and not wants_one:
+        raise InputError(
+            f"{job.settings.adapter or job.model} is a reward model: it rates text, and predicts "
+            "none. Use it with `vramplan run score`, without --judge."
+        )
+    if not wants_one:
+        return transformers.AutoModelForCausalLM, config
+    if not rates:
+        raise InputError(
+            f"{job.model} is not a reward model (sequence classification). To have it rate the "
+            "answers as a judge, add --judge RUBRIC.txt."
+        )
+    if has_head and config.num_labels != 1:
+        raise InputError(f"{job.model} has {config.num_labels} labels, and a score needs one.")
+    config.num_labels = 1
+    return transformers.AutoModelForSequenceClassification, config
+
+
+def _placement(job: Job, devices: Sequence[str], auto_class: Any, config: Any) -> dict[str, Any]:
     if len(devices) == 1:
         return {} if devices[0] == "cpu" else {"device_map": {"": devices[0]}}
     with _explained(f"the config of {job.model}"), torch.device("meta"):
         trusted = job.settings.trust_remote_code
-        config = transformers.AutoConfig.from_pretrained(
-            model_name(job.model), trust_remote_code=trusted
-        )
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted, dtype=dtype)
+        skeleton = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trusted)
     return {"device_map": split_evenly(skeleton, job.shape.layers, devices)}
 
 
@@ -97,7 +129,7 @@ def split_evenly(skeleton: Any, layers: int, devices: Sequence[str]) -> dict[str
     }
     stack = max(stacks, key=stacks.__getitem__)
     placed = {f"{stack}.{n}": devices[n * len(devices) // layers] for n in range(layers)}
-    head = skeleton.get_output_embeddings()
+    head = skeleton.get_output_embeddings() or skeleton.score
     is_tied = head.weight is skeleton.get_input_embeddings().weight
     parent, prefix = skeleton, ""
     for step in stack.split("."):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vramplan.core import Settings
 from vramplan.engine.backend import Ints, upload
 
 Streams = NDArray[np.uint64]
@@ -43,11 +44,28 @@ class Sampler:
     does not matter. Where those do not hold the whole nucleus, its mass is only known to be under
     top_p plus the last candidate's probability: the point is drawn under that bound, and drawn
     again if it turns out to lie past the nucleus. That is rejection sampling, and so exact.
+
+    The order is transformers': the penalty, temperature, top-k, top-p, then min-p.
     """
 
     temperature: float
     top_p: float
     sort_elements: int
+    top_k: int = 0
+    min_p: float = 0
+    repetition_penalty: float = 1
+
+    @classmethod
+    def of(cls, settings: Settings, sort_elements: int) -> "Sampler":
+        cuts = settings.top_k or 0, settings.min_p or 0, settings.repetition_penalty or 1
+        return cls(settings.temperature, settings.top_p, sort_elements, *cuts)
+
+    def penalise(self, logits: torch.Tensor, has_occurred: torch.Tensor) -> None:
+        """Lower, in place, the logits of the tokens that each row's text has already."""
+        rows, penalty = max(1, self.sort_elements // logits.shape[1]), self.repetition_penalty
+        for some, occurred in zip(logits.split(rows), has_occurred.split(rows), strict=True):
+            lowered = torch.where(some < 0, some * penalty, some / penalty)
+            torch.where(occurred, lowered, some, out=some)
 
     def draw(self, logits: torch.Tensor, keys: Streams, steps: Ints) -> Ints:
         """A token for each row of fp32 logits, which are overwritten. Waits for the device once,
@@ -56,11 +74,20 @@ class Sampler:
             best, tokens = logits.max(-1)
             return _to_host(tokens.masked_fill_(~best.isfinite(), NO_TOKEN))
         random = upload(uniforms(keys, steps), logits.device)
-        top, candidates = logits.topk(min(CANDIDATES, logits.shape[1]))
+        top, candidates = logits.topk(min(max(CANDIDATES, self.top_k), logits.shape[1]))
+        if 0 < self.top_k < logits.shape[1]:
+            least = top[:, self.top_k - 1, None].clone()
+            for each in (logits, top):
+                each.masked_fill_(each < least, -torch.inf)
         best = top[:, :1]
         weights, top = self._weights(logits, best), self._weights(top.clone(), best)
         total = weights.sum(-1, keepdim=True)
-        cumulative, threshold = top.cumsum(-1), self.top_p * total
+        threshold = self.top_p * total
+        if self.min_p:  # The likeliest token weighs 1.
+            for each in (weights, top):
+                each.masked_fill_(each < self.min_p, 0)
+            total = weights.sum(-1, keepdim=True)
+        cumulative = top.cumsum(-1)
         is_covered = (cumulative[:, -1:] >= threshold) | (top.shape[1] == logits.shape[1])
         is_covered |= top[:, -1:] == 0
         bound = torch.minimum(threshold + top[:, -1:], total)

@@ -17,8 +17,13 @@ _LEAD_IN_TOKENS = 5
 @dataclass(frozen=True)
 class Completion:
     text: str
-    tokens: int
+    token_ids: list[int]
     reason: str
+    logps: list[float]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
 
 
 class Stops:
@@ -54,7 +59,7 @@ class Stops:
                 )
         return ended
 
-    def completion(self, tokens: Ints) -> Completion | None:
+    def completion(self, tokens: Ints, logps: Sequence[float] = ()) -> Completion | None:
         """The tokens' text and why it ended; None where the logits were not finite."""
         if tokens[-1] == NO_TOKEN:
             return None
@@ -62,7 +67,7 @@ class Stops:
         text = self._decode(tokens[:-1] if has_end_token else tokens)
         stop = self._find(text)
         reason = "stop" if has_end_token or stop is not None else "length"
-        return Completion(text[:stop], len(tokens), reason)
+        return Completion(text[:stop], tokens.tolist(), reason, list(logps))
 
     def _classify(self, new_tokens: Ints) -> None:
         """Mark the tokens that can end a stop string: with its last character, or a part of one."""

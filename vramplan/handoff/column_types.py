@@ -2,6 +2,7 @@
 
 Arrow's own inference gives every object of a column the union of their keys, in one order. A chat
 template can see both changes, so such a column is stored as JSON, which `datasets` reads back.
+So is an object with a null of its own, which in a struct would pass for a missing key.
 """
 
 import json
@@ -41,7 +42,7 @@ def _widen(shape: Shape, value: Any) -> Shape:
         return IRREGULAR if item == IRREGULAR else [item]
     if isinstance(value, dict) and value and isinstance(shape, tuple | None):
         known = dict(shape) if shape else dict.fromkeys(value)
-        if list(known) != list(value):
+        if list(known) != list(value) or None in value.values():
             return IRREGULAR
         fields = tuple((key, _widen(known[key], value[key])) for key in known)
         return IRREGULAR if any(field == IRREGULAR for _, field in fields) else fields

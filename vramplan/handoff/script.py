@@ -13,6 +13,7 @@ import yaml
 
 from vramplan.core import InputError, RunError
 from vramplan.handoff import checks
+from vramplan.inputs import Provenance
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +27,10 @@ def train(folder: Path, arguments: list[str], own_flags: list[str]) -> str | Non
     provenance = checks.require_provenance(folder)
     from vramplan.handoff.trainer import DPOTrainer
 
-    script, config, model, mixture, of_yaml, of_command = _parse(arguments)
+    script, config, model, mixture, of_yaml, of_command = _parse(arguments, provenance)
     checks.refuse_other_config(folder, provenance, config)
     if not model.model_name_or_path:
-        raise InputError(f"The config has no model_name_or_path. Add it: {provenance.model}.")
+        model.model_name_or_path = provenance.model
     if "LOCAL_RANK" not in os.environ:
         command = ["-m", "vramplan", "train-dpo", str(folder.resolve()), *own_flags]
         if _launch([*of_yaml, *of_command], [*command, *_without(of_command, arguments)]):
@@ -51,13 +52,15 @@ def train(folder: Path, arguments: list[str], own_flags: list[str]) -> str | Non
     return str(config.output_dir) if is_main else None
 
 
-def _parse(arguments: list[str]) -> tuple[Any, ...]:
+def _parse(arguments: list[str], made: Provenance) -> tuple[Any, ...]:
     """The script's four dataclasses, then what it does not know of the YAML and of the command."""
     from trl.scripts import dpo
 
+    parser = dpo.make_parser(prog="vramplan train-dpo")
+    parser.set_defaults(max_length=made.max_length)
     try:
         return tuple(
-            dpo.make_parser(prog="vramplan train-dpo").parse_args_and_config(
+            parser.parse_args_and_config(
                 arguments, return_remaining_strings=True, separate_remaining_strings=True
             )
         )

@@ -15,9 +15,8 @@ import datasets
 
 from vramplan.core import InputError
 from vramplan.inputs import Provenance, open_table
-from vramplan.inputs.examples import column_with_value, pair_of
 from vramplan.inputs.provenance import CHOSEN_COLUMN, REJECTED_COLUMN
-from vramplan.inputs.rows import BadRowError
+from vramplan.inputs.rows import BadRowError, without_nulls
 from vramplan.inputs.tokens import digest_of, pair_ids
 from vramplan.version import __version__
 
@@ -42,7 +41,7 @@ class StoredPairs:
         self, folder: Path, provenance: Provenance, tokenizer: Any, processes: int | None
     ) -> None:
         self._folder = folder
-        self._column = provenance.column
+        self._made = provenance
         self._splits = {
             name: _tokenised(folder / f"{name}.parquet", provenance, tokenizer, processes)
             for name in (("train", "eval") if provenance.has_eval else ("train",))
@@ -55,7 +54,7 @@ class StoredPairs:
         """The stored rows for `dataset`, in its order: any subset or shuffle of either split."""
         stored = datasets.concatenate_datasets(list(self._splits.values()))
         places = {key: place for place, key in enumerate(stored[_KEY_COLUMN][:])}
-        keys = [_key_or_none(fields, self._column) for fields in dataset.with_format(None)]
+        keys = [_key_or_none(fields, self._made) for fields in dataset.with_format(None)]
         unknown = [index for index, key in enumerate(keys) if key and key not in places]
         if unknown:
             raise InputError(
@@ -103,13 +102,15 @@ def _examples(
     ranges: list[range], path: Path, made: Provenance, tokenizer: Any
 ) -> Iterator[dict[str, Any]]:
     for indices in ranges:
-        for row in islice(open_table(path), indices.start, indices.stop):
+        for row in islice(
+            open_table(path, keeps_nulls=made.version == 1), indices.start, indices.stop
+        ):
             values = {name: row.fields.get(name) for name in (CHOSEN_COLUMN, REJECTED_COLUMN)}
             ids: tuple[list[int], ...] = ([], [], [])
             if values[CHOSEN_COLUMN] is not None:
                 with _templates_dated(made.computed_on):
-                    ids = pair_ids(tokenizer, pair_of(row.fields, made.column))
-            key = _key_or_none(row.fields, made.column)
+                    ids = pair_ids(tokenizer, made.pair_of(row.fields))
+            key = _key_or_none(row.fields, made)
             yield {_KEY_COLUMN: key, **dict(zip(_ID_COLUMNS, ids, strict=True)), **values}
 
 
@@ -124,18 +125,11 @@ def _templates_dated(day: datetime.date) -> AbstractContextManager[Any]:
     return patch("transformers.utils.chat_template_utils.datetime", Then)
 
 
-def _key_or_none(fields: Mapping[str, Any], column: str | None) -> str | None:
-    """A digest of the row's pair, if it is one. A script may have renamed `column` to `prompt`."""
+def _key_or_none(fields: Mapping[str, Any], made: Provenance) -> str | None:
+    """A digest of the row's pair, if it is one. Nulls that Arrow fills in do not change it."""
     try:
-        pair = pair_of(fields, column and column_with_value(fields, [column]))
+        pair = made.pair_of(fields)
     except BadRowError:
         return None
     parts = [pair.prompt, pair.chosen, pair.rejected, pair.template_options]
-    return digest_of(_without_nulls(parts))[:32]
-
-
-def _without_nulls(value: Any) -> Any:
-    """The value less its null keys: those that Arrow fills in must not make it another row."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    return digest_of(without_nulls(parts))[:32]

@@ -7,7 +7,7 @@ from vramplan.inputs.rows import BadRowError
 
 PROMPT_NAMES = ("prompt", "question", "instruction", "messages")
 """Columns that may hold the prompt, in order of preference."""
-CONVERSATION_NAMES = (*PROMPT_NAMES, "chosen", "rejected")
+CONVERSATION_NAMES = (*PROMPT_NAMES, "chosen", "rejected", "conversations")
 """Columns that may hold a list of messages."""
 KNOWN_NAMES = frozenset({*CONVERSATION_NAMES, "model", "completions"})
 """Names by which a header is told from a title above it."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vramplan.core import InputError
+from vramplan.inputs.formats.detect import detect
 from vramplan.inputs.source import InputFile, locate
 from vramplan.inputs.table import Table, open_table
 
@@ -29,7 +30,8 @@ def open_undamaged(path: Path, skip: Callable[[InputError], None]) -> Table:
     with source.open() as file, tempfile.NamedTemporaryFile(delete=False) as copy:
         atexit.register(Path(copy.name).unlink, missing_ok=True)
         copy.writelines(b"\n" if at in faults else line for at, line in enumerate(file, 1))
-    return Table(InputFile(Path(copy.name), source.name))
+    sound = InputFile(Path(copy.name), source.name)
+    return Table(sound, [sound], detect([sound], None, keeps_nulls=False), limit=None)
 
 
 def _fault(line: bytes) -> str:

@@ -1,113 +1,170 @@
 """Rows to requests for the built-in engines."""
 
-import logging
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
-from vramplan.core import InputError, Job
-from vramplan.core.work import PairRequest, PromptRequest, RowError
-from vramplan.inputs.columns import find_column, list_columns
-from vramplan.inputs.examples import conversation_of, pair_of, prompt_names, template_options_of
+from vramplan.core import Job
+from vramplan.core.settings.declare import whole
+from vramplan.core.work import (
+    PairRequest,
+    PromptRequest,
+    Request,
+    RowError,
+    ScoreRequest,
+    length_tokens,
+)
+from vramplan.inputs import doubts, examples, ratings, tokens
+from vramplan.inputs.layouts import Fields, Layout, request_body
 from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
 from vramplan.inputs.rows import BadRowError, Row
-from vramplan.inputs.table import Table
-from vramplan.inputs.tokens import is_far_past, pair_ids, prompt_ids, tokenizer_digests
 
-logger = logging.getLogger(__name__)
-
-Encoded = PromptRequest | PairRequest | RowError
+Encoded = Request | RowError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 PAIR_JOBS = ("precompute", "dpo", "rm")
 _CHUNK_ROWS = 64  # Chosen, so that a call's round trip is small beside its work.
-_ROWS_CHECKED_FOR_COLUMNS = 100  # Chosen: a few rows may lack a field, but not all of these.
 
 
-@dataclass(frozen=True, slots=True)
 class Encoder:
-    """Turns the rows of a `generate` or `precompute` job into token ids."""
+    """Turns a job's rows into token ids. Each process that gets it loads the tokenizer."""
 
-    source: TokenizerSource
-    of_pairs: bool
-    column: str | None
-    system: str | None
-    max_length: int
-    max_positions: int | None
+    def __init__(self, job: Job) -> None:
+        self.source = TokenizerSource.of(job)
+        self.layout = Layout.of(job.settings)
+        self._kind, self._settings = job.kind, job.settings
+        self._max_positions = job.shape.max_positions
 
     def encode(self, row: Row) -> Encoded:
         if row.error is not None:
             return RowError(row.index, f"line {row.line}: {row.error}")
         try:
-            return self._pair(row) if self.of_pairs else self._prompt(row)
+            fields = self.layout.restate(row.fields)
+            if self._kind == "generate":
+                return self._prompt(row.index, fields)
+            return (self._answers if self._kind == "score" else self._pair)(row.index, fields)
         except BadRowError as error:
             return RowError(row.index, str(error))
 
     def encode_all(self, rows: list[Row]) -> list[Encoded]:
         return [self.encode(row) for row in rows]
 
-    def _prompt(self, row: Row) -> PromptRequest:
-        tokenizer = load_tokenizer(self.source)
-        messages = conversation_of(row.fields, self.column, self.system)
-        if messages[-1]["role"] in ("assistant", "system"):
-            raise BadRowError(
-                f"nothing to answer: the last message is the {messages[-1]['role']}'s"
-            )
-        options = template_options_of(row.fields) if tokenizer.chat_template else {}
-        limit = self.max_positions
-        hopeless = limit and is_far_past(tokenizer, messages, limit)
-        ids = [] if hopeless else prompt_ids(tokenizer, messages, options)
-        if limit and (hopeless or len(ids) >= limit):
-            length = f"{len(ids):,}" if ids else f"more than {limit:,}"
-            raise BadRowError(
-                f"the prompt is too long: {length} tokens leave none of the model's "
-                f"{limit:,} positions for an answer; shorten it"
-            )
+    def _prompt(self, row: int, fields: Fields) -> PromptRequest:
+        tokenizer, settings, limit = (
+            load_tokenizer(self.source),
+            self._settings,
+            self._max_positions,
+        )
+        messages = _question(fields, self.layout.column, settings.system)
+        options = examples.template_options_of(fields)
+        options |= json.loads(settings.chat_template_kwargs or "{}")
+        has_template = tokenizer.chat_template or "chat_template" in options
+        is_raw = settings.raw or "prompt" in request_body(fields) or not has_template
+        if limit and tokens.is_far_past(tokenizer, messages, limit):
+            raise _too_long(f"more than {limit:,}", limit)
+        found = list(doubts.of_request(fields, self._sampling()))
+        if is_raw:
+            ids = tokens.plain_ids(tokenizer, examples.as_plain_text(messages))
+        else:
+            ids = tokens.prompt_ids(tokenizer, messages, options)
+            found += doubts.of_conversation(tokenizer.chat_template, messages, options)
+        if limit and len(ids) >= limit:
+            raise _too_long(f"{len(ids):,}", limit)
         if not ids:
             raise BadRowError("the prompt has no tokens")
-        return PromptRequest(row.index, ids)
+        return PromptRequest(row, ids, _own_cap(fields), doubts=tuple(found))
 
-    def _pair(self, row: Row) -> PairRequest:
-        pair = pair_of(row.fields, self.column)
-        tokenizer = load_tokenizer(self.source)
-        hopeless = is_far_past(tokenizer, pair.prompt, self.max_length)
-        prompt, chosen, rejected = ([], [], []) if hopeless else pair_ids(tokenizer, pair)
-        room = self.max_length - len(prompt)
+    def _sampling(self) -> dict[str, Any]:
+        """The job's settings, under OpenAI's names."""
+        settings = self._settings
+        given = {name: value for name, value in vars(settings).items() if value is not None}
+        return given | {"n": settings.rollout_n, "stop": list(settings.stop)}
+
+    def _pair(self, row: int, fields: Fields) -> PairRequest:
+        pair = examples.with_system(examples.pair_of(fields, self.layout.column), fields)
+        tokenizer, max_length = load_tokenizer(self.source), self._settings.max_length
+        hopeless = tokens.is_far_past(tokenizer, pair.prompt, max_length)
+        prompt, chosen, rejected = ([], [], []) if hopeless else tokens.pair_ids(tokenizer, pair)
+        room = max_length - len(prompt)
         if hopeless or room <= 0:
             raise BadRowError(
-                f"the prompt is too long: it fills max_length ({self.max_length:,} tokens), so TRL "
+                f"the prompt is too long: it fills max_length ({max_length:,} tokens), so TRL "
                 "drops the row; raise --max-length to keep it"
             )
-        request = PairRequest(row.index, prompt, chosen[:room], rejected[:room])
-        if self.max_positions and length_tokens(request) > self.max_positions:
-            raise BadRowError(
-                f"the pair is too long: {length_tokens(request):,} tokens exceed the model's "
-                f"{self.max_positions:,} positions; lower --max-length"
-            )
+        request = PairRequest(row, prompt, chosen[:room], rejected[:room])
+        request.doubts = tuple(pair_doubts(tokenizer, fields, pair, request))
+        self._refuse_past_positions(request, "the pair", "lower --max-length")
         return request
+
+    def _answers(self, row: int, fields: Fields) -> ScoreRequest:
+        tokenizer, rubric = load_tokenizer(self.source), self._settings.rubric
+        answers = examples.completions_of(fields)
+        prompt = _question(fields, self.layout.column, None)
+        options = {"tools": examples.template_options_of(fields)["tools"]}
+        limit = self._max_positions
+        parts: list[examples.Content] = [prompt, *answers]
+        if limit and any(tokens.is_far_past(tokenizer, part, limit) for part in parts):
+            raise BadRowError(f"the row is too long: it exceeds the model's {limit:,} positions")
+        if rubric is None:
+            rating_ids = []
+            sequences = [ratings.reward_ids(tokenizer, prompt, each, options) for each in answers]
+        else:
+            rating_ids = ratings.rating_ids(tokenizer)
+            sequences = [ratings.judge_ids(tokenizer, rubric, prompt, each) for each in answers]
+        shared = min(tokens.shared_length(sequences), min(map(len, sequences)) - 1)
+        rests = [ids[shared:] for ids in sequences]
+        request = ScoreRequest(row, sequences[0][:shared], rests, rating_ids)
+        if tokenizer.chat_template:
+            seen = options if rubric is None else {}
+            request.doubts = tuple(doubts.of_conversation(tokenizer.chat_template, prompt, seen))
+        self._refuse_past_positions(request, "an answer", "score it with a model that has more")
+        return request
+
+    def _refuse_past_positions(self, request: Request, what: str, way_out: str) -> None:
+        if self._max_positions and length_tokens(request) > self._max_positions:
+            raise BadRowError(
+                f"{what} is too long: {length_tokens(request):,} tokens exceed the model's "
+                f"{self._max_positions:,} positions; {way_out}"
+            )
 
 
 def make_encoder(job: Job) -> Encoder:
-    """The job's encoder. Its tokenizer is loaded on first use, by the process that uses it."""
-    settings = job.settings
-    return Encoder(
-        source=TokenizerSource.of(job),
-        of_pairs=job.kind in PAIR_JOBS,
-        column=settings.column,
-        system=settings.system,
-        max_length=settings.max_length,
-        max_positions=job.shape.max_positions,
+    return Encoder(job)
+
+
+def pair_doubts(
+    tokenizer: Any, fields: Fields, pair: examples.Pair, request: PairRequest
+) -> Iterator[str]:
+    yield from doubts.of_pair(fields, pair)
+    said = pair.prompt + pair.chosen + pair.rejected
+    yield from doubts.of_conversation(tokenizer.chat_template, said, pair.template_options)
+    if request.chosen_ids == request.rejected_ids:
+        yield doubts.SAME_TOKENS
+
+
+def _question(fields: Fields, column: str | None, system: str | None) -> list[dict[str, Any]]:
+    messages = examples.conversation_of(fields, column, system)
+    if messages[-1]["role"] in ("assistant", "system"):
+        raise BadRowError(f"nothing to answer: the last message is the {messages[-1]['role']}'s")
+    return messages
+
+
+def _own_cap(fields: Fields) -> int | None:
+    value = examples.value_of(fields, "max_tokens", "max_new_tokens")
+    try:
+        return None if value in (None, "") else whole()(value)
+    except (ValueError, OverflowError) as error:
+        raise BadRowError(f"max_tokens is {value!r:.40}: {error}") from None
+
+
+def _too_long(length: str, positions: int) -> BadRowError:
+    return BadRowError(
+        f"the prompt is too long: {length} tokens leave none of the model's {positions:,} "
+        "positions for an answer; shorten it"
     )
-
-
-def length_tokens(request: PromptRequest | PairRequest) -> int:
-    """Tokens in the request's longest sequence."""
-    if isinstance(request, PromptRequest):
-        return len(request.token_ids)
-    return len(request.prompt_ids) + max(len(request.chosen_ids), len(request.rejected_ids))
 
 
 def with_tokenizer(
@@ -149,40 +206,4 @@ def fingerprint(job: Job) -> dict[str, Any]:
 
 
 def _digests(source: TokenizerSource) -> dict[str, Any]:
-    return tokenizer_digests(load_tokenizer(source))
-
-
-def check_columns(job: Job, table: Table) -> None:
-    """Refuse at once an input that lacks the job's columns, rather than fail each of its rows."""
-    head = list(islice(table, _ROWS_CHECKED_FOR_COLUMNS))
-    readable = [row for row in head if row.error is None]
-    if not readable:
-        raise InputError(f"{table.where(head[0])}: {head[0].error}.")
-    column = job.settings.column
-    wanted: list[tuple[str, ...]]
-    if job.kind in PAIR_JOBS:
-        wanted = [("chosen",), ("rejected",), *([(column,)] if column else [])]
-    else:
-        wanted = [prompt_names(column) + (("text",) if job.kind == "sft" and not column else ())]
-    for names in wanted:
-        if not any(_has_column(table, row, names) for row in readable):
-            present = dict.fromkeys(name for row in readable for name in row.fields)
-            is_answer = names[0] in ("chosen", "rejected")
-            way_out = (
-                "A pair has chosen and rejected."
-                if is_answer
-                else "Name the prompt's with --column."
-            )
-            raise InputError(
-                f"{table.name} has no column {' or '.join(map(repr, names))}; its columns are "
-                f"{list_columns(present)}. {way_out}"
-            )
-    if not column and {"instruction", "input"} <= readable[0].fields.keys():
-        logger.warning("%s: `input` is passed through, not added to `instruction`.", table.name)
-
-
-def _has_column(table: Table, row: Row, names: tuple[str, ...]) -> bool:
-    try:
-        return find_column(row.fields, names) is not None
-    except BadRowError as error:
-        raise InputError(f"{table.where(row)}: {error}.") from None
+    return tokens.tokenizer_digests(load_tokenizer(source))

@@ -1,14 +1,15 @@
 """What a row says, before any tokenizer: its prompt, or its preference pair."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vramplan.inputs.columns import PROMPT_NAMES, find_column, list_columns
+from vramplan.inputs.formats.delimited import list_in_cell
 from vramplan.inputs.formats.json_rows import parse_json
+from vramplan.inputs.messages import Messages
 from vramplan.inputs.rows import BadRowError, is_conversation
 
-Messages = list[dict[str, Any]]
 Content = str | Messages
 """Plain text, or a conversation."""
 
@@ -21,6 +22,8 @@ class Pair:
     chosen: Any
     rejected: Any
     template_options: dict[str, Any]
+    shares_start: bool = True
+    """False where the prompt had to be found in the answers, and they begin differently."""
 
 
 def column_with_value(fields: Mapping[str, Any], names: Iterable[str]) -> str | None:
@@ -104,14 +107,46 @@ def pair_of(fields: Mapping[str, Any], column: str | None = None) -> Pair:
     if isinstance(chosen, str) != isinstance(rejected, str):
         raise BadRowError("one of chosen and rejected is text and the other a list of messages")
     prompt = _explicit_prompt(fields, column, chosen, rejected)
+    shares_start = prompt is not None or chosen[:1] == rejected[:1]
     if prompt is None:
         start = _answers_start(chosen, rejected)
         prompt, chosen, rejected = chosen[:start], chosen[start:], rejected[start:]
     if isinstance(chosen, str):
-        return Pair(prompt, chosen, rejected, {})
+        return Pair(prompt, chosen, rejected, {}, shares_start)
     if not prompt:
         raise BadRowError("there is no prompt, and chosen and rejected share no first message")
     return Pair(prompt, chosen, rejected, template_options_of(fields))
+
+
+def with_system(pair: Pair, fields: Mapping[str, Any]) -> Pair:
+    """The pair after the row's `system` field, if it is a conversation without such a message."""
+    system = value_of(fields, "system")
+    if not isinstance(system, str) or isinstance(pair.prompt, str):
+        return pair
+    is_missing = system and pair.prompt[0]["role"] != "system"
+    first = [{"role": "system", "content": system}] if is_missing else []
+    return replace(pair, prompt=[*first, *pair.prompt])
+
+
+def completions_of(fields: Mapping[str, Any]) -> list[str]:
+    """The texts of a generated row."""
+    completions = list_field(fields, "completions")
+    if not completions:
+        failure = value_of(fields, "error")
+        raise BadRowError(f"its generation failed: {failure}" if failure else "no completions")
+    if not all(isinstance(completion, str) for completion in completions):
+        raise BadRowError("completions must be a list of texts")
+    return completions
+
+
+def list_field(fields: Mapping[str, Any], name: str) -> list[Any] | None:
+    value = value_of(fields, name)
+    if value is None or value == "":
+        return None
+    parsed = list_in_cell(value) if isinstance(value, str) else value
+    if not isinstance(parsed, list):
+        raise BadRowError(f"{name} is {value!r:.40}, not a list")
+    return parsed
 
 
 def _explicit_prompt(

@@ -12,21 +12,20 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from vramplan.core import InputError, Job
-from vramplan.core.work import PairRequest, PromptRequest, RowError
-from vramplan.inputs import examples, tokens
+from vramplan.core.work import PairRequest, Request, RowError, length_tokens, parts_of
+from vramplan.inputs import doubts, examples, tokens
 from vramplan.inputs.encoder import (
     PAIR_JOBS,
     Encoder,
-    check_columns,
     chunks_of,
     encode_rows,
-    length_tokens,
-    make_encoder,
+    pair_doubts,
     with_tokenizer,
 )
+from vramplan.inputs.job_input import open_inputs
 from vramplan.inputs.pretrained import load_tokenizer
 from vramplan.inputs.rows import BadRowError, Row
-from vramplan.inputs.table import Table, open_table
+from vramplan.inputs.table import Table
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -43,28 +42,30 @@ class _Lengths:
     prompt_ids: list[int]
     sequences: tuple[int, ...]
     """Tokens in each whole sequence of the row; the prompt's where it has no answer."""
+    doubts: tuple[str, ...] = ()
+    own_cap: int | None = None
 
 
 def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
-    """The job's length settings, measured. Means come from the sample alone."""
-    table = open_table(path, job.settings.column)
-    check_columns(job, table)
+    """The job's length settings, measured, with a warning for what its rows would lose."""
+    return lengths_of(job, list(open_inputs(job, path).values()), warns=True)
+
+
+def lengths_of(job: Job, tables: list[Table], *, warns: bool) -> dict[str, Any]:
+    """Means come from the first table's sample. One engine takes all, so every longest counts."""
+    table, *others = tables
     sample, largest = _survey(table, LARGEST_ROWS)
-    row_count = table.count()
-    if job.settings.eval_data:  # The same engine scores it, so its longest row counts too.
-        evaluation = open_table(job.settings.eval_data, job.settings.column)
-        largest += evaluation.largest(LARGEST_ROWS)
-        row_count += evaluation.count()
+    largest += [row for other in others for row in other.largest(LARGEST_ROWS)]
     tool = job.tool
-    measure = partial(_measure, make_encoder(job), job.kind, tool.runs_here, tool.templates_text)
+    measure = partial(_measure, Encoder(job), job.kind, tool.runs_here, tool.templates_text)
     chunks = with_tokenizer(job, partial(_measure_all, measure), chunks_of(sample + largest))
     results = [result for _, chunk in chunks for result in chunk]
     usable = [result for result in results if isinstance(result, _Lengths)]
     if not usable:
         raise _nothing_usable(table, sample[0], str(results[0]))
     typical = [one for one in results[: len(sample)] if isinstance(one, _Lengths)] or usable
-    if not job.tool.runs_here:
-        _report_unusable(table, sample, results)
+    if warns:
+        _report(table, sample, results)
     cap = _cap_tokens(job, table, typical)
     prompts = [min(len(one.prompt_ids), cap) for one in typical if one.prompt_ids]
     longest = min(max(max(one.sequences) for one in usable), cap)
@@ -73,24 +74,26 @@ def measure_lengths(job: Job, path: str | Path) -> dict[str, Any]:
         "mean_length": round(fmean(min(n, cap) for one in typical for n in one.sequences), 1),
         "longest_prompt_length": longest,
         "longest_length": longest,
-        "input_rows": row_count,
+        "longest_response_length": max(one.own_cap or 0 for one in usable),
+        "mean_answers": round(fmean(len(one.sequences) for one in typical), 1),
+        "input_rows": sum(each.count() for each in tables),
         "shared_prefix_length": tokens.shared_length([one.prompt_ids for one in usable]),
     }
     return {name: value for name, value in measured.items() if value and job.applies(name)}
 
 
-def longest_requests(job: Job, path: str | Path, count: int) -> list[PromptRequest | PairRequest]:
+def longest_requests(job: Job, path: str | Path, count: int) -> list[Request]:
     """The longest usable rows, longest first.
 
-    The whole file is searched, by size; only the largest rows and the sample are tokenised.
+    The whole input is searched, by size; only the largest rows and the sample are tokenised.
     """
-    table = open_table(path, job.settings.column)
-    check_columns(job, table)
-    sample, largest = _survey(table, max(LARGEST_ROWS, 2 * count))
-    encoded = [request for _, request in encode_rows(job, sample + largest)]
+    tables = list(open_inputs(job, path).values())
+    surveys = (_survey(table, max(LARGEST_ROWS, 2 * count)) for table in tables)
+    rows = [row for sample, largest in surveys for row in sample + largest]
+    encoded = [request for _, request in encode_rows(job, rows)]
     usable = [request for request in encoded if not isinstance(request, RowError)]
     if not usable and isinstance(encoded[0], RowError):
-        raise _nothing_usable(table, sample[0], sample[0].error or encoded[0].message)
+        raise _nothing_usable(tables[0], rows[0], rows[0].error or encoded[0].message)
     return heapq.nlargest(count, usable, key=length_tokens)
 
 
@@ -107,8 +110,22 @@ def _nothing_usable(table: Table, row: Row, cause: str) -> InputError:
     return InputError(f"No row can be used. {table.where(row)}: {cause}.")
 
 
-def _report_unusable(table: Table, sample: list[Row], results: list[_Lengths | str]) -> None:
-    failed = [(row, one) for row, one in zip(sample, results, strict=False) if isinstance(one, str)]
+def _report(table: Table, sample: list[Row], results: list[_Lengths | str]) -> None:
+    """Warn of the unreadable lines of the whole input, and of what else the sample shows."""
+    unreadable = (row for row in (table if table.arrow_schema is None else sample) if row.error)
+    if first := next(unreadable, None):
+        logger.warning(
+            "%d of %d rows cannot be read. %s: %s.",
+            *(1 + sum(1 for _ in unreadable), table.count(), table.where(first), first.error),
+        )
+    failed, seen = [], doubts.Doubts()
+    for row, one in zip(sample, results, strict=False):
+        if isinstance(one, _Lengths):
+            for doubt in seen.are_new(one.doubts):
+                logger.warning("%s: %s.", table.where(row), doubt)
+        elif not row.error:
+            failed.append((row, one))
+    seen.sum_up("sampled rows")
     if failed:
         row, cause = failed[0]
         logger.warning(
@@ -150,32 +167,38 @@ def _measure(
         request = encoder.encode(row)
         if isinstance(request, RowError):
             raise BadRowError(request.message)
-        if isinstance(request, PromptRequest):
-            return _Lengths(request.token_ids, (len(request.token_ids),))
-        return _pair_lengths(request.prompt_ids, request.chosen_ids, request.rejected_ids)
+        return _of_request(request)
+    fields, column = encoder.layout.restate(row.fields), encoder.layout.column
     if kind in PAIR_JOBS:
-        pair = examples.pair_of(row.fields, encoder.column)
-        return _pair_lengths(*tokens.pair_ids(tokenizer, pair))
+        pair = examples.pair_of(fields, column)  # As TRL, so without the `system` column.
+        request = PairRequest(row.index, *tokens.pair_ids(tokenizer, pair))
+        request.doubts = tuple(pair_doubts(tokenizer, fields, pair, request))
+        return _of_request(request)
     if kind == "sft":
-        return _sft_lengths(tokenizer, row.fields, encoder.column)
-    ids = _rollout_prompt_ids(tokenizer, row.fields, encoder.column, templates_text)
-    return _Lengths(ids, (len(ids),))
+        return _sft_lengths(tokenizer, fields, column)
+    return _rollout_lengths(tokenizer, fields, column, templates_text)
 
 
-def _pair_lengths(prompt: list[int], chosen: list[int], rejected: list[int]) -> _Lengths:
-    return _Lengths(prompt, (len(prompt) + len(chosen), len(prompt) + len(rejected)))
+def _of_request(request: Request) -> _Lengths:
+    prompt, answers = parts_of(request)
+    sequences = tuple(len(prompt) + len(answer) for answer in answers or [[]])
+    return _Lengths(prompt, sequences, request.doubts, getattr(request, "max_tokens", None))
 
 
-def _rollout_prompt_ids(
+def _rollout_lengths(
     tokenizer: Tokenizer, fields: dict[str, Any], column: str | None, templates_text: bool
-) -> list[int]:
+) -> _Lengths:
     prompt = examples.content_of(fields, *examples.prompt_names(column))
     if isinstance(prompt, str) and not templates_text:
-        return tokens.content_ids(tokenizer, prompt, {})
+        ids = tokens.content_ids(tokenizer, prompt, {})
+        return _Lengths(ids, (len(ids),))
     messages = examples.conversation_of(fields, column, None)
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
-    return tokens.prompt_ids(tokenizer, messages, examples.template_options_of(fields))
+    template, options = tokenizer.chat_template, examples.template_options_of(fields)
+    ids = tokens.prompt_ids(tokenizer, messages, options)
+    found = tuple(doubts.of_conversation(template, messages, options)) if template else ()
+    return _Lengths(ids, (len(ids),), found)
 
 
 def _sft_lengths(tokenizer: Tokenizer, fields: dict[str, Any], column: str | None) -> _Lengths:
@@ -189,6 +212,8 @@ def _sft_lengths(tokenizer: Tokenizer, fields: dict[str, Any], column: str | Non
         return _Lengths([], (len(ids),))
     prompt = examples.content_of(fields, *examples.prompt_names(column))
     answer = examples.content_of(fields, *_ANSWER_NAMES)
+    if isinstance(answer, str) and not isinstance(prompt, str):
+        answer = [{"role": "assistant", "content": answer}]
     if isinstance(prompt, str) != isinstance(answer, str):
         raise BadRowError("one of prompt and completion is text and the other a list of messages")
     ids, answer_ids, _ = tokens.pair_ids(tokenizer, examples.Pair(prompt, answer, answer, options))

@@ -2,8 +2,8 @@
 
 import itertools
 import logging
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,26 +12,24 @@ import msgspec
 
 from vramplan.core import InputError
 from vramplan.core.files import atomic_path
-from vramplan.inputs.columns import column_key, plain_number
-from vramplan.inputs.examples import (
-    as_plain_text,
-    column_with_value,
-    conversation_of,
-    prompt_names,
-    value_of,
-)
-from vramplan.inputs.formats.delimited import list_in_cell
-from vramplan.inputs.rows import BadRowError
+from vramplan.inputs import examples
+from vramplan.inputs.columns import column_key
+from vramplan.inputs.layouts import Layout
+from vramplan.inputs.merits import merits_of, two_readings
+from vramplan.inputs.rows import BadRowError, Row
 from vramplan.inputs.source import STDIN
 from vramplan.inputs.table import Table
+from vramplan.inputs.tokens import digest_of
 
 logger = logging.getLogger(__name__)
 
 MAX_COMPLETIONS_FOR_ALL_PAIRS = 256  # Chosen: that is 32,640 pairs from one row.
+_MARGIN_DIGITS = 12  # So that 0.3 - 0.2 reaches a margin of 0.1.
 _FAILURES_SHOWN = 10  # Chosen to fit a screen.
 # Used up or written here. TRL would take `messages` or `completion` for another form of dataset.
 _DROPPED = {"completions", "completion_tokens", "finish_reasons", "scores", "ranking", "error"}
 _DROPPED |= {"prompt", "chosen", "rejected", "messages", "completion"}
+_DROPPED |= {"completion_ids", "completion_logprobs"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,11 @@ class PairRules:
     plain: bool = False
     column: str | None = None
     system: str | None = None
+    min_margin: float = 0
+    best: bool = False
+    """Whether to write each row's best completion, for SFT, in place of pairs."""
+    drop_truncated: bool = False
+    eval_share: float = 0
 
 
 @dataclass
@@ -51,62 +54,131 @@ class PairCounts:
     ties: int = 0
     """Rows that gave no pair, since no completion is better than a different one."""
     failed: int = 0
+    below_margin: int = 0
+    """Pairs that are left out, since their scores are too close."""
+    truncated: int = 0
+    """Pairs, written or dropped, whose chosen answer was cut off at the cap."""
+    eval_pairs: int = 0
 
 
-def write_pairs(table: Table, out: Path, rules: PairRules) -> PairCounts:
-    """Stream the table's pairs to a JSONL file, which appears only if some row is usable."""
-    if str(out) == STDIN or (out.exists() and out.samefile(table.path)):
-        raise InputError(f"--out {out} must be a file other than the input.")
-    counts = PairCounts()
-    failures: list[str] = []
-    with atomic_path(out) as temporary, temporary.open("wb") as file:
-        for row in table:
-            counts.rows += 1
-            try:
-                if row.error:
-                    raise BadRowError(row.error)
-                pairs = pairs_of(row.fields, rules)
-            except BadRowError as error:
-                counts.failed += 1
+def write_pairs(table: Table, out: Path, eval_out: Path | None, rules: PairRules) -> PairCounts:
+    """Stream the table's pairs to JSONL files, which appear only if some row is usable."""
+    outs = [out, eval_out] if eval_out else [out]
+    for path in outs:
+        if str(path) == STDIN or any(path.exists() and path.samefile(f.path) for f in table.files):
+            raise InputError(f"The output {path} must be a file other than the input.")
+    if eval_out and eval_out.resolve() == out.resolve():
+        raise InputError("--out and --eval-out name one file. Give two.")
+    set_aside = _eval_prompts(table, rules) if eval_out else set()
+    counts, failures, doubt, doubted_rows = PairCounts(), [], "", 0
+    with ExitStack() as stack:
+        temporaries = [stack.enter_context(atomic_path(path)) for path in outs]
+        files = [stack.enter_context(path.open("wb")) for path in temporaries]
+        for row, pairs in _pairs_by_row(table, rules, counts):
+            if isinstance(pairs, BadRowError):
                 if counts.failed <= _FAILURES_SHOWN:
-                    failures.append(f"{table.where(row)}: {error}.")
+                    failures.append(f"{table.where(row)}: {pairs}.")
                 continue
-            file.writelines(msgspec.json.encode(pair, enc_hook=str) + b"\n" for pair in pairs)
-            counts.pairs += len(pairs)
-            counts.ties += not pairs
+            if rules.ranking is None and (readings := two_readings(row.fields)):
+                doubt, doubted_rows = doubt or f"{table.where(row)}: {readings}", doubted_rows + 1
+            for pair in pairs:
+                is_eval = bool(set_aside) and digest_of(pair["prompt"]) in set_aside
+                files[is_eval].write(msgspec.json.encode(pair, enc_hook=str) + b"\n")
+                counts.eval_pairs += is_eval
+                counts.pairs += not is_eval
         if counts.failed == counts.rows:
             raise InputError(f"No row can be used. {failures[0]}")
     for failure in failures:
         logger.warning("%s", failure)
+    if doubt:
+        logger.warning("%s. The readings differ in %s rows.", doubt, f"{doubted_rows:,}")
+    if counts.truncated and not rules.drop_truncated:
+        logger.warning(
+            "%s chosen answers were cut off at the cap, and teach the model to stop mid-sentence. "
+            "Add --drop-truncated, or generate with a higher --max-new-tokens.",
+            f"{counts.truncated:,}",
+        )
     return counts
 
 
-def pairs_of(fields: Mapping[str, Any], rules: PairRules) -> list[dict[str, Any]]:
-    """The row's pairs in TRL's explicit form, with its other fields."""
-    completions = _list_field(fields, "completions")
-    if completions is None:
-        failure = value_of(fields, "error")
-        raise BadRowError(f"its generation failed: {failure}" if failure else "no completions")
-    if not all(isinstance(completion, str) for completion in completions):
-        raise BadRowError("completions must be a list of texts")
-    merits = _merits(fields, len(completions), rules.ranking)
-    messages = conversation_of(fields, rules.column, rules.system)
-    prompt = as_plain_text(messages) if rules.plain else messages
-    prompt_column = column_with_value(fields, prompt_names(rules.column))
-    kept = {
-        name: value
-        for name, value in fields.items()
-        if name != prompt_column and column_key(name) not in _DROPPED
+def _eval_prompts(table: Table, rules: PairRules) -> set[str]:
+    """The share of the prompts with the lowest digests, so that no prompt is in both files."""
+    found = (pairs for _, pairs in _pairs_by_row(table, rules, PairCounts()))
+    digests = {
+        digest_of(pairs[0]["prompt"]) for pairs in found if isinstance(pairs, list) and pairs
     }
+    if len(digests) == 1:
+        raise InputError("Only one prompt gives pairs, so none can be set aside for evaluation.")
+    count = min(max(1, round(rules.eval_share * len(digests))), len(digests) - 1)
+    return set(sorted(digests)[:count])
 
-    def answer(place: int) -> Any:
+
+def _pairs_by_row(
+    table: Table, rules: PairRules, counts: PairCounts
+) -> Iterator[tuple[Row, list[dict[str, Any]] | BadRowError]]:
+    for row in table:
+        counts.rows += 1
+        try:
+            if row.error:
+                raise BadRowError(row.error)
+            yield row, _pairs_of(row.fields, rules, counts)
+        except BadRowError as error:
+            counts.failed += 1
+            yield row, error
+
+
+def _pairs_of(row: Mapping[str, Any], rules: PairRules, counts: PairCounts) -> list[dict[str, Any]]:
+    """The row's pairs in TRL's explicit form, with its other fields."""
+    completions = examples.completions_of(row)
+    merits = merits_of(row, len(completions), rules.ranking)
+    has_scores = examples.list_field(row, "scores") is not None
+    if rules.min_margin and not has_scores:
+        raise BadRowError("--min-margin needs scores, and this row has a ranking")
+    shared = _shared_fields(row, rules)
+    reasons = examples.list_field(row, "finish_reasons") or []
+    cut_off = {place for place, reason in enumerate(reasons) if reason == "length"}
+    if rules.best:
+        picks = [{"completion": max(merits, key=merits.__getitem__)}] if merits else []
+    else:
+        found = _preferences(completions, merits, rules.every_pair)
+        picks = [
+            {"chosen": better, "rejected": worse}
+            for better, worse in found
+            if round(merits[better] - merits[worse], _MARGIN_DIGITS) >= rules.min_margin
+        ]
+        counts.ties += not found
+        counts.below_margin += len(found) - len(picks)
+    whole = [pick for pick in picks if next(iter(pick.values())) not in cut_off]
+    counts.truncated += len(picks) - len(whole)
+
+    def fields(name: str, place: int) -> Iterator[tuple[str, Any]]:
         text = completions[place]
-        return text if rules.plain else [{"role": "assistant", "content": text}]
+        yield name, text if rules.plain else [{"role": "assistant", "content": text}]
+        if has_scores:
+            yield "score" if rules.best else f"score_{name}", merits[place]
 
     return [
-        {**kept, "prompt": prompt, "chosen": answer(better), "rejected": answer(worse)}
-        for better, worse in _preferences(completions, merits, rules.every_pair)
+        shared | dict(field for named in pick.items() for field in fields(*named))
+        for pick in (whole if rules.drop_truncated else picks)
     ]
+
+
+def _shared_fields(row: Mapping[str, Any], rules: PairRules) -> dict[str, Any]:
+    """The prompt, with the tools and template arguments that it had, after the row's own fields."""
+    restated = Layout(column=rules.column).restate(row)
+    messages = examples.conversation_of(restated, rules.column, rules.system)
+    prompt_column = examples.column_with_value(restated, examples.prompt_names(rules.column))
+    kept = {
+        name: value
+        for name, value in row.items()
+        if name != prompt_column and column_key(name) not in _DROPPED
+    }
+    kept |= {
+        name: restated[name] for name in ("tools", "chat_template_kwargs") if restated.get(name)
+    }
+    if rules.system is not None and "system" in kept:
+        kept["system"] = rules.system
+    return kept | {"prompt": examples.as_plain_text(messages) if rules.plain else messages}
 
 
 def _preferences(
@@ -127,64 +199,3 @@ def _preferences(
         if merits[better] > merits[worse] and completions[better] != completions[worse]
     }
     return list(distinct.values())[: None if every_pair else 1]
-
-
-def _merits(fields: Mapping[str, Any], count: int, meaning: str | None) -> dict[int, float]:
-    """The merit of each completion that was judged, by its place. Higher is better."""
-    scores, ranking = _list_field(fields, "scores"), _list_field(fields, "ranking")
-    if scores is not None and ranking is not None:
-        raise BadRowError("it has both scores and a ranking; keep one")
-    if ranking is not None:
-        return _merits_of_ranking(ranking, count, meaning)
-    if scores is None:
-        raise BadRowError("no scores or ranking; add one of them beside completions")
-    return _numbers(scores, "scores", count)
-
-
-def _numbers(values: list[Any], name: str, count: int) -> dict[int, float]:
-    if len(values) != count:
-        raise BadRowError(f"{len(values)} {name} for {count} completions")
-    return {place: _number(value) for place, value in enumerate(values) if value is not None}
-
-
-def _number(value: Any) -> float:
-    try:
-        number = float(plain_number(value) if isinstance(value, str) else value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if math.isnan(number):
-        raise BadRowError(f"{value!r:.40} is not a number; write null for a completion not judged")
-    return number
-
-
-def _merits_of_ranking(ranking: list[Any], count: int, meaning: str | None) -> dict[int, float]:
-    if meaning == "order":
-        if not _is_order(ranking, count):
-            raise BadRowError(f"the ranking {ranking!r:.60} must list 0 to {count - 1}, once each")
-        return {place: -rank for rank, place in enumerate(ranking)}
-    ranks = _numbers(ranking, "ranks", count)
-    # Ranks from 0 look just like the result of an argsort, which means something else.
-    if (
-        meaning is None
-        and _is_order(ranking, count)
-        and sorted(ranks, key=ranks.__getitem__) != ranking
-    ):
-        raise BadRowError(
-            f"the ranking {ranking!r:.60} could be each completion's rank or their positions, "
-            "best first; add --ranking ranks or --ranking order"
-        )
-    return {place: -rank for place, rank in ranks.items()}
-
-
-def _is_order(ranking: list[Any], count: int) -> bool:
-    return all(type(place) is int for place in ranking) and sorted(ranking) == list(range(count))
-
-
-def _list_field(fields: Mapping[str, Any], name: str) -> list[Any] | None:
-    value = value_of(fields, name)
-    if value is None or value == "":
-        return None
-    parsed = list_in_cell(value) if isinstance(value, str) else value
-    if not isinstance(parsed, list):
-        raise BadRowError(f"{name} is {value!r:.40}, not a list")
-    return parsed

@@ -1,15 +1,20 @@
 """What a folder of reference log-probs was computed with."""
 
 import datetime
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from vramplan.core import InputError
 from vramplan.core.files import check_version, read_text
+from vramplan.inputs.columns import find_column
+from vramplan.inputs.examples import Pair, column_with_value, pair_of, with_system
+from vramplan.inputs.layouts import Layout
 
 PROVENANCE_FILE = "provenance.json"
-PROVENANCE_VERSION = 1
+PROVENANCE_VERSION = 2
 CHOSEN_COLUMN = "ref_chosen_logps"
 REJECTED_COLUMN = "ref_rejected_logps"
 
@@ -22,6 +27,9 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     quantization: str
     max_length: int
     column: str | None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
+    template: str | None = None
     tokenizer: str
     chat_template: str
     """This and `tokenizer` are SHA-256 digests."""
@@ -29,6 +37,22 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
     computed_on: datetime.date
     """The day of the run, since some chat templates write today's date into the prompt."""
     packages: dict[str, str]
+
+    def pair_of(self, row: Mapping[str, Any]) -> Pair:
+        """A row's pair as it was scored. A script may have renamed the columns to TRL's since."""
+        named = {
+            name: getattr(self, name) for name in ("column", "chosen_column", "rejected_column")
+        }
+        kept = {
+            name: each for name, each in named.items() if each and column_with_value(row, [each])
+        }
+        if self.version == 1:  # Its rows were read in TRL's layout alone.
+            return pair_of(row, kept.get("column"))
+        layout = Layout(**kept, template=self.template)
+        if not all(find_column(row, [name]) for name in layout.columns()):
+            layout = Layout(**kept)
+        fields = layout.restate(row)
+        return with_system(pair_of(fields, layout.column), fields)
 
 
 def read_provenance(path: str | Path) -> Provenance | None:

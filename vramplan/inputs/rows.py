@@ -47,6 +47,13 @@ def is_conversation(value: object) -> bool:
     )
 
 
+def without_nulls(value: Any) -> Any:
+    """The value less its null keys, with which Arrow gives all objects of a column one form."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def parsed_row(index: int, line: int, record: Any, parse: Callable[[Any], dict[str, Any]]) -> Row:
     """The record's row, which has an error if the record is a BadRowError or gives one."""
     try:

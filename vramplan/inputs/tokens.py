@@ -6,7 +6,8 @@ import hashlib
 import json
 from typing import TYPE_CHECKING, Any
 
-from vramplan.inputs.examples import Content, Messages, Pair, as_plain_text
+from vramplan.inputs.examples import Content, Pair, as_plain_text
+from vramplan.inputs.messages import Messages
 from vramplan.inputs.rows import BadRowError
 
 if TYPE_CHECKING:
@@ -45,10 +46,14 @@ def content_ids(tokenizer: Tokenizer, content: Content, options: dict[str, Any])
 
 
 def prompt_ids(tokenizer: Tokenizer, messages: Messages, options: dict[str, Any]) -> list[int]:
-    """The ids to continue from, with one BOS at most."""
-    if tokenizer.chat_template:
+    """The ids to continue from."""
+    if tokenizer.chat_template or "chat_template" in options:
         return content_ids(tokenizer, messages, options | {"add_generation_prompt": True})
-    text = as_plain_text(messages)
+    return plain_ids(tokenizer, as_plain_text(messages))
+
+
+def plain_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of a text that no template wraps, with one BOS at most."""
     has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     return text_ids(tokenizer, text, add_special_tokens=not has_bos)
 

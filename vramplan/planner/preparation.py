@@ -38,7 +38,9 @@ def _from_data(job: Job, data: Path) -> Tuning:
                 f"{job.settings.max_length}. Use that length, or precompute again."
             )
         reused = {"ref_logps_given": True, "max_length": provenance.max_length}
-        return reused | inputs.measure_lengths(job.replace(**reused), data / "train.parquet")
+        layout = {name: getattr(provenance, name) for name in inputs.Layout.__struct_fields__}
+        as_made = job.replace(**reused).unless_given(layout)
+        return reused | inputs.measure_lengths(as_made, data / "train.parquet")
     return dict(inputs.measure_lengths(job, data))
 
 

@@ -30,7 +30,7 @@ class EngineTrials:
     def __call__(self, job: Job, scratch: Path) -> Observation:
         if self._requests is None:
             # In a process too: reading a huge file or waiting for the hub must end with the budget.
-            find = partial(_longest_requests, job, self._data)
+            find = partial(inputs.longest_requests, job, self._data, LONGEST_ROWS)
             monitor = Monitor(self._hardware, enforce=False)
             ending = supervise(find, {}, monitor, self._budget, scratch / "log")
             self._requests = ending.result
@@ -53,11 +53,6 @@ class EngineTrials:
         if ending.out_of_memory or ending.result:
             return ending.measured(job, self._hardware)
         return ending.unfinished()
-
-
-def _longest_requests(job: Job, data: Path) -> list[Request]:
-    paths = [data, Path(job.settings.eval_data)] if job.settings.eval_data else [data]
-    return [each for path in paths for each in inputs.longest_requests(job, path, LONGEST_ROWS)]
 
 
 def _hold_worst_case(job: Job, devices: list[str], requests: list[Request]) -> tuple[bool, float]:

@@ -65,7 +65,7 @@ def fit_map(plan: Plan, predictor: Predictor) -> FitMap:
 
 
 def _axes(job: Job, has_engine: bool) -> tuple[str, str | None]:
-    if job.kind == "precompute":
+    if job.kind in ("precompute", "score"):
         return "max_num_batched_tokens", None
     if job.kind == "generate":
         return "max_num_seqs", "max_num_batched_tokens"

@@ -65,7 +65,7 @@ def _commands(plan: Plan, plan_name: str) -> dict[str, str]:
     job = plan.tuned_job
     name = shlex.quote(plan_name)
     if job.tool.runs_here:
-        out = "completions.jsonl" if job.kind == "generate" else "reference"
+        out = {"generate": "completions.jsonl", "score": "scored.jsonl"}.get(job.kind, "reference")
         title = "Run the plan" if plan.data else "Once the plan names its input (data: FILE)"
         return {title: f"vramplan run {name} --out {out}"}
     if plan.data is not None and job.settings.ref_logps_given:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from vramplan.core import InputError, Job, RunError
 from vramplan.core.work import Completions, Request, RowError
-from vramplan.inputs import Row, check_columns, encode_rows, open_table
+from vramplan.inputs import Row, encode_rows, open_inputs
+from vramplan.inputs.doubts import Doubts
 from vramplan.runner.dispatch import Dispatcher, Tally
 from vramplan.runner.identity import run_identity
 from vramplan.runner.journal import Journal
@@ -24,6 +25,16 @@ _ROWS_FOR_EACH_TOKENISER = 10_000  # This and the next are estimates from that.
 _WORKERS_FOR_EACH_TOKENISER = 2
 
 
+@dataclasses.dataclass
+class Written:
+    """What an output holds."""
+
+    failed: int = 0
+    completions: int = 0
+    truncated: int = 0
+    generated_tokens: int = 0
+
+
 class BatchRun:
     """One run. Making it checks the input and locks the output, before anything slow happens.
 
@@ -31,12 +42,9 @@ class BatchRun:
     """
 
     def __init__(self, job: Job, data: Path, out: Path, *, overwrite: bool) -> None:
-        paths = {"input": data, "eval input": job.settings.eval_data}
-        column = job.settings.column
-        self._named = {name: open_table(path, column) for name, path in paths.items() if path}
+        self._named = open_inputs(job, data)
         self.tables = list(self._named.values())
-        for table in self.tables:
-            check_columns(job, table)
+        self._doubts = Doubts()
         self._overwrite = overwrite
         self.output = output_for(job, out)
         self.output.check(self.tables, overwrite)
@@ -69,31 +77,42 @@ class BatchRun:
                 "Finished rows are kept in %s; the same command resumes.", self._journal.path
             )
             raise
+        self._doubts.sum_up("rows")
 
-    def write(self, job: Job) -> tuple[int, int]:
-        """Write the output. Returns its failed rows and its generated tokens."""
-        self._refuse_changed_input(job)
+    def write(self, job: Job) -> Written:
+        self._refuse_changed_input()
         try:
             self.output.write(job, self.tables, self._journal)
         except InputError as error:
             raise RunError(f"{error} Every row is kept: mend that, then run it again.") from error
         self._journal.discard()
-        failed = generated_tokens = 0
+        written = Written()
         for result in self._journal.results(range(self.rows)):
             if isinstance(result, Completions):
-                generated_tokens += sum(result.token_counts)
+                written.generated_tokens += sum(result.token_counts)
+                written.completions += len(result.texts)
+                written.truncated += result.finish_reasons.count("length")
             elif isinstance(result, RowError):
-                failed += 1
-                if failed <= SHOWN_ERRORS:
+                written.failed += 1
+                if written.failed <= SHOWN_ERRORS:
                     logger.warning("%s failed: %s", self._place(result.row), result.message)
-        return failed, generated_tokens
+        if written.truncated:
+            logger.warning(
+                "%s of %s completions were cut off at their cap; --max-new-tokens raises it.",
+                *(f"{written.truncated:,}", f"{written.completions:,}"),
+            )
+        return written
 
     def _requests(self, tally: Tally, devices: int) -> Iterator[Request | RowError]:
         tokenisers = tally.job.settings.num_workers
         if tokenisers is None and tally.rows_left >= _ROWS_FOR_EACH_TOKENISER:
             by_size = tally.rows_left // _ROWS_FOR_EACH_TOKENISER
             tokenisers = max(1, min(by_size, devices // _WORKERS_FOR_EACH_TOKENISER))
-        return (request for _, request in encode_rows(tally.job, self._rows_to_do(), tokenisers))
+        for _, request in encode_rows(tally.job, self._rows_to_do(), tokenisers):
+            if not isinstance(request, RowError):
+                for doubt in self._doubts.are_new(request.doubts):
+                    logger.warning("%s: %s.", self._place(request.row), doubt)
+            yield request
 
     def _rows_to_do(self) -> Iterator[Row]:
         rows = chain.from_iterable(islice(table, table.count()) for table in self.tables)
@@ -108,10 +127,10 @@ class BatchRun:
             row -= table.count()
         return f"Row {row + 1:,} of {table.name}"
 
-    def _refuse_changed_input(self, job: Job) -> None:
+    def _refuse_changed_input(self) -> None:
         """Refuse an input that changed: the output takes its fields from a second reading."""
         for table in self.tables:
-            if open_table(table.path, job.settings.column).digest() != table.digest():
+            if table.has_changed():
                 raise RunError(
                     f"{table.name} changed during the run, so results may not match its rows. "
                     "Run it again with --overwrite."

@@ -14,6 +14,8 @@ _NOT_IN_RESULTS = {
     "input_rows",
     "longest_length",
     "longest_prompt_length",
+    "longest_response_length",
+    "mean_answers",
     "mean_length",
     "mean_prompt_length",
     "mean_response_length",

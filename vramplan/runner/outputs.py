@@ -12,13 +12,14 @@ import msgspec
 
 from vramplan.core import InputError, Job
 from vramplan.core.files import atomic_path, refuse_existing
-from vramplan.core.work import Completions, Result, RowError
-from vramplan.inputs import Table
+from vramplan.core.work import Completions, Result, RowError, Scores
+from vramplan.inputs import Layout, Table
+from vramplan.inputs.examples import template_options_of
 from vramplan.runner.journal import Journal
 
 logger = logging.getLogger(__name__)
 
-_RESULT_FIELDS = frozenset({"completions", "completion_tokens", "finish_reasons", "error"})
+_GENERATED = frozenset({"completions", "completion_tokens", "finish_reasons", "error"})
 _OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".gz"}
 _SPLIT_FILES = ("train.parquet", "eval.parquet")
 _JOURNAL_IN_FOLDER = "precompute.journal"
@@ -27,7 +28,9 @@ _STAGING_IN_FOLDER = ".unfinished"
 _plain = partial(msgspec.to_builtins, enc_hook=str)
 
 
-class GenerationFile:
+class RowsFile:
+    """JSON lines: each input row with its completions, or with its scores."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.journal_path = Path(f"{path}.journal")
@@ -36,7 +39,7 @@ class GenerationFile:
         if self.path.exists() and not self.path.is_file():
             raise InputError(f"{self.path} is not a plain file. Give --out a name like out.jsonl.")
         if self.path.suffix.lower() in _OTHER_FORMATS:
-            raise InputError(f"Generation writes JSON lines. End --out {self.path} in .jsonl.")
+            raise InputError(f"The output is JSON lines. End --out {self.path} in .jsonl.")
         _refuse_inputs([self.path], tables)
         refuse_existing(self.path, overwrite)
 
@@ -50,8 +53,8 @@ class GenerationFile:
             temporary.open("w", encoding="utf-8", errors="backslashreplace") as file,
         ):
             for row, result in zip(table, results, strict=True):
-                renamed |= written_fields(job.settings.system) & row.fields.keys()
-                line = generated_row(row.fields, result, job.settings.system)
+                line, in_the_way = output_row(job, row.fields, result)
+                renamed |= in_the_way
                 file.write(json.dumps(line, ensure_ascii=False, default=_plain) + "\n")
         for name in sorted(renamed):
             logger.warning("The input's own `%s` is kept as `input_%s`.", name, name)
@@ -96,32 +99,49 @@ class PrecomputeFolder:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def output_for(job: Job, path: Path) -> GenerationFile | PrecomputeFolder:
+def output_for(job: Job, path: Path) -> RowsFile | PrecomputeFolder:
     if str(path) == "-":
         raise InputError("--out cannot be standard output, since a run resumes from it. Name it.")
-    return (GenerationFile if job.kind == "generate" else PrecomputeFolder)(path.expanduser())
+    return (PrecomputeFolder if job.kind == "precompute" else RowsFile)(path.expanduser())
 
 
-def written_fields(system: str | None) -> frozenset[str]:
-    """The names that generation takes for itself in an output row."""
-    return _RESULT_FIELDS if system is None else _RESULT_FIELDS | {"system"}
+def output_row(job: Job, fields: dict[str, Any], result: Result) -> tuple[dict[str, Any], set[str]]:
+    """The input's fields, then ours; and those in our way, which get the prefix `input_`."""
+    ours = _prompt_fields(job, fields, result) | _result_fields(result)
+    if job.kind == "score" and isinstance(result, RowError) and "completions" not in fields:
+        ours = {} if fields.get("error") else ours  # Its generation failed, and says why.
+    taken = {*ours, *(_GENERATED if job.kind == "generate" else ["scores"])} & fields.keys()
+    row = {_free_name(name, fields) if name in taken else name: fields[name] for name in fields}
+    return row | ours, taken
 
 
-def generated_row(fields: dict[str, Any], result: Result, system: str | None) -> dict[str, Any]:
-    """The input's fields, then the result. A field in a result's way gets the prefix `input_`."""
-    ours = written_fields(system)
-    row = {
-        _free_name(name, fields) if name in ours else name: value for name, value in fields.items()
-    }
-    if system is not None:
-        row["system"] = system
+def _prompt_fields(job: Job, fields: dict[str, Any], result: Result) -> dict[str, Any]:
+    """What the options added to the prompt, so that the next step needs none of them."""
+    settings = job.settings
+    added: dict[str, Any] = {}
+    if settings.template is not None and isinstance(result, Completions):
+        added["prompt"] = Layout.of(settings).filled(fields)
+    if settings.system is not None:
+        added["system"] = settings.system
+    if settings.chat_template_kwargs and isinstance(result, Completions):
+        own = template_options_of({"chat_template_kwargs": fields.get("chat_template_kwargs")})
+        options = own | json.loads(settings.chat_template_kwargs)
+        added["chat_template_kwargs"] = {k: v for k, v in options.items() if k != "tools" or v}
+    return added
+
+
+def _result_fields(result: Result) -> dict[str, Any]:
     if isinstance(result, RowError):
-        return row | {"error": result.message}
+        return {"error": result.message}
+    if isinstance(result, Scores):
+        return {"scores": result.scores}
     assert isinstance(result, Completions)
-    return row | {
+    by_token = {"completion_ids": result.token_ids, "completion_logprobs": result.logprobs}
+    return {
         "completions": result.texts,
         "completion_tokens": result.token_counts,
         "finish_reasons": result.finish_reasons,
+        **(by_token if result.logprobs else {}),
     }
 
 
@@ -133,5 +153,5 @@ def _free_name(name: str, taken: Collection[str]) -> str:
 
 def _refuse_inputs(paths: Sequence[Path], tables: Sequence[Table]) -> None:
     for path in filter(Path.exists, paths):
-        if any(path.samefile(table.path) for table in tables):
+        if any(path.samefile(file.path) for table in tables for file in table.files):
             raise InputError(f"{path} is the input, which is never replaced. Choose another --out.")

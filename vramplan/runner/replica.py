@@ -30,7 +30,6 @@ class Replica:
         if cap_mib is not None:
             for gpu in self._gpus:
                 _cap_allocator(gpu, cap_mib)
-        self._job = job
         self._engine = engine.load_engine(job, self._gpus or ["cpu"])
         return self._advance([])
 
@@ -48,7 +47,7 @@ class Replica:
             model_tokens=self._engine.model_tokens - model_tokens,
             generated_tokens=self._engine.generated_tokens - generated_tokens,
             notes=list(self._engine.notes),
-            has_shrunk=self._engine.job != self._job,
+            has_shrunk=self._engine.has_shrunk,
             gpu_peaks_mib=[device_peak_mib(gpu) for gpu in self._gpus],
         )
 

@@ -5,6 +5,7 @@ The planner and the prober are imported where they are used, so that workers sta
 
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -17,6 +18,7 @@ from vramplan.core.measurement import now
 from vramplan.core.plan import Plan, RunRecord
 from vramplan.core.settings.declare import BUILTIN
 from vramplan.core.units import format_mib, parse_seconds
+from vramplan.inputs import lengths_of
 from vramplan.runner.batch import BatchRun
 from vramplan.runner.dispatch import Tally
 from vramplan.runner.local import LocalPool
@@ -25,7 +27,11 @@ from vramplan.runner.records import finished_label, record_run
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_ENDINGS = {"generate": ".generated.jsonl", "precompute": ".precomputed"}
+_DEFAULT_ENDINGS = {
+    "generate": ".generated.jsonl",
+    "score": ".scored.jsonl",
+    "precompute": ".precomputed",
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class RunResult:
     """The tokens that this invocation passed through the model."""
     generated_tokens: int | None = None
     """The generated tokens in the output."""
+    truncated: int | None = None
+    """The completions that were cut off at their cap."""
 
 
 def run(
@@ -60,7 +68,7 @@ def run(
 ) -> RunResult:
     """Execute the plan, and record the run in it and in the user's measurements.
 
-    A `generate` or `precompute` plan runs on its data and writes `out` (by default named after
+    A built-in job's plan runs on its data and writes `out` (by default named after
     the input, in the current folder); the same call resumes a broken run. Unless it is confirmed
     here, it is probed first, within `budget`. `ray` is the address of a cluster to run on.
     Any other plan needs the trainer's `command`, which gets the plan's overrides.
@@ -74,7 +82,7 @@ def run(
             "The plan has no input. Make it again with `vramplan suggest --data FILE`."
         )
     if out is None:
-        out = plan.data.name.partition(".")[0] + _DEFAULT_ENDINGS[plan.job.kind]
+        out = re.split(r"[.*?[]", plan.data.name)[0] + _DEFAULT_ENDINGS[plan.job.kind]
     start_pool = partial(_pool_for, plan, ray)
     return run_batch(
         plan.tuned_job, plan.data, Path(out), start_pool, plan, overwrite, probe, budget
@@ -113,7 +121,7 @@ def run_batch(
     with BatchRun(job, data, out, overwrite=overwrite) as batch:
         pool, hardware = start_pool()
         with closing(pool):
-            plan = _plan_for(hardware, plan, job, batch.tables[0].path)
+            plan = _plan_for(hardware, plan, job, batch)
             _refuse_what_cannot_fit(plan)
             rows_left = batch.resume(_job_to_run(plan, hardware))
             if rows_left and probe:
@@ -136,11 +144,13 @@ def _pool_for(plan: Plan, ray: str | None) -> tuple[Pool, Hardware]:
     return pool, node.replace(margin_mib=planned.to_spec().margin_mib)
 
 
-def _plan_for(hardware: Hardware, plan: Plan | None, job: Job, data: Path) -> Plan:
+def _plan_for(hardware: Hardware, plan: Plan | None, job: Job, batch: BatchRun) -> Plan:
     from vramplan.planner import suggest
 
     if plan is None:
-        return suggest(job, hardware, data=data)
+        # The run itself says what each row loses.
+        plan = suggest(job.unless_given(lengths_of(job, batch.tables, warns=False)), hardware)
+        plan.data = batch.tables[0].path
     if hardware.card.name != plan.hardware.card.name:
         logger.warning("The plan was made for %s; planning again for %s.", plan.hardware, hardware)
         fresh = suggest(plan.base_job, hardware)
@@ -167,7 +177,8 @@ def _execute(
         logger.info("%s", _describe(plan, hardware))
         batch.compute(pool, tally)
     pool.close()  # The devices are free while the output is written.
-    failed, generated_tokens = batch.write(job)
+    written = batch.write(job)
+    failed, has_generated = written.failed, job.kind == "generate"
     seconds = round(time.monotonic() - started, 2)
     peak_mib = round(max(pool.memory.peaks_mib), 1) if rows_left else None
     if peak_mib is not None:
@@ -191,7 +202,8 @@ def _execute(
         failed=failed,
         resumed_rows=batch.rows - rows_left,
         model_tokens=tally.model_tokens,
-        generated_tokens=generated_tokens if job.kind == "generate" else None,
+        generated_tokens=written.generated_tokens if has_generated else None,
+        truncated=written.truncated if has_generated else None,
     )
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from vramplan.core.settings.declare import (
     ALL_JOBS,
+    BUILTIN,
     OFFLINE,
     RL,
     TRAINING,
@@ -37,7 +38,7 @@ class CommonSettings:
         "auto",
         dtype_name,
         "Precision in which the model's weights are stored. `auto` is the checkpoint's own; for "
-        "generate and precompute, bf16 on a GPU (fp16 where the card lacks it) and fp32 on a CPU.",
+        "the built-in jobs, bf16 on a GPU (fp16 where the card lacks it) and fp32 on a CPU.",
         jobs=ALL_JOBS,
     )
     quantization: str | None = _fact(
@@ -76,13 +77,13 @@ class CommonSettings:
         None,
         number(0, open_low=True),
         "Real tokens in prompt plus answer, on average. `--data` measures it.",
-        jobs=_WHOLE_SEQUENCES,
+        jobs=_WHOLE_SEQUENCES | {"score"},
     )
     longest_length: int | None = _fact(
         None,
         whole(),
         "Real tokens in the longest prompt plus answer. `--data` measures it.",
-        jobs=_WHOLE_SEQUENCES,
+        jobs=_WHOLE_SEQUENCES | {"score"},
     )
     assume_lengths: str = _fact(
         "typical",
@@ -103,7 +104,7 @@ class CommonSettings:
         8192,
         whole(),
         "Most tokens in one forward pass of an engine.",
-        jobs=WITH_VLLM | {"generate", "precompute"},
+        jobs=WITH_VLLM | BUILTIN,
         tunable=True,
     )
 

@@ -1,6 +1,7 @@
 """How a setting is declared, and how a typed value becomes its value."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
@@ -10,11 +11,11 @@ from vramplan.core.errors import InputError, did_you_mean
 Value = bool | int | float | str | tuple[str, ...] | None
 _T = TypeVar("_T")
 
-KINDS = ("grpo", "ppo", "dpo", "rm", "sft", "serve", "generate", "precompute")
+KINDS = ("grpo", "ppo", "dpo", "rm", "sft", "serve", "generate", "score", "precompute")
 RL = frozenset({"grpo", "ppo"})
 OFFLINE = frozenset({"dpo", "rm", "sft"})
 TRAINING = RL | OFFLINE
-BUILTIN = frozenset({"generate", "precompute"})
+BUILTIN = frozenset({"generate", "score", "precompute"})
 WITH_VLLM = RL | {"serve"}
 ALL_JOBS = TRAINING | BUILTIN | {"serve"}
 
@@ -111,6 +112,14 @@ def text(raw: object) -> str:
 def texts(raw: object) -> tuple[str, ...]:
     """A list of strings, or a single one."""
     return tuple(map(str, raw)) if isinstance(raw, list | tuple) else (str(raw),)
+
+
+def json_object(raw: object) -> str:
+    """A mapping, or its JSON, as JSON."""
+    value = json.loads(raw) if isinstance(raw, str) else raw
+    if not isinstance(value, Mapping):
+        raise ValueError('expected a JSON object, such as {"enable_thinking": false}')
+    return json.dumps(dict(value), default=str)
 
 
 def names(raw: object) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""vramplan's own engines, for generation and for DPO's reference log-probs."""
+"""vramplan's own engines, for generation, scoring and DPO's reference log-probs."""
 
 from vramplan.core.framework import Framework
 from vramplan.frameworks.builtin import memory, rules, settings, space
@@ -6,7 +6,7 @@ from vramplan.frameworks.builtin import memory, rules, settings, space
 
 class Builtin(Framework):
     name = "builtin"
-    kinds = ("generate", "precompute")
+    kinds = ("generate", "score", "precompute")
     settings = settings
     memory = memory
     rules = rules

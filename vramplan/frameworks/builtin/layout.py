@@ -78,7 +78,7 @@ def cache_layout(settings: Settings) -> CacheLayout:
         sequences=sequences,
         shared_tokens=_shared_tokens(settings, longest),
         prompt_pages=math.ceil(max(rows * pages_per_row, longest / PAGE_TOKENS)),
-        completion_pages=sequences * math.ceil(settings.max_response_length / PAGE_TOKENS),
+        completion_pages=sequences * math.ceil(response_tokens(settings) / PAGE_TOKENS),
         page_readers=max(settings.rollout_n, _FEWEST_PAGE_READERS),
     )
 
@@ -93,9 +93,17 @@ def prefill_tokens(settings: Settings) -> int:
     return most
 
 
-def precompute_cache_tokens(settings: Settings) -> int:
-    prompt = settings.mean_prompt_length or longest_sequence_tokens(settings) / 2
-    return _shared_tokens(settings, math.ceil(prompt))
+def response_tokens(settings: Settings) -> int:
+    """The longest completion: the job's cap, or a row's own."""
+    return max(settings.max_response_length, settings.longest_response_length or 0)
+
+
+def context_cache_tokens(job: Job) -> int:
+    """What precompute and score keep between passes. Score keeps any one prompt as well."""
+    settings, longest = job.settings, longest_sequence_tokens(job)
+    prompt = math.ceil(settings.mean_prompt_length or longest / 2)
+    own_tokens = 2 * (longest - settings.shared_prefix_length) if job.kind == "score" else 0
+    return _shared_tokens(settings, prompt) + max(0, own_tokens)
 
 
 def _shared_tokens(settings: Settings, longest_tokens: int) -> int:
@@ -116,15 +124,18 @@ def own_prompt_tokens(settings: Settings) -> float:
     return max(1, (settings.mean_prompt_length or halfway) - settings.shared_prefix_length)
 
 
-def longest_sequence_tokens(settings: Settings) -> int:
-    return min(settings.longest_length or settings.max_length, settings.max_length)
+def longest_sequence_tokens(job: Job) -> int:
+    longest = job.settings.longest_length or job.settings.max_length
+    return min(longest, job.settings.max_length) if job.applies("max_length") else longest
 
 
-def pair_tokens(settings: Settings) -> float:
-    """Tokens that an average pair passes through the model: its own prompt, and both answers."""
-    sequence = settings.mean_length or longest_sequence_tokens(settings) / 2
+def row_tokens(job: Job) -> float:
+    """Tokens that an average row passes through the model: its own prompt, and each answer."""
+    settings = job.settings
+    sequence = settings.mean_length or longest_sequence_tokens(job) / 2
     prompt = min(sequence, settings.mean_prompt_length or sequence / 2)
-    return max(1, prompt - settings.shared_prefix_length) + 2 * (sequence - prompt)
+    answers = settings.mean_answers if job.kind == "score" else 2
+    return max(1, prompt - settings.shared_prefix_length) + answers * (sequence - prompt)
 
 
 def smaller(job: Job) -> Job | None:

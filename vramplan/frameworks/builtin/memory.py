@@ -11,7 +11,7 @@ from pathlib import Path
 from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job
 from vramplan.core.footprint import Admission, Footprint, Terms
 from vramplan.frameworks.builtin import layout
-from vramplan.frameworks.builtin.passes import Passes
+from vramplan.frameworks.builtin.passes import Passes, is_reward_model
 from vramplan.memory import runtime, weights
 
 # Measured with torch 2.13 (CPU build) and transformers 5.27, in a worker process.
@@ -39,7 +39,8 @@ def weight_bytes(job: Job, hardware: Hardware) -> float:
     all_bytes = weights.stored_bytes(shape, quantization, element_bytes)
     layer_bytes = all_bytes - shape.embedding_parameters * element_bytes
     ends_are_apart = job.settings.devices_per_replica > 1 and not shape.tied_embeddings
-    ends = shape.embedding_parameters / (2 if ends_are_apart else 1)
+    lacks_head = is_reward_model(job) and not shape.tied_embeddings
+    ends = shape.embedding_parameters / (2 if ends_are_apart or lacks_head else 1)
     return layer_bytes * _layer_share(job) + ends * element_bytes
 
 
@@ -107,11 +108,11 @@ def _loading(job: Job, hardware: Hardware) -> dict[str, float]:
 
 def _kv_tokens(job: Job, is_packed: bool) -> int:
     settings = job.settings
-    if job.kind == "precompute":
-        return layout.precompute_cache_tokens(settings) if is_packed else 0
+    if job.kind != "generate":
+        return layout.context_cache_tokens(job) if is_packed else 0
     if is_packed:
         return layout.cache_layout(settings).tokens
-    length = layout.longest_prompt_tokens(settings) + settings.max_response_length
+    length = layout.longest_prompt_tokens(settings) + layout.response_tokens(settings)
     return settings.max_num_seqs * length
 
 
@@ -135,4 +136,7 @@ def _notes(job: Job, is_packed: bool) -> list[str]:
     if job.kind == "generate" and job.settings.longest_prompt_length is None:
         tokens = layout.longest_prompt_tokens(job.settings)
         notes.append(f"Planned for prompts of up to {tokens:,} tokens; --data measures them.")
+    if job.kind == "score" and job.settings.longest_length is None:
+        tokens = layout.longest_sequence_tokens(job)
+        notes.append(f"Planned for rows of up to {tokens:,} tokens; --data measures them.")
     return notes

@@ -10,6 +10,10 @@ from vramplan.memory.weights import FP32
 _SORT_BYTES = 28
 
 
+def is_reward_model(job: Job) -> bool:
+    return job.kind == "score" and job.settings.rubric is None
+
+
 class Passes:
     """The stages of one job, on one worker."""
 
@@ -21,7 +25,7 @@ class Passes:
         self.kv_token_bytes = job.shape.kv_elements_per_token() * element_bytes
 
     def stages(self, is_packed: bool) -> dict[str, Terms]:
-        if self._job.kind == "precompute":
+        if self._job.kind != "generate":
             return self._precompute() if is_packed else self._plain_precompute()
         return self._generate() if is_packed else self._plain_generate()
 
@@ -32,11 +36,14 @@ class Passes:
         return {"prefill": self._prefill(tokens, longest), "decode": self._decode(cache)}
 
     def _precompute(self) -> dict[str, Terms]:
-        longest = layout.longest_sequence_tokens(self._settings)
-        longest_pair = 2 * longest - self._settings.shared_prefix_length
-        tokens = max(self._settings.max_num_batched_tokens, longest_pair)
+        longest = layout.longest_sequence_tokens(self._job)
+        is_pair = self._job.kind == "precompute"  # Only its answers must share a pass.
+        least_tokens = longest + is_pair * (longest - self._settings.shared_prefix_length)
+        tokens = max(self._settings.max_num_batched_tokens, least_tokens)
         hidden_bytes = tokens * self._shape.hidden_size * self._element_bytes
-        head_output = self._logits(min(tokens, self._head_rows))
+        head_output = (
+            0 if is_reward_model(self._job) else self._logits(min(tokens, self._head_rows))
+        )
         return {
             "forward": self._prefill(tokens, longest),
             "output head": {"hidden states": hidden_bytes, "logits": head_output},
@@ -44,18 +51,20 @@ class Passes:
 
     def _plain_generate(self) -> dict[str, Terms]:
         sequences = self._settings.max_num_seqs
-        length = layout.longest_prompt_tokens(self._settings) + self._settings.max_response_length
-        logits = {"logits": 2 * self._logits(sequences)}
+        length = layout.longest_prompt_tokens(self._settings) + layout.response_tokens(
+            self._settings
+        )
+        logits = {"logits": 2 * self._logits(sequences) + self._sampling_extras(sequences)}
         return {"prefill": self._plain_forward(sequences, length) | logits}
 
     def _plain_precompute(self) -> dict[str, Terms]:
-        length = layout.longest_sequence_tokens(self._settings)
+        length = layout.longest_sequence_tokens(self._job)
         chunk_rows = min(length, self._head_rows)
         head_output = logits_bytes(self._shape, length, self._element_bytes)
-        return {
-            "forward": self._plain_forward(1, length),
-            "output head": {"logits": head_output + 2 * self._logits(chunk_rows)},
-        }
+        head = {"output head": {"logits": head_output + 2 * self._logits(chunk_rows)}}
+        return {"forward": self._plain_forward(1, length)} | (
+            {} if is_reward_model(self._job) else head
+        )
 
     def _activations(self, tokens: int) -> float:
         return tokens * plain_layer(self._shape, self._element_bytes).inference_peak
@@ -76,13 +85,21 @@ class Passes:
     def _decode(self, cache: layout.CacheLayout) -> Terms:
         shape, sequences = self._shape, cache.sequences
         attention_bytes = self._decode_attention(cache)
-        samples = self._settings.temperature > 0
+        samples = self._settings.temperature > 0 or bool(self._settings.repetition_penalty)
         sorted_elements = samples * min(self._chunks.sort_elements, sequences * shape.vocab_size)
         sampling_bytes = self._logits(sequences) + sorted_elements * _SORT_BYTES
+        sampling_bytes += self._sampling_extras(sequences)
         # Attention's tensors are freed before the output head runs.
         name = "attention" if attention_bytes > sampling_bytes else "logits"
         larger_bytes = max(attention_bytes, sampling_bytes)
         return {"activations": self._activations(sequences), name: larger_bytes}
+
+    def _sampling_extras(self, sequences: int) -> float:
+        """The log-probs; the tokens that have occurred, and a step's copy; a cut's mask."""
+        settings = self._settings
+        for_each_logit = FP32 * bool(settings.logprobs) + 2 * bool(settings.repetition_penalty)
+        for_each_logit += bool(settings.top_k or settings.min_p)
+        return sequences * self._shape.vocab_size * for_each_logit
 
     def _decode_attention(self, cache: layout.CacheLayout) -> float:
         """Partial results of all pools, and the queries, scores and weights of the largest."""

@@ -35,8 +35,8 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
 def cost(job: Job, hardware: Hardware) -> float:
     """Seconds for each row of a long input, on all of the hardware."""
     settings = job.settings
-    if job.kind == "precompute":
-        seconds = _prefill_seconds(job, hardware, layout.pair_tokens(settings))
+    if job.kind != "generate":
+        seconds = _prefill_seconds(job, hardware, layout.row_tokens(job))
     else:
         tokens = settings.mean_response_length or settings.max_response_length
         steps = settings.rollout_n * tokens / settings.max_num_seqs
@@ -62,10 +62,10 @@ def _batches(job: Job, hardware: Hardware) -> list[Tuning]:
     settings, is_cpu, replicas = job.settings, hardware.is_cpu, _replicas(job, hardware)
     rows = math.inf if settings.input_rows is None else math.ceil(settings.input_rows / replicas)
     budgets: Sequence[int] = _CPU_TOKENS if is_cpu else _GPU_TOKENS
-    if job.kind == "precompute":
-        all_tokens = settings.shared_prefix_length + rows * layout.pair_tokens(settings)
+    if job.kind != "generate":
+        all_tokens = settings.shared_prefix_length + rows * layout.row_tokens(job)
         budgets = _up_to(budgets, all_tokens)
-    if job.kind == "precompute" or "max_num_seqs" in job.given:
+    if job.kind != "generate" or "max_num_seqs" in job.given:
         return [{"max_num_batched_tokens": tokens} for tokens in budgets]
     sequences = _up_to(_CPU_SEQUENCES if is_cpu else _GPU_SEQUENCES, rows * settings.rollout_n)
     tokens_each = 8 if is_cpu else 16

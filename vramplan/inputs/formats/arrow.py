@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from vramplan.inputs.formats import Format
 from vramplan.inputs.formats.json_rows import parse_json
-from vramplan.inputs.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError
+from vramplan.inputs.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRowError, without_nulls
 from vramplan.inputs.source import InputFile
 
 _BATCH_ROWS = 256  # Chosen, as is the buffer, to keep little of a file in memory.
@@ -21,13 +21,14 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 class ArrowFiles(Format):
     """Shards with one schema, read in order."""
 
-    def __init__(self, shards: Sequence[InputFile]) -> None:
+    def __init__(self, shards: Sequence[InputFile], keeps_nulls: bool) -> None:
         self._shards = shards
         self.schema: pa.Schema = next(_read(shards[0])).schema
         self.columns = list(self.schema.names)
         if len(set(self.columns)) < len(self.columns):
             raise shards[0].error("two columns have the same name; rename one")
         self._json_fields = [field for field in self.schema if "arrow.json" in str(field.type)]
+        self._filled = [] if keeps_nulls else list(filter(_reaches_a_template, self.schema))
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         for shard in self._shards:
@@ -54,9 +55,16 @@ class ArrowFiles(Format):
             fields: dict[str, Any] = row.to_pylist()[0]
         except (ValueError, OverflowError) as error:
             raise BadRowError(f"a value cannot be read ({error})") from None
+        for field in self._filled:
+            fields[field.name] = without_nulls(fields[field.name])
         for field in self._json_fields:
             fields[field.name] = _with_json_parsed(fields[field.name], field.type)
         return fields
+
+
+def _reaches_a_template(field: pa.Field) -> bool:
+    """Whether the column holds messages, tools or a request."""
+    return field.name in ("tools", "body", "chat_template_kwargs") or "role: " in str(field.type)
 
 
 def _read(shard: InputFile) -> Iterator[pa.RecordBatch]:
@@ -89,7 +97,11 @@ def _with_json_parsed(value: Any, kind: pa.DataType) -> Any:
     if isinstance(kind, pa.JsonType):
         return parse_json(value)
     if pa.types.is_struct(kind):
-        return {field.name: _with_json_parsed(value[field.name], field.type) for field in kind}
+        return {
+            field.name: _with_json_parsed(value[field.name], field.type)
+            for field in kind
+            if field.name in value
+        }
     if isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType)):
         return [_with_json_parsed(item, kind.value_type) for item in value]
     return value

@@ -1,12 +1,11 @@
-"""Choosing the format of a file or folder: by its name, and failing that by how it begins."""
+"""Choosing the format of a file: by its name, and failing that by how it begins."""
 
-import json
 import re
 from itertools import islice
 from pathlib import Path
 
 from vramplan.inputs.columns import KNOWN_NAMES, column_key
-from vramplan.inputs.formats import Format
+from vramplan.inputs.formats import Format, Joined
 from vramplan.inputs.formats.delimited import Delimited, find_header
 from vramplan.inputs.formats.json_rows import JsonDocument, JsonLines
 from vramplan.inputs.formats.text import TextLines
@@ -20,21 +19,33 @@ _HEAD_CHARACTERS = 1 << 16  # This and the next are chosen to reach past a file'
 _HEAD_LINES = 20
 
 
-def detect(source: InputFile, column: str | None) -> tuple[Format, list[InputFile]]:
-    """The format, and the files that it will read."""
-    if source.path.is_dir():
-        shards = _shards_of(source)
-        return _arrow(shards), shards
-    return _format_of(source, column), [source]
+def detect(files: list[InputFile], column: str | None, keeps_nulls: bool) -> Format:
+    """The format that reads the files one after another."""
+    if _is_arrow(files[0]):
+        from vramplan.inputs.formats.arrow import ArrowFiles
+
+        return ArrowFiles(files, keeps_nulls)
+    formats = [_format_of(file, column) for file in files]
+    return formats[0] if len(formats) == 1 else Joined(formats)
+
+
+def _suffix(source: InputFile) -> str:
+    return Path(source.name.lower().removesuffix(".gz")).suffix
+
+
+def _magic(source: InputFile) -> bytes:
+    with source.open() as file:
+        return file.read(8)
+
+
+def _is_arrow(source: InputFile) -> bool:
+    suffix, has_magic = _suffix(source), _magic(source).startswith(_ARROW_MAGICS)
+    return suffix in (".parquet", ".arrow") or (suffix != ".txt" and has_magic)
 
 
 def _format_of(source: InputFile, column: str | None) -> Format:
-    suffix = Path(source.name.lower().removesuffix(".gz")).suffix
-    with source.open() as file:
-        magic = file.read(8)
-    if suffix in (".parquet", ".arrow") or (suffix != ".txt" and magic.startswith(_ARROW_MAGICS)):
-        return _arrow([source])
-    if magic.startswith(_ZIP_MAGIC):
+    suffix = _suffix(source)
+    if _magic(source).startswith(_ZIP_MAGIC):
         raise source.error("a workbook or zip archive cannot be read; save it as CSV, or unpack it")
     if suffix == ".txt" and column is None:
         return TextLines(source)
@@ -71,30 +82,3 @@ def _is_one_row_a_line(head: list[str], suffix: str) -> bool:
     if lines[0].startswith("["):
         return len(lines) > 1 and lines[0].endswith("]")
     return suffix in (".jsonl", ".ndjson") or any(line.startswith("{") for line in head[1:])
-
-
-def _shards_of(folder: InputFile) -> list[InputFile]:
-    """The files of a folder that `datasets` saved, of its `train` split, or Parquet shards."""
-    path = folder.path
-    if (path / "dataset_dict.json").exists():
-        splits = sorted(state.parent.name for state in path.glob("*/state.json"))
-        if "train" not in splits and len(splits) != 1:
-            raise folder.error(f"it has no train split; name the folder of one of {splits}")
-        path /= "train" if "train" in splits else splits[0]
-    if (path / "state.json").exists():
-        try:
-            state = json.loads((path / "state.json").read_bytes())
-            files = [path / entry["filename"] for entry in state["_data_files"]]
-        except (OSError, ValueError, LookupError, TypeError):
-            raise folder.error("its state.json is damaged; save the dataset again") from None
-    else:
-        files = sorted(path.glob("train*.parquet")) or sorted(path.glob("*.parquet"))
-    if not files:
-        raise folder.error("this folder holds no saved dataset and no Parquet file; name a file")
-    return [InputFile(file, str(file)) for file in files]
-
-
-def _arrow(shards: list[InputFile]) -> Format:
-    from vramplan.inputs.formats.arrow import ArrowFiles
-
-    return ArrowFiles(shards)
