@@ -85,6 +85,7 @@ def test_a_critic_is_idle_beside_the_actor_until_it_is_offloaded():
     [
         ({"strategy": "fsdp2"}, "needs strategy=megatron"),
         ({"sequence_parallel_size": 2}, "train_cp_size"),
+        ({"entropy_chunking": True, "entropy_coeff": 0.01}, "entropy bonus"),
         ({"train_ep_size": 2}, "0 experts"),
         ({"train_pp_size": 2, "train_vpp_size": 2, "train_batch_size": 8}, "interleaved"),
         ({"train_pp_size": 8}, "does not divide the 8 GPUs"),

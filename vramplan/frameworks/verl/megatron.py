@@ -50,8 +50,8 @@ def vocabulary_head(vocabulary: int, settings: Settings, *, entropy: bool) -> Sp
         return SplitHead(min(columns, _FUSED_HEAD_COLUMNS), 0, BF16, BF16)
     if not entropy:
         return SplitHead(columns, BF16 + FP32, 2 * FP32, FP32)
-    if settings.entropy_chunking:  # A backward pass still needs the softmax of every chunk.
-        return SplitHead(columns, 2 * FP32, 4 * FP32, FP32, _ENTROPY_CHUNK_TOKENS, FP32)
+    if settings.entropy_chunking:
+        return SplitHead(columns, 2 * FP32, 2 * FP32, FP32, _ENTROPY_CHUNK_TOKENS, FP32)
     return SplitHead(columns, 3 * FP32, 3 * FP32, FP32)
 
 

@@ -54,6 +54,11 @@ def _megatron_problems(job: Job, hardware: Hardware) -> Iterator[str]:
         yield from (f"For the critic: {each}" for each in megatron_layouts.problems(*critic, gpus))
     if settings.sequence_parallel_size > 1:
         yield "sequence_parallel_size is FSDP's. Megatron splits sequences by train_cp_size."
+    if settings.entropy_chunking and settings.entropy_coeff > 0 and not settings.use_fused_kernels:
+        yield (
+            "Megatron's chunked entropy changes its logits in place, so autograd refuses an "
+            "entropy bonus through it. Turn entropy_chunking off, or use_fused_kernels on."
+        )
     is_interleaved = settings.train_pp_size > 1 and (settings.train_vpp_size or 1) > 1
     if is_interleaved and not settings.use_dynamic_bsz:
         passes = (
