@@ -3,10 +3,11 @@
 import pytest
 
 from tests import launching
-from vramplan import Hardware, Job, planner
+from vramplan import Hardware, Job, Predictor, planner
 from vramplan.frameworks.verl import memory
 from vramplan.frameworks.verl.settings import ACTOR, FSDP, REWARD, ROLLOUT
 from vramplan.launch.scripts import read_script
+from vramplan.planner.ways_out import blocker
 
 QWEN = "Qwen/Qwen2.5-7B-Instruct"
 H100S = Hardware("H100-80GB", 8)
@@ -131,7 +132,7 @@ def test_every_pool_is_launched_and_read_back(tmp_path, verl_refusals):
     reading, _ = read_script(path, {})
 
     assert planner.problems(job, hardware) == []
-    assert (reading.gpu_count, reading.problems) == (16, [])
+    assert (reading.gpu_count, reading.problems, reading.unmodelled) == (16, [], [])
     read = reading.job().replace(assume_lengths="cap")
     assert memory.footprint(read, hardware).terms == memory.footprint(job, hardware).terms
     assert verl_refusals([launching.overrides(job, hardware)]) == [None]
@@ -152,5 +153,8 @@ def test_another_engine_is_a_way_out_and_a_small_host_is_named():
     assert "--set strategy=megatron" in ways
     assert "--set offload_policy=True" in ways
     on_host = job.replace(strategy="fsdp2", offload_policy=True)
-    assert planner.suggest(on_host, four).fits
-    assert "host RAM" in planner.suggest(on_host, four.replace(host_memory_mib=2**18)).notes[0]
+    plan = planner.suggest(on_host.replace(rollout_tp_size=4), four)
+    assert plan.fits
+    plan.hardware = four.replace(host_memory_mib=2**18)
+    assert not Predictor.load().predict(plan.tuned_job, plan.hardware).approved
+    assert "host RAM" in blocker(plan, Predictor.load())

@@ -10,6 +10,7 @@ from vramplan.frameworks.verl.settings import (
     MEGATRON,
     OPTIMIZER,
     REWARD,
+    ROLLOUT,
     TEACHER,
     TRANSFORMER,
 )
@@ -42,7 +43,7 @@ def read_keys(kind: str) -> set[str]:
         *(name for key in spelling.keys(kind, "verl").values() for name in key.names),
     }
     twins = {megatron_keys.twin(key) for key in own if megatron_keys.is_open(key)}
-    return own | twins | placement_keys.READ
+    return own | twins | placement_keys.READ | {placement_keys.BACKEND}
 
 
 def idles(composed: Composed, key: str) -> bool:
@@ -84,6 +85,9 @@ def departures(kind: str, composed: Composed) -> dict[str, Any]:
     """What Megatron, a reward model or a teacher is told, and `settings` does not carry."""
     values = {key: value for key, value in composed.values.items() if not idles(composed, key)}
     found = {k: values[k] for k, usual in _ASSUMED.items() if values.get(k) not in (None, usual)}
+    backend = values.get(placement_keys.BACKEND) or "naive"
+    if backend != "naive" and not (backend == "nccl" and composed.get(f"{ROLLOUT}.nnodes")):
+        found[placement_keys.BACKEND] = backend
     if megatron_keys.is_chosen(composed.get):
         layers = f"{TRANSFORMER}.recompute_num_layers"
         if values.get(f"{TRANSFORMER}.recompute_method") == "uniform" and values.get(layers) != 1:
