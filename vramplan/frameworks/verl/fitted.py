@@ -26,12 +26,14 @@ _TERMS_BY_PRIOR = {
         weights gradients optimizer_state critic_weights critic_optimizer_state
         summoned_model reference_weights critic_gradients
     """,
+    # Whole copies of the logits.
+    Prior(1, 0.1): "eager_entropy output_head",
     # Counted from the source.
     Prior(1, 0.2): """
         checkpoints layer_in_use saved_activations logits scoring_logits exported_weights
         stranded_cache unreused_cache unsharded_gradients optimizer_temporaries
         vllm_dropped_head weights_bucket first_sync_buffers build_buffers saved_logits
-        eager_entropy activations output_head inference_pass
+        activations inference_pass
     """,
     # Estimated.
     Prior(1, 0.5): """
