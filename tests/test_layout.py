@@ -28,8 +28,8 @@ def test_no_frameworks_name_is_a_value_outside_frameworks():
         if path not in MAY_NAME_FRAMEWORKS
         # The hand-off is TRL's trainer, and looks up that package.
         if not (path.startswith("handoff/") and node.value == "trl")
-        # vLLM is also one of the engines that an RL framework may generate with.
-        if not (path == "core/settings/placement.py" and node.value == "vllm")
+        # These declare which engines a job may generate with.
+        if path not in ("core/settings/placement.py", "core/settings/builtin.py")
     ]
     for template in SOURCE.rglob("*.html"):
         named += re.findall(r"framework\s*(?:[!=]=|in\b|not in\b)", template.read_text())

@@ -106,6 +106,7 @@ def test_a_split_model_is_loaded_with_half_of_its_layers_on_each_gpu(tiny_model,
         return load(*arguments, device_map=device_map and dict.fromkeys(asked, "cpu"), **options)
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load_on_the_cpu)
+    monkeypatch.setattr("vramplan.engine.torch_problem", lambda _: None)
     split = load_engine(Job("precompute", tiny_model, dtype="fp32"), ["cuda:0", "cuda:1"])
     half = split.job.shape.layers // 2
     places = [asked[f"model.layers.{layer}"] for layer in range(2 * half)]

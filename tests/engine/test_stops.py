@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from transformers import AutoTokenizer, LlamaConfig
@@ -10,12 +8,7 @@ from vramplan.engine.stops import Stops
 
 def stop_at(tokenizer, text, *strings):
     """The completion that a model which wants to write `text` would end with."""
-    module = SimpleNamespace(
-        generation_config=None,
-        config=LlamaConfig(),
-        get_input_embeddings=lambda: SimpleNamespace(weight=range(len(tokenizer))),
-    )
-    stops = Stops(module, tokenizer, strings)
+    stops = Stops([LlamaConfig()], len(tokenizer), tokenizer, strings)
     ids = np.array([tokenizer.encode(text, add_special_tokens=False)])
     row = np.array([0])
     ends = (n for n in range(1, ids.size) if stops.have_ended(ids, row, np.array([n]))[0])

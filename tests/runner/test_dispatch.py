@@ -71,6 +71,15 @@ def test_rows_spread_over_the_workers_whatever_their_count(rows):
     assert sum(map(bool, pool.done_by)) == min(rows, 4)
 
 
+def test_a_worker_that_hangs_is_replaced_and_its_rows_are_done(monkeypatch, caplog):
+    monkeypatch.setattr("vramplan.runner.dispatch.LEAST_PATIENCE_SECONDS", 0.2)
+    pool, stopped = ScriptedPool(2), []
+    advance, pool.stop = pool.advance, stopped.append
+    pool.advance = lambda worker, rows: (worker and rows and not stopped) or advance(worker, rows)
+    assert (dispatch(pool, 64)[0], stopped) == ({}, [1])
+    assert "Worker 1 stopped (it gave no answer" in caplog.text
+
+
 def test_a_lost_workers_rows_go_to_another():
     lost = []
 

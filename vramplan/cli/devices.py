@@ -31,13 +31,15 @@ def command(as_json: bool) -> None:
 
 
 def _survey() -> dict[str, Any]:
-    from vramplan.devices import discovery, host, local, nvml, software
+    from vramplan.devices import discovery, host, local, nvml, software, torch_counters
 
+    gpus = discovery.visible_gpus()
     return {
         "gpus": [
             {"index": index, "card": local.card_of(gpu).name, **dataclasses.asdict(gpu)}
-            for index, gpu in enumerate(discovery.visible_gpus())
+            for index, gpu in enumerate(gpus)
         ],
+        "torch_problem": torch_counters.first_gpus_problem() if gpus else None,
         "driver": nvml.driver_version(),
         "variables": {k: os.environ[k] for k in discovery.ORDER_VARIABLES if k in os.environ},
         "cpu": {
@@ -52,10 +54,12 @@ def _survey() -> dict[str, Any]:
 def _print(found: dict[str, Any]) -> None:
     if found["gpus"]:
         say(render.table([_gpu_row(gpu) for gpu in found["gpus"]]))
+        if found["torch_problem"]:
+            say(found["torch_problem"], style="bold")
     else:
         reason = "" if found["driver"] else " (no NVIDIA driver, and no other card that torch sees)"
         say(f"No GPU is visible{reason}.")
-        say("generate and precompute will use the CPU; plan other jobs with --gpu CARD.")
+        say("The built-in jobs will use the CPU; plan other jobs with --gpu CARD.")
     for name, value in found["variables"].items():
         say(f"{name}={value}")
     cpu = found["cpu"]

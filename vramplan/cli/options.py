@@ -31,6 +31,7 @@ _SETTING_FLAGS = {
     "max_length": (),
     "max_model_len": (),
     "rollout_n": ("--n",),
+    "engine": (),
     "temperature": (),
     "top_p": (),
     "top_k": (),

@@ -57,7 +57,7 @@ _input_and_model = options.stack(
 @click.option("--out", required=True, type=options.PATH, help="The JSONL file to write.")
 @click.option("--system-file", type=options.PATH, help="The system message, verbatim.")
 @options.setting_flags("rollout_n", "max_response_length", "temperature", "top_p", "top_k")
-@options.setting_flags("min_p", "repetition_penalty", "seed")
+@options.setting_flags("min_p", "repetition_penalty", "seed", "engine")
 @click.option("--stop", multiple=True, metavar="TEXT", help="Ends a completion; may be repeated.")
 @click.option("--no-thinking", is_flag=True, help="The template argument enable_thinking=false.")
 @click.option(
@@ -66,6 +66,13 @@ _input_and_model = options.stack(
     multiple=True,
     metavar="KEY=VALUE",
     help="An argument of the chat template; may be repeated. The value is JSON, or else text.",
+)
+@click.option(
+    "--json-schema",
+    type=options.PATH,
+    metavar="FILE",
+    callback=options.read_with(read_text),
+    help=DECLARATIONS["json_schema"].doc,
 )
 @click.option("--raw", is_flag=True, help=DECLARATIONS["raw"].doc)
 @click.option("--logprobs", is_flag=True, help=DECLARATIONS["logprobs"].doc)

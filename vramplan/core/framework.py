@@ -104,6 +104,14 @@ class Framework(Protocol):
         """The settings that follow from their aliases, so that all else reads just one name."""
         return {}
 
+    def chosen(self, job: Job, hardware: Hardware) -> Mapping[str, Value]:
+        """What planning settles before it searches, where the job leaves it open."""
+        return {}
+
+    def variant(self, settings: Mapping[str, Value]) -> str | None:
+        """Which of several programs such a job runs, where one's runs say nothing of another's."""
+        return None
+
     def card_defaults(self, job: Job, hardware: Hardware) -> Mapping[str, Value]:
         """The defaults that depend on the card or the release, and so are not in the table."""
         return {}

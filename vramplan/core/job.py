@@ -116,9 +116,9 @@ class Job:
         values: dict[str, Value] = {}
         for key, raw in settings.items():
             name = self.setting_name(key)
-            if raw is None:
+            value = None if raw is None else DECLARATIONS[name].read(raw, key)
+            if value is None:
                 continue
-            value = DECLARATIONS[name].read(raw, key)
             if values.setdefault(name, value) != value:
                 raise InputError(f"{name} is given twice, as {values[name]} and {value}. Keep one.")
         return values

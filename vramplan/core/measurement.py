@@ -51,7 +51,15 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
         The versions are kept, so that it means the same beside other installed packages.
         """
-        private = {"system", "stop", "rubric", "template", "chat_template_kwargs", "eval_data"}
+        private = {
+            "system",
+            "stop",
+            "rubric",
+            "template",
+            "json_schema",
+            "chat_template_kwargs",
+            "eval_data",
+        }
         private |= {"column", "chosen_column", "rejected_column", "split", "eval_split", "subset"}
         job = job.unless_given(job.tool.card_defaults(job, hardware))
         settings = {name: version_of(job, name) for name in releases(job)} | job.to_dict()

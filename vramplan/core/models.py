@@ -39,6 +39,11 @@ def load_shape(model: str, trust_remote_code: bool = False) -> ModelShape:
     return _shape_from_config(model, _download_config(model), trust_remote_code)
 
 
+def config_file(model: str) -> Path:
+    folder = Path(model).expanduser()
+    return folder / "config.json" if folder.is_dir() else _download_config(model)
+
+
 def _shape_from_config(model: str, config_path: Path, trust_remote_code: bool) -> ModelShape:
     if not config_path.is_file():
         is_adapter = config_path.with_name("adapter_config.json").is_file()

@@ -6,7 +6,7 @@ import logging
 import os
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from vramplan.core import MIB
 from vramplan.devices.gpu import Gpu
@@ -30,6 +30,44 @@ def device_peak_mib(device: str) -> float:
     free_bytes, total_bytes = torch.cuda.mem_get_info(device)
     outside_bytes = total_bytes - free_bytes - torch.cuda.memory_reserved(device)
     return (torch.cuda.max_memory_reserved(device) + outside_bytes) / MIB
+
+
+def torch_problem(device: str) -> str | None:
+    """Why this process's torch cannot compute on the GPU, if so."""
+    import torch
+
+    def failure() -> str | None:
+        try:
+            torch.zeros(1, device=device).add_(1).item()
+        except (AssertionError, RuntimeError) as error:
+            return str(error).strip().partition("\n")[0].rstrip(".")
+        return None
+
+    cause = failure()
+    is_expandable = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    if cause and is_expandable and torch.cuda.is_available():
+        # Some virtual GPUs and WSL lack the driver calls that it needs.
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+        cause = failure()
+    if cause is None:
+        return None
+    built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+    built_for = f"ROCm {torch.version.hip}" if torch.version.hip else built_for
+    return (
+        f"torch {torch.__version__}, built for {built_for}, cannot use the GPU: {cause}. Install a "
+        "torch for this card and driver, or use --devices cpu."
+    )
+
+
+def first_gpus_problem() -> str | None:
+    """The same for the first visible GPU, asked in a child."""
+    child = Interpreter(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    with child:
+        child.send(torch_problem, "cuda:0")
+        with contextlib.suppress(EOFError):
+            if child.socket.poll(LISTING_SECONDS):
+                return cast(str | None, child.receive())
+    return "torch ended, or gave no answer, when it was asked to use the GPU."
 
 
 def sysfs_used_mib(pci_address: str) -> float | None:

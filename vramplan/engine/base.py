@@ -41,6 +41,8 @@ class TorchEngine(ABC):
         self._unfinished: dict[int, Any] = {}
         self._plain: deque[Any] = deque()
         self._results: list[Result] = []
+        self._suspects: set[int] = set()
+        self._is_tainted = False
         self._start()
         if not model.packed_tokens:
             self._note_fallback()
@@ -64,6 +66,8 @@ class TorchEngine(ABC):
         """Do a little work, and return the rows that it finished."""
         if self._unfinished and not self._try_step():
             self._shrink()
+        if self._is_tainted:
+            self._restart(self.job)
         results, self._results = self._results, []
         return results
 
@@ -105,7 +109,7 @@ class TorchEngine(ABC):
 
     def _restart(self, job: Job) -> None:
         """Begin the unfinished rows again, with other sizes. Their results do not change."""
-        self.job = job
+        self.job, self._is_tainted = job, False
         self._plain.clear()
         self._start()
         torch.cuda.empty_cache()
@@ -113,7 +117,9 @@ class TorchEngine(ABC):
             self._route(request)
 
     def _route(self, request: Request) -> None:
-        if self._is_packed(request):
+        if request.row in self._suspects:
+            self._plain.append(request)
+        elif self._is_packed(request):
             self._enqueue(request)
         else:
             self._note_fallback()
@@ -124,7 +130,20 @@ class TorchEngine(ABC):
 
     def _finish(self, result: Result) -> None:
         del self._unfinished[result.row]
+        self._suspects.discard(result.row)
         self._results.append(result)
+
+    def _was_not_finite(self, row: int, *, packed: bool) -> None:
+        """Fail the row if that is its own doing.
+
+        A weight of 0 on another row's NaN is NaN. So the cache is made anew, and the row tries
+        the plain path, where rows do not meet.
+        """
+        if packed:
+            self._suspects.add(row)
+            self._is_tainted = True
+        elif row in self._unfinished:
+            self._finish(RowError(row, NOT_FINITE))
 
     def _token_problem(self, token_ids: list[int], most_tokens: float) -> str | None:
         if not token_ids:

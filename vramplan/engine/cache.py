@@ -15,7 +15,7 @@ from vramplan.frameworks.builtin.layout import PAGE_TOKENS, CacheLayout
 class Cache:
     """Three pools, by the number of readers: contexts, prompts, and each sequence's own tokens."""
 
-    def __init__(self, layout: CacheLayout, samples: int) -> None:
+    def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
         self.shared = SharedPool(layout.shared_tokens, layout.sequences)
         self.prompts = PagedPool(layout.prompt_pages, PAGE_TOKENS, self.shared.end_slot)
@@ -23,7 +23,6 @@ class Cache:
         # Not a method: in a reference cycle, the tensors would outlive a dropped cache.
         self.tree = PrefixTree(partial(_release, self.shared, self.prompts))
         self._pools = self.shared, self.prompts, self.own
-        self._samples = samples
         self._page_slots = np.zeros(layout.sequences, np.int64)
         self._runs: list[TokenRun] = []
         self._uncomputed: set[Node] = set()
@@ -71,16 +70,11 @@ class Cache:
             if node.slots is not None and self.prompts.owns(node.slots[:1]):
                 self.tree.forget(node)
 
-    def _is_popular(self, node: Node) -> bool:
-        """Whether to share the tokens: in a page they would widen every step, or waste room."""
-        is_crowded = node.users * self._samples > self.layout.page_readers
-        return node.users > 1 and (is_crowded or len(node.tokens) <= PAGE_TOKENS)
-
     def _relieve(self, node: Node, newcomers: int) -> None:
         """Move tokens that proved popular to the shared pool; failing that, store them again."""
         if node.slots is None or not self.prompts.owns(node.slots[:1]):
             return
-        is_movable = self._is_popular(node) and node not in self._uncomputed
+        is_movable = _is_popular(node) and node not in self._uncomputed
         if is_movable and (slots := self.shared.allocate(node.positions)) is not None:
             self.shared.copy_from(self.prompts, node.slots, slots)
             self.tree.forget(node)
@@ -89,7 +83,7 @@ class Cache:
             self.tree.forget(node)
 
     def _allocate(self, nodes: list[Node]) -> bool:
-        for node in filter(self._is_popular, nodes):
+        for node in filter(_is_popular, nodes):
             node.slots = self.shared.allocate(node.positions)
         paged = [node for node in nodes if node.slots is None]
         if not paged:
@@ -102,6 +96,11 @@ class Cache:
         for node in paged:
             node.slots, slots = slots[: len(node.tokens)], slots[len(node.tokens) :]
         return True
+
+
+def _is_popular(node: Node) -> bool:
+    """Whether several rows have the tokens. In a page, their readers would widen every step."""
+    return node.users > 1
 
 
 def _release(shared: SharedPool, prompts: PagedPool, slots: Ints) -> None:

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from vramplan.core import Job
-from vramplan.core.work import Completions, PromptRequest, RowError
+from vramplan.core.work import PromptRequest
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints
-from vramplan.engine.base import LOOK_AHEAD_ROWS, NOT_FINITE, TorchEngine
+from vramplan.engine.base import LOOK_AHEAD_ROWS, TorchEngine
 from vramplan.engine.batch import InFlight
 from vramplan.engine.cache import Cache
 from vramplan.engine.checkpoint_sampling import unapplied
 from vramplan.engine.model import Model
 from vramplan.engine.prefill import Prefill, TokenRun, cut
 from vramplan.engine.prefix_tree import Node
-from vramplan.engine.stops import Completion, Stops
+from vramplan.engine.stops import Completion, Stops, completions
 from vramplan.engine.worst_case import full_decode, longest_prefill
 from vramplan.frameworks.builtin.layout import (
     PAGE_TOKENS,
@@ -30,6 +30,8 @@ from vramplan.frameworks.builtin.layout import (
 # Each prefill reads all the weights, so it waits until this share of the batch is free.
 _REFILL_SHARE = 1 / 16  # Chosen: at most this much of the batch waits empty.
 
+_SUSPECTS_AT_ONCE = 8  # Chosen: the plan has no room for a large plain batch.
+
 # A row, and those of its samples that have not started.
 _Waiting = tuple[PromptRequest, list[int]]
 
@@ -37,15 +39,16 @@ _Waiting = tuple[PromptRequest, list[int]]
 class Generator(TorchEngine):
     def __init__(self, job: Job, model: Model, tokenizer: Any) -> None:
         settings = job.settings
-        self._stops = Stops(model.module, tokenizer, settings.stop)
+        configs = model.module.generation_config, model.config
+        self._stops = Stops(configs, model.vocab_size, tokenizer, settings.stop)
         self._samples = settings.rollout_n
-        self._ended: dict[int, dict[int, Completion | None]] = {}
+        self._ended: dict[int, dict[int, Completion]] = {}
         super().__init__(job, model)
         self.notes += unapplied(job, model.module.generation_config)
 
     def _start(self) -> None:
         settings = self.job.settings
-        self._cache = Cache(cache_layout(settings), self._samples)
+        self._cache = Cache(cache_layout(settings))
         self._batch = InFlight(
             settings.max_num_seqs, response_tokens(settings), settings, self._model
         )
@@ -144,21 +147,19 @@ class Generator(TorchEngine):
         )
         logps = [] if batch.logps is None else batch.logps[sequence, :count].tolist()
         completion = self._stops.completion(batch.tokens[sequence, :count], logps)
+        if completion is None or row not in self._unfinished:
+            self.generated_tokens -= count
+            self._was_not_finite(row, packed=batch is self._batch)
+            if row not in self._unfinished:
+                self._ended.pop(row, None)
+            return
         self._ended.setdefault(row, {})[sample] = completion
         if len(self._ended[row]) < self._samples:
             return
         if row in self._leaves:
             self._cache.tree.remove(self._leaves.pop(row))
-        ended = [completion for _, completion in sorted(self._ended.pop(row).items()) if completion]
-        if len(ended) < self._samples:
-            self._finish(RowError(row, NOT_FINITE))
-            return
-        texts, reasons = [each.text for each in ended], [each.reason for each in ended]
-        result = Completions(row, texts, [each.tokens for each in ended], reasons)
-        if batch.logps is not None:
-            result.token_ids = [each.token_ids for each in ended]
-            result.logprobs = [each.logps for each in ended]
-        self._finish(result)
+        ended = [completion for _, completion in sorted(self._ended.pop(row).items())]
+        self._finish(completions(row, ended, with_logps=batch.logps is not None))
 
     def _restart(self, job: Job) -> None:
         self.generated_tokens -= int(self._batch.counts[self._batch.running()].sum())
@@ -172,7 +173,8 @@ class Generator(TorchEngine):
             work += [(request, sample) for sample in self._missing_samples(request)]
             if not plain.can_pad(self._model):
                 break
-        work = work[: self.job.settings.max_num_seqs]
+        most = self.job.settings.max_num_seqs
+        work = work[: min(most, _SUSPECTS_AT_ONCE) if first.row in self._suspects else most]
         batch = self._generate_plainly(work, self._limit(first))
         for sequence, (request, _) in enumerate(work):
             self.model_tokens += len(request.token_ids) + int(batch.counts[sequence]) - 1

@@ -17,6 +17,7 @@ from vramplan.frameworks.builtin.passes import is_reward_model
 from vramplan.inputs.named_models import adapter_config
 from vramplan.inputs.pretrained import model_name
 
+_TEXT_SIDE = re.compile(r"\blanguage_model\.")
 _REWARD_CLASS = re.compile("SequenceClassification|Reward")
 _BITSANDBYTES: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -27,7 +28,7 @@ _BITSANDBYTES: dict[str, dict[str, Any]] = {
 def load_model(job: Job, devices: Sequence[str]) -> Model:
     settings, first = job.settings, torch.device(devices[0])
     dtype = default_dtype(first) if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    auto_class, config = _auto_class_and_config(job)
+    auto_class, config = auto_class_and_config(job)
     options = _quantization(job, dtype) | _placement(job, devices, auto_class, config)
     transformers.logging.disable_progress_bar()
     with _explained(f"the weights of {job.model}"):
@@ -80,7 +81,8 @@ def _quantization(job: Job, dtype: torch.dtype) -> dict[str, Any]:
     return {"quantization_config": config}
 
 
-def _auto_class_and_config(job: Job) -> tuple[Any, Any]:
+def auto_class_and_config(job: Job) -> tuple[Any, Any]:
+    """What loads the model. A reward model is refused where text is wanted, and the reverse."""
     trusted = job.settings.trust_remote_code
     with _explained(f"the config of {job.model}"):
         config = transformers.AutoConfig.from_pretrained(
@@ -144,7 +146,7 @@ def _with_adapter(module: Any, adapter: str) -> Any:
     """The model with the adapter's layers in it. Merging would round differently from training."""
     if importlib.util.find_spec("peft") is None:
         raise InputError("An adapter needs PEFT: `pip install 'vramplan[peft]'`.")
-    from peft import PeftConfig, PeftModel
+    from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 
     with _explained(f"the adapter {adapter}"):
         config = PeftConfig.from_pretrained(model_name(adapter))
@@ -154,6 +156,23 @@ def _with_adapter(module: Any, adapter: str) -> Any:
                 f"The adapter {adapter} adds to the prompt or depends on it, which vramplan does "
                 "not run. Use one that changes weights, such as LoRA."
             )
-        return PeftModel.from_pretrained(
-            module, model_name(adapter), config=config
-        ).get_base_model()
+        tensors = load_peft_weights(model_name(adapter), device="cpu")
+        if not any(_TEXT_SIDE.search(f"{name}.") for name, _ in module.named_modules()):
+            tensors = {_TEXT_SIDE.sub("", name): tensor for name, tensor in tensors.items()}
+            config.target_modules = _on_the_text_side(config.target_modules)
+        config.base_model_name_or_path = None  # PEFT warns where it is spelt otherwise.
+        adapted = get_peft_model(module, config)
+        unused = set_peft_model_state_dict(adapted, tensors).unexpected_keys
+    if unused:
+        raise InputError(
+            f"{len(unused)} of the {len(tensors)} tensors of the adapter {adapter} have no place "
+            f"in this model, such as {unused[0]}. Give the one that it was trained on, or merge it."
+        )
+    return adapted.get_base_model()
+
+
+def _on_the_text_side(targets: Any) -> Any:
+    """A pattern or names of modules, for a multimodal checkpoint's language model alone."""
+    if isinstance(targets, str):
+        return re.sub(r"language_model(\\\.)?", "", targets)
+    return targets and {_TEXT_SIDE.sub("", name) for name in targets}

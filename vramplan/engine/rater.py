@@ -6,10 +6,9 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from vramplan.core.work import RATINGS, RowError, ScoreRequest, Scores
+from vramplan.core.work import RATINGS, ScoreRequest, Scores
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints, upload
-from vramplan.engine.base import NOT_FINITE
 from vramplan.engine.tree_engine import Branches, TreeEngine
 
 
@@ -37,7 +36,7 @@ class Rater(TreeEngine):
         last_rows = np.array([each[-1] for each in rows])
         scores = self._of_states(hidden_states, last_rows, taken[0].request.rating_ids)
         for each, score in zip(taken, scores, strict=True):
-            self._record(each.request, score)
+            self._record(each.request, score, packed=True)
 
     def _of_states(
         self, hidden_states: torch.Tensor, rows: Ints, ratings: list[int]
@@ -52,7 +51,7 @@ class Rater(TreeEngine):
     def _plain_step(self) -> None:
         request = self._plain.popleft()
         for answer in request.answers:
-            self._record(request, self._score_plainly(request, answer))
+            self._record(request, self._score_plainly(request, answer), packed=False)
             self.model_tokens += len(request.prompt_ids) + len(answer)
 
     def _score_plainly(self, request: ScoreRequest, answer: list[int]) -> float:
@@ -61,12 +60,14 @@ class Rater(TreeEngine):
             return _expected(logits[-1:, request.rating_ids])[0]
         return float(logits[0])
 
-    def _record(self, request: ScoreRequest, score: float) -> None:
+    def _record(self, request: ScoreRequest, score: float, *, packed: bool) -> None:
         self._scores[request.row].append(score)
         if len(self._scores[request.row]) == len(request.answers):
             row, scores = request.row, self._scores.pop(request.row)
-            is_finite = all(map(math.isfinite, scores))
-            self._finish(Scores(row, scores) if is_finite else RowError(row, NOT_FINITE))
+            if all(map(math.isfinite, scores)):
+                self._finish(Scores(row, scores))
+            else:
+                self._was_not_finite(row, packed=packed)
 
     def _stress(self, longest: ScoreRequest) -> None:
         if not self._is_packed(longest):

@@ -5,10 +5,9 @@ import math
 import numpy as np
 import torch
 
-from vramplan.core.work import PairLogps, PairRequest, RowError, parts_of
+from vramplan.core.work import PairLogps, PairRequest, parts_of
 from vramplan.engine import plain
 from vramplan.engine.backend import Ints
-from vramplan.engine.base import NOT_FINITE
 from vramplan.engine.tree_engine import Branches, TreeEngine
 from vramplan.frameworks.builtin.layout import HEAD_TILE_ROWS
 
@@ -30,20 +29,23 @@ class Scorer(TreeEngine):
         answer_of_token = np.arange(len(targets)).repeat([len(each) for each in targets])
         sums = np.bincount(answer_of_token, logps, len(targets)).reshape(-1, 2)
         for each, (chosen, rejected) in zip(taken, sums, strict=True):
-            self._record(each.request.row, float(chosen), float(rejected))
+            self._record(each.request.row, float(chosen), float(rejected), packed=True)
 
     def _plain_step(self) -> None:
         request = self._plain.popleft()
-        self._record(request.row, *self._score_plainly(request))
+        chosen, rejected = self._score_plainly(request)
+        self._record(request.row, chosen, rejected, packed=False)
         self.model_tokens += len(2 * request.prompt_ids + request.chosen_ids + request.rejected_ids)
 
     def _score_plainly(self, request: PairRequest) -> list[float]:
         prompt, answers = parts_of(request)
         return [plain.answer_logp(self._model, prompt, answer) for answer in answers]
 
-    def _record(self, row: int, chosen: float, rejected: float) -> None:
-        is_finite = math.isfinite(chosen + rejected)
-        self._finish(PairLogps(row, chosen, rejected) if is_finite else RowError(row, NOT_FINITE))
+    def _record(self, row: int, chosen: float, rejected: float, *, packed: bool) -> None:
+        if math.isfinite(chosen + rejected):
+            self._finish(PairLogps(row, chosen, rejected))
+        else:
+            self._was_not_finite(row, packed=packed)
 
     def _stress(self, longest: PairRequest) -> None:
         if not self._is_packed(longest):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vramplan.core.work import Completions
 from vramplan.engine.backend import Bools, Ints
 from vramplan.engine.sampling import NO_TOKEN
 
@@ -26,30 +27,38 @@ class Completion:
         return len(self.token_ids)
 
 
+def completions(row: int, samples: Sequence[Completion], *, with_logps: bool) -> Completions:
+    texts, reasons = [each.text for each in samples], [each.reason for each in samples]
+    result = Completions(row, texts, [each.tokens for each in samples], reasons)
+    if with_logps:
+        result.token_ids = [each.token_ids for each in samples]
+        result.logprobs = [each.logps for each in samples]
+    return result
+
+
 class Stops:
     """End tokens and stop strings. Neither is part of the text; both count as tokens."""
 
-    def __init__(self, module: Any, tokenizer: Any, strings: Sequence[str]) -> None:
+    def __init__(
+        self, configs: Sequence[Any], vocab_size: int, tokenizer: Any, strings: Sequence[str]
+    ) -> None:
+        """`configs` are the model's and its generation config, which name end tokens too."""
         self._tokenizer = tokenizer
         self._strings = [string for string in strings if string]
         self._tail_tokens = _LEAD_IN_TOKENS + max((len(s.encode()) for s in strings), default=0)
-        declared = (
-            getattr(source, "eos_token_id", None)
-            for source in (module.generation_config, module.config.get_text_config(), tokenizer)
-        )
+        declared = (getattr(source, "eos_token_id", None) for source in (*configs, tokenizer))
         # The text leaves special tokens out, so a stop string that is one must go by its id.
         added = tokenizer.added_tokens_decoder.items()
         named = [index for index, token in added if token.special and token.content in strings]
         listed = (np.ravel(ids) for ids in declared if ids is not None)
-        self._end_ids = np.concatenate([named, *listed]).astype(np.int64)
-        vocab_size = len(module.get_input_embeddings().weight)
+        self.end_ids = np.concatenate([named, *listed]).astype(np.int64)
         self._is_classified = np.zeros(vocab_size, bool)
         self._may_end_string = np.zeros(vocab_size, bool)
 
     def have_ended(self, tokens: Ints, rows: Ints, counts: Ints) -> Bools:
         """Which of these rows of `tokens` [any, most tokens], each `counts` long, just ended."""
         last = tokens[rows, counts - 1]
-        ended: Bools = np.isin(last, self._end_ids) | (last == NO_TOKEN)
+        ended: Bools = np.isin(last, self.end_ids) | (last == NO_TOKEN)
         if self._strings:
             self._classify(last[~ended & ~self._is_classified[last]])
             for index in np.flatnonzero(~ended & self._may_end_string[last]):
@@ -63,7 +72,7 @@ class Stops:
         """The tokens' text and why it ended; None where the logits were not finite."""
         if tokens[-1] == NO_TOKEN:
             return None
-        has_end_token = tokens[-1] in self._end_ids
+        has_end_token = tokens[-1] in self.end_ids
         text = self._decode(tokens[:-1] if has_end_token else tokens)
         stop = self._find(text)
         reason = "stop" if has_end_token or stop is not None else "length"

@@ -15,7 +15,7 @@ from vramplan.core import Job
 from vramplan.core.files import atomic_path
 from vramplan.core.work import PairLogps, Result, RowError
 from vramplan.handoff.column_types import Shape, arrow_array, widen_column
-from vramplan.inputs import Layout, Provenance, Table, fingerprint, train_argv
+from vramplan.inputs import Provenance, RowLayout, Table, fingerprint, train_argv
 from vramplan.inputs.pretrained import model_name
 from vramplan.inputs.provenance import CHOSEN_COLUMN, PROVENANCE_FILE, REJECTED_COLUMN
 from vramplan.version import __version__
@@ -87,7 +87,7 @@ def write_provenance(folder: Path, job: Job) -> None:
         adapter=settings.adapter and model_name(settings.adapter),
         dtype=settings.dtype,
         quantization=settings.quantization or job.shape.quantization,
-        **msgspec.structs.asdict(Layout.of(settings)),
+        **msgspec.structs.asdict(RowLayout.of(settings)),
         has_eval=(folder / "eval.parquet").is_file(),
         computed_on=datetime.date.today(),
         packages={"vramplan": __version__}

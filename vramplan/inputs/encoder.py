@@ -17,7 +17,7 @@ from vramplan.core.work import (
     length_tokens,
 )
 from vramplan.inputs import doubts, examples, ratings, tokens
-from vramplan.inputs.layouts import Fields, Layout, request_body
+from vramplan.inputs.layouts import Fields, RowLayout, request_body
 from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
 from vramplan.inputs.rows import BadRowError, Row
 
@@ -34,7 +34,7 @@ class Encoder:
 
     def __init__(self, job: Job) -> None:
         self.source = TokenizerSource.of(job)
-        self.layout = Layout.of(job.settings)
+        self.layout = RowLayout.of(job.settings)
         self._kind, self._settings = job.kind, job.settings
         self._max_positions = job.shape.max_positions
 

@@ -6,7 +6,7 @@ from itertools import islice
 from vramplan.core import InputError, Job
 from vramplan.inputs.columns import PROMPT_NAMES, find_column, list_columns
 from vramplan.inputs.encoder import PAIR_JOBS
-from vramplan.inputs.layouts import Layout
+from vramplan.inputs.layouts import RowLayout
 from vramplan.inputs.rows import BadRowError, Row
 from vramplan.inputs.table import Table, open_table
 
@@ -18,7 +18,7 @@ def open_inputs(job: Job, data: str | os.PathLike[str]) -> dict[str, Table]:
     settings = job.settings
     if settings.column and settings.template:
         raise InputError("--column and --template both say where the prompt is. Give one.")
-    known = next(iter(Layout.of(settings).columns()), None)
+    known = next(iter(RowLayout.of(settings).columns()), None)
     tables = {"input": open_table(data, known, settings.split, settings.subset, settings.limit)}
     if settings.eval_data or settings.eval_split:
         path, subset = (settings.eval_data, None) if settings.eval_data else (data, settings.subset)
@@ -34,7 +34,7 @@ def check_columns(job: Job, table: Table) -> None:
     readable = [row for row in head if row.error is None]
     if not readable:
         raise InputError(f"{table.where(head[0])}: {head[0].error}.")
-    layout = Layout.of(job.settings)
+    layout = RowLayout.of(job.settings)
     braces = " For braces in --template, write {{ and }}." if layout.template else ""
     for name in layout.columns():
         _require(table, readable, (name,), braces)
@@ -45,11 +45,11 @@ def check_columns(job: Job, table: Table) -> None:
         _require(table, restated, names, way_out)
 
 
-def _answer_columns(layout: Layout) -> list[str]:
+def _answer_columns(layout: RowLayout) -> list[str]:
     return list(filter(None, (layout.chosen_column, layout.rejected_column)))
 
 
-def _wanted(job: Job, layout: Layout) -> dict[tuple[str, ...], str]:
+def _wanted(job: Job, layout: RowLayout) -> dict[tuple[str, ...], str]:
     if job.kind in PAIR_JOBS:
         way_out = " Name a pair's with --chosen-column and --rejected-column."
         return {("chosen",): way_out, ("rejected",): way_out}
@@ -60,7 +60,7 @@ def _wanted(job: Job, layout: Layout) -> dict[tuple[str, ...], str]:
     return wanted
 
 
-def _restated(layout: Layout, row: Row) -> Row | None:
+def _restated(layout: RowLayout, row: Row) -> Row | None:
     try:
         return Row(row.index, row.line, layout.restate(row.fields))
     except BadRowError:  # The row's own error will say why.

@@ -20,7 +20,7 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 _TAKEN_FROM_A_REQUEST = ("messages", "prompt", "tools", "chat_template_kwargs", "max_tokens")
 
 
-class Layout(msgspec.Struct, frozen=True, kw_only=True):
+class RowLayout(msgspec.Struct, frozen=True, kw_only=True):
     """Where the user says that a row keeps its parts."""
 
     column: str | None = None
@@ -29,7 +29,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     template: str | None = None
 
     @classmethod
-    def of(cls, settings: Settings) -> "Layout":
+    def of(cls, settings: Settings) -> "RowLayout":
         return cls(**{name: getattr(settings, name) for name in cls.__struct_fields__})
 
     def columns(self) -> list[str]:

@@ -14,7 +14,7 @@ from vramplan.core import InputError
 from vramplan.core.files import atomic_path
 from vramplan.inputs import examples
 from vramplan.inputs.columns import column_key
-from vramplan.inputs.layouts import Layout
+from vramplan.inputs.layouts import RowLayout
 from vramplan.inputs.merits import merits_of, two_readings
 from vramplan.inputs.rows import BadRowError, Row
 from vramplan.inputs.source import STDIN
@@ -165,7 +165,7 @@ def _pairs_of(row: Mapping[str, Any], rules: PairRules, counts: PairCounts) -> l
 
 def _shared_fields(row: Mapping[str, Any], rules: PairRules) -> dict[str, Any]:
     """The prompt, with the tools and template arguments that it had, after the row's own fields."""
-    restated = Layout(column=rules.column).restate(row)
+    restated = RowLayout(column=rules.column).restate(row)
     messages = examples.conversation_of(restated, rules.column, rules.system)
     prompt_column = examples.column_with_value(restated, examples.prompt_names(rules.column))
     kept = {

@@ -11,7 +11,7 @@ from vramplan.core import InputError
 from vramplan.core.files import check_version, read_text
 from vramplan.inputs.columns import find_column
 from vramplan.inputs.examples import Pair, column_with_value, pair_of, with_system
-from vramplan.inputs.layouts import Layout
+from vramplan.inputs.layouts import RowLayout
 
 PROVENANCE_FILE = "provenance.json"
 PROVENANCE_VERSION = 2
@@ -48,9 +48,9 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True):
         }
         if self.version == 1:  # Its rows were read in TRL's layout alone.
             return pair_of(row, kept.get("column"))
-        layout = Layout(**kept, template=self.template)
+        layout = RowLayout(**kept, template=self.template)
         if not all(find_column(row, [name]) for name in layout.columns()):
-            layout = Layout(**kept)
+            layout = RowLayout(**kept)
         fields = layout.restate(row)
         return with_system(pair_of(fields, layout.column), fields)
 

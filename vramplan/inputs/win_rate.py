@@ -10,7 +10,7 @@ import numpy as np
 
 from vramplan.core import InputError
 from vramplan.inputs import examples
-from vramplan.inputs.layouts import Layout
+from vramplan.inputs.layouts import RowLayout
 from vramplan.inputs.merits import merits_of
 from vramplan.inputs.rows import BadRowError
 from vramplan.inputs.table import Table
@@ -69,7 +69,7 @@ def _scores_by_prompt(table: Table, column: str | None) -> dict[str, list[float]
             if row.error or examples.list_field(row.fields, "scores") is None:
                 raise BadRowError(row.error or "no scores; `vramplan run score` adds them")
             merits = merits_of(row.fields, len(examples.completions_of(row.fields)), None)
-            fields = Layout(column=column).restate(row.fields)
+            fields = RowLayout(column=column).restate(row.fields)
             messages = examples.conversation_of(fields, column, None)
             scores[digest_of([m for m in messages if m["role"] != "system"])] += merits.values()
         except BadRowError as error:

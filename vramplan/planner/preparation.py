@@ -12,7 +12,7 @@ _MOST_DATALOADER_WORKERS = 8
 def prepare(job: Job, hardware: Hardware, data: str | os.PathLike[str] | None = None) -> Job:
     """The job as it is planned. Whatever it already gives stays."""
     job = with_data(job, data)
-    known: Tuning = {}
+    known: Tuning = dict(job.tool.chosen(job, hardware))
     if job.kind in RL:
         known["assume_lengths"] = "cap"
     if job.kind in TRAINING:
@@ -38,7 +38,7 @@ def _from_data(job: Job, data: Path) -> Tuning:
                 f"{job.settings.max_length}. Use that length, or precompute again."
             )
         reused = {"ref_logps_given": True, "max_length": provenance.max_length}
-        layout = {name: getattr(provenance, name) for name in inputs.Layout.__struct_fields__}
+        layout = {name: getattr(provenance, name) for name in inputs.RowLayout.__struct_fields__}
         as_made = job.replace(**reused).unless_given(layout)
         return reused | inputs.measure_lengths(as_made, data / "train.parquet")
     return dict(inputs.measure_lengths(job, data))

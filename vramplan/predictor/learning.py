@@ -84,7 +84,14 @@ class Lesson:
 def lesson_key(job: Job, hardware: Hardware) -> tuple[object, ...]:
     """Everything that `Lesson` reads of the job that it is made for."""
     versions = map(job.given.get, job.tool.releases)
-    return job.framework, job.kind, job.shape, *versions, hardware.card.name
+    return (
+        job.framework,
+        job.kind,
+        job.shape,
+        *versions,
+        hardware.card.name,
+        job.tool.variant(job.given),
+    )
 
 
 def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
@@ -96,6 +103,7 @@ def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
         measurement.framework == job.framework
         and (measurement.kind == job.kind or job.tool.kinds_share_terms)
         and measurement.hardware.card.name == hardware.card.name
+        and job.tool.variant(settings) == job.tool.variant(job.given)
         and all(_minor(then) == _minor(now) for then, now in versions if then and now)
     )
 

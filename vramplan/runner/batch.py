@@ -60,6 +60,13 @@ class BatchRun:
     def rows(self) -> int:
         return sum(table.count() for table in self.tables)
 
+    def with_its_engine(self, job: Job) -> Job:
+        """The job with the engine of the run that it would resume, unless it names its own."""
+        begun = self._journal.unfinished_run()
+        if job.applies("engine") and begun.get("job") == job.kind:
+            return job.unless_given({"engine": job.tool.variant(begun)})
+        return job
+
     def resume(self, job: Job) -> int:
         """Take over what an earlier invocation finished, and return the number of rows left."""
         self._journal.begin(run_identity(job, self._named), self.rows, overwrite=self._overwrite)

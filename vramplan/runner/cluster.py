@@ -14,6 +14,7 @@ from vramplan.core import Hardware, InputError, Job, RunError
 from vramplan.core.work import Request
 from vramplan.devices import local_hardware
 from vramplan.devices.history import History
+from vramplan.memory.runtime import driver_reserve_mib
 from vramplan.runner.actor import ReplicaActor
 from vramplan.runner.pool import Death, Event
 
@@ -96,6 +97,7 @@ class RayPool:
             ) from error
         least = min(described, key=lambda hardware: hardware.capacity_mib)
         self._cap_mib = least.memory_mib
+        self._reserve_mib = driver_reserve_mib(least) if self._on_gpus else 0
         return least.replace(
             gpu_count=min(node.devices for node in self._nodes), nodes=1, devices=()
         )
@@ -131,6 +133,10 @@ class RayPool:
         ready, _ = ray.wait(calls, num_returns=len(calls), timeout=0)
         return [self._receive(call) for call in ready]
 
+    def stop(self, worker: int) -> None:
+        self._calls = {call: each for call, each in self._calls.items() if each != worker}
+        ray.kill(self._actors.pop(worker))
+
     def close(self) -> None:
         while self._actors:
             ray.kill(self._actors.popitem()[1])
@@ -141,7 +147,8 @@ class RayPool:
         node, first_device = self._seats[worker]
         try:
             event, levels_mib = ray.get(call)
-            self._take_levels(first_device, levels_mib)
+            # torch's counters leave out the driver's reserve.
+            self._take_levels(first_device, [mib + self._reserve_mib for mib in levels_mib])
         except ray.exceptions.RayError as error:
             is_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
             event = Death(f"on {node.address}: {_last_line(error)}", out_of_memory=is_memory)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -17,6 +18,10 @@ WAIT_SECONDS = 0.05  # Chosen: the longest that a new row waits for an idle work
 MAX_FAILED_LOADS = 3  # Chosen: a passing fault gets two more tries.
 # Enough for a few poison rows side by side. Past it, the rows are not what is wrong.
 MAX_DEATHS_WITHOUT_RESULT = DEATHS_BEFORE_ISOLATION + 4
+# Chosen. A call hangs once it takes this long, and this many times the longest one so far.
+LEAST_PATIENCE_SECONDS, _PATIENCE_IN_CALLS = 60.0, 10
+# Before any call has shown what is usual, patience is this many times the least.
+_FIRST_PATIENCE = 10
 
 
 @dataclass
@@ -39,6 +44,7 @@ class _Worker:
     wants: int = 0
     is_loading: bool = True
     is_busy: bool = True
+    called: float = 0
     failed_loads: int = 0
     deaths_without_result: int = 0
 
@@ -53,6 +59,7 @@ class Dispatcher:
         self._tally = tally
         self._record = record
         self._said: set[str] = set()
+        self._longest_call_seconds = 0.0
         count = pool.arrange(tally.job.settings.devices_per_replica)
         self._workers = {index: _Worker(tally.job) for index in range(count)}
 
@@ -67,6 +74,7 @@ class Dispatcher:
                         self._on_reply(self._workers[index], event)
                     else:
                         self._on_death(index, event)
+                self._replace_hung_workers()
                 self._feed()
                 show_progress()
         finally:
@@ -85,14 +93,29 @@ class Dispatcher:
             requests = self._backlog.take(min(worker.wants, share - len(worker.held)), worker.held)
             worker.held.update((request.row, request) for request in requests)
             if worker.held:
-                worker.is_busy = True
+                worker.is_busy, worker.called = True, time.monotonic()
                 self._pool.advance(index, requests)
+
+    def _replace_hung_workers(self) -> None:
+        """A call that was merely slow gets longer the next time, since this one counts too."""
+        longest = self._longest_call_seconds
+        least = LEAST_PATIENCE_SECONDS * (1 if longest else _FIRST_PATIENCE)
+        for index, worker in list(self._workers.items()):
+            seconds = time.monotonic() - worker.called
+            is_at_work = worker.is_busy and not worker.is_loading
+            if is_at_work and seconds > max(least, _PATIENCE_IN_CALLS * longest):
+                self._longest_call_seconds = seconds / 2
+                self._pool.stop(index)
+                self._on_death(index, Death(f"it gave no answer for {seconds:,.0f} s"))
 
     def _finish(self, results: Sequence[Result]) -> None:
         self._record(results)
         self._tally.rows_left -= len(results)
 
     def _on_reply(self, worker: _Worker, reply: Reply) -> None:
+        if not worker.is_loading:
+            seconds = time.monotonic() - worker.called
+            self._longest_call_seconds = max(self._longest_call_seconds, seconds)
         worker.wants, worker.failed_loads = reply.wants, 0
         worker.is_busy = worker.is_loading = self._tally.is_loading = False
         self._tally.model_tokens += reply.model_tokens

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import DECLARATIONS, Job
+from vramplan.frameworks.builtin.engines import uses_vllm
 from vramplan.inputs import Table, fingerprint
 
 # They describe the input to the planner, or name a file whose content is compared instead.
@@ -32,6 +33,8 @@ def run_identity(job: Job, tables: Mapping[str, Table]) -> dict[str, Any]:
         for name, value in job.to_dict().items()
         if not DECLARATIONS[name].tunable and name not in _NOT_IN_RESULTS
     }
+    if not uses_vllm(job):  # As in the journals from before there was a choice.
+        settings.pop("engine", None)
     adapter = job.settings.adapter
     return {
         "job": job.kind,

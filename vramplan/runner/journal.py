@@ -70,6 +70,13 @@ class Journal:
         self._end, self._is_worth_keeping = 0, False
         self._write(_encoder.encode({"version": JOURNAL_VERSION, "run": identity}) + b"\n")
 
+    def unfinished_run(self) -> dict[str, Any]:
+        """The identity of the run whose results it holds; empty where it holds none."""
+        with self._reader() as file, suppress(msgspec.DecodeError, UnicodeDecodeError):
+            header = msgspec.json.decode(file.readline(_MAX_HEADER_BYTES), type=_JournalHeader)
+            return header.run if file.read(1) else {}
+        return {}
+
     def has(self, row: int) -> bool:
         return self._offsets[row] > 0
 

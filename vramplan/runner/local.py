@@ -91,6 +91,9 @@ class LocalPool:
         ready = connection.wait(list(sockets.values()), timeout_seconds)
         return [(worker, self._receive(worker)) for worker in sockets if sockets[worker] in ready]
 
+    def stop(self, worker: int) -> None:
+        self._processes.pop(worker).stop()
+
     def close(self) -> None:
         self._resources.close()  # The monitor first: its last sample needs the workers alive.
 

@@ -13,7 +13,7 @@ import msgspec
 from vramplan.core import InputError, Job
 from vramplan.core.files import atomic_path, refuse_existing
 from vramplan.core.work import Completions, Result, RowError, Scores
-from vramplan.inputs import Layout, Table
+from vramplan.inputs import RowLayout, Table
 from vramplan.inputs.examples import template_options_of
 from vramplan.runner.journal import Journal
 
@@ -120,7 +120,7 @@ def _prompt_fields(job: Job, fields: dict[str, Any], result: Result) -> dict[str
     settings = job.settings
     added: dict[str, Any] = {}
     if settings.template is not None and isinstance(result, Completions):
-        added["prompt"] = Layout.of(settings).filled(fields)
+        added["prompt"] = RowLayout.of(settings).filled(fields)
     if settings.system is not None:
         added["system"] = settings.system
     if settings.chat_template_kwargs and isinstance(result, Completions):

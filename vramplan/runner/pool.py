@@ -56,5 +56,8 @@ class Pool(Protocol):
 
     def wait(self, timeout_seconds: float) -> list[tuple[int, Event]]: ...
 
+    def stop(self, worker: int) -> None:
+        """End a worker that does not answer. No event follows."""
+
     def close(self) -> None:
         """End every worker. It may be called again."""

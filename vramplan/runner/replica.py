@@ -10,6 +10,7 @@ from vramplan import engine
 from vramplan.core import MIB, Job, VramplanError
 from vramplan.core.work import Request, Result
 from vramplan.devices.torch_counters import device_peak_mib
+from vramplan.frameworks.builtin.engines import uses_vllm
 from vramplan.runner.pool import Death, Event, Reply
 
 # Long enough to hide the round trip to the dispatcher; a crash loses at most this much.
@@ -27,7 +28,8 @@ class Replica:
 
     def _load(self, job: Job, gpus: int, cap_mib: int | None) -> Reply:
         self._gpus = [f"cuda:{index}" for index in range(gpus)]  # A worker sees only its own.
-        if cap_mib is not None:
+        engine.require_usable(self._gpus)
+        if cap_mib is not None and not uses_vllm(job):  # Its utilization is its cap.
             for gpu in self._gpus:
                 _cap_allocator(gpu, cap_mib)
         self._engine = engine.load_engine(job, self._gpus or ["cpu"])

@@ -54,6 +54,7 @@ class RunResult:
     """The generated tokens in the output."""
     truncated: int | None = None
     """The completions that were cut off at their cap."""
+    engine: str | None = None
 
 
 def run(
@@ -149,14 +150,19 @@ def _plan_for(hardware: Hardware, plan: Plan | None, job: Job, batch: BatchRun) 
 
     if plan is None:
         # The run itself says what each row loses.
-        plan = suggest(job.unless_given(lengths_of(job, batch.tables, warns=False)), hardware)
+        measured = job.unless_given(lengths_of(job, batch.tables, warns=False))
+        plan = suggest(batch.with_its_engine(measured), hardware)
         plan.data = batch.tables[0].path
     if hardware.card.name != plan.hardware.card.name:
         logger.warning("The plan was made for %s; planning again for %s.", plan.hardware, hardware)
-        fresh = suggest(plan.base_job, hardware)
+        fresh = suggest(_with_engine_named(plan.base_job), hardware)
         plan.hardware, plan.candidates, plan.ways_out = hardware, fresh.candidates, fresh.ways_out
         plan.confirmed = None
     return plan
+
+
+def _with_engine_named(job: Job) -> Job:
+    return job.replace(engine=job.tool.variant(job.given)) if job.applies("engine") else job
 
 
 def _probe(plan: Plan, hardware: Hardware, rows: int, budget_seconds: float | None) -> None:
@@ -203,6 +209,7 @@ def _execute(
         resumed_rows=batch.rows - rows_left,
         model_tokens=tally.model_tokens,
         generated_tokens=written.generated_tokens if has_generated else None,
+        engine=_with_engine_named(job).settings.engine,
         truncated=written.truncated if has_generated else None,
     )
 
@@ -231,4 +238,6 @@ def _describe(plan: Plan, hardware: Hardware) -> str:
     where = str(hardware) if hardware.devices else f"each node's {hardware}"
     settings = ", ".join(f"{name}={plan.settings[name]}" for name in plan.best.tuned)
     peak = format_mib(plan.best.prediction.peak_mib)
+    if engine := _with_engine_named(plan.tuned_job).settings.engine:
+        where += f" with the {engine} engine"
     return f"Running on {where}{f' ({settings})' if settings else ''}; predicted peak {peak}."

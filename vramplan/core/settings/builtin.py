@@ -6,12 +6,14 @@ from functools import partial
 from vramplan.core.settings.declare import (
     ALL_JOBS,
     BUILTIN,
+    choice,
     flag,
     json_object,
     number,
     setting,
     text,
     texts,
+    unless_auto,
     whole,
 )
 
@@ -59,6 +61,14 @@ class BuiltinSettings:
         "Rows of a small input, whose batch need be no larger. `--data` counts them.",
     )
 
+    engine: str | None = _generate(
+        None,
+        unless_auto(choice("builtin", "vllm")),
+        "builtin, vllm or auto: vLLM on a GPU, where it is installed and supports the model.",
+    )
+    json_schema: str | None = _generate(
+        None, json_object, "A JSON schema that each completion follows. It needs vLLM."
+    )
     system: str | None = _generate(None, text, "The system message, verbatim.")
     temperature: float = _generate(1.0, number(0), "Sampling temperature; 0 is greedy.")
     top_p: float = _generate(0.95, number(0, 1, open_low=True), "Nucleus sampling's mass.")

@@ -105,6 +105,11 @@ def choice(*names: str, also: Mapping[str, str] | None = None) -> Callable[[Any]
     return parse
 
 
+def unless_auto(parse: Callable[[Any], Value]) -> Callable[[Any], Value]:
+    """For a setting whose default is called `auto`, which is then not given."""
+    return lambda raw: None if str(raw).strip().lower() == "auto" else parse(raw)
+
+
 def text(raw: object) -> str:
     return str(raw)
 

@@ -6,6 +6,7 @@ from functools import partial
 from vramplan.core.settings.declare import WITH_VLLM, choice, flag, number, setting, version, whole
 
 _vllm = partial(setting, jobs=WITH_VLLM)
+_also_generating = partial(setting, jobs=WITH_VLLM | {"generate"}, tunable=True)
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -16,11 +17,11 @@ class ServingSettings:
         "vLLM's version. Default: the installed one, else 0.24.0; under verl the measured 0.18.0.",
         describes=True,
     )
-    vllm_gpu_memory_utilization: float = _vllm(
-        0.5, number(0, 1, open_low=True), "Share of each GPU that vLLM takes.", tunable=True
+    vllm_gpu_memory_utilization: float = _also_generating(
+        0.5, number(0, 1, open_low=True), "Share of each GPU that vLLM takes."
     )
     rollout_tp_size: int = _vllm(1, whole(), "GPUs that share one vLLM engine.", tunable=True)
-    enforce_eager: bool = _vllm(False, flag, "Run vLLM without CUDA graphs.", tunable=True)
+    enforce_eager: bool = _also_generating(False, flag, "Run vLLM without CUDA graphs.")
     max_model_len: int | None = _vllm(
         None,
         whole(),

@@ -1,7 +1,11 @@
-"""vramplan's own engines, for generation, scoring and DPO's reference log-probs."""
+"""vramplan's own jobs: generation, scoring and DPO's reference log-probs."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.framework import Framework
-from vramplan.frameworks.builtin import memory, rules, settings, space
+from vramplan.frameworks.builtin import engines, memory, rules, settings, space
 
 
 class Builtin(Framework):
@@ -14,6 +18,12 @@ class Builtin(Framework):
     start_up_seconds = 10
     runs_here = True
     takes_first_fit = True
+
+    def chosen(self, job: Job, hardware: Hardware) -> Tuning:
+        return {"engine": engines.choose(job, hardware)} if job.kind == "generate" else {}
+
+    def variant(self, settings: Mapping[str, Any]) -> str:
+        return settings.get("engine") or engines.OWN
 
 
 FRAMEWORK = Builtin()

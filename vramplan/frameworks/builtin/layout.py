@@ -33,7 +33,6 @@ PAGE_TOKENS = 32
 HEAD_TILE_ROWS = 2048
 UNMEASURED_PROMPT_TOKENS = 1024
 FEWEST_BATCHED_TOKENS = 128
-_FEWEST_PAGE_READERS = 16
 _SHARED_CONTEXTS = 4
 _SHARED_CONTEXTS_MOST_TOKENS = 8192
 # A prompt stays until its slowest sample ends, so more are held than the samples in flight need.
@@ -63,7 +62,7 @@ class CacheLayout:
     prompt_pages: int
     completion_pages: int
     page_readers: int
-    """The most sequences that read one page of a prompt."""
+    """The most sequences that read one page of a prompt. Every page is padded to the most."""
 
     @property
     def tokens(self) -> int:
@@ -79,7 +78,7 @@ def cache_layout(settings: Settings) -> CacheLayout:
         shared_tokens=_shared_tokens(settings, longest),
         prompt_pages=math.ceil(max(rows * pages_per_row, longest / PAGE_TOKENS)),
         completion_pages=sequences * math.ceil(response_tokens(settings) / PAGE_TOKENS),
-        page_readers=max(settings.rollout_n, _FEWEST_PAGE_READERS),
+        page_readers=settings.rollout_n,
     )
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job
 from vramplan.core.footprint import Admission, Footprint, Terms
-from vramplan.frameworks.builtin import layout
+from vramplan.frameworks.builtin import layout, with_vllm
+from vramplan.frameworks.builtin.engines import uses_vllm
 from vramplan.frameworks.builtin.passes import Passes, is_reward_model
 from vramplan.memory import runtime, weights
 
@@ -45,6 +46,8 @@ def weight_bytes(job: Job, hardware: Hardware) -> float:
 
 
 def footprint(job: Job, hardware: Hardware) -> Footprint:
+    if uses_vllm(job):
+        return with_vllm.footprint(job, hardware)
     is_packed = job.shape.model_type in layout.PACKED_MODEL_TYPES
     chunks = layout.CPU_CHUNKS if hardware.is_cpu else layout.GPU_CHUNKS
     passes = Passes(job, chunks, dtype_bytes(job, hardware))

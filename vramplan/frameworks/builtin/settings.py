@@ -2,6 +2,9 @@
 
 from vramplan.core.settings import Key, Value
 
+# Without a default, so that the built-in engine's jobs do not list them.
+_OF_VLLM = ("vllm_gpu_memory_utilization", "enforce_eager")
+
 
 def keys(kind: str) -> dict[str, Key]:
     return {
@@ -11,4 +14,4 @@ def keys(kind: str) -> dict[str, Key]:
 
 
 def defaults(kind: str) -> dict[str, Value]:
-    return {"rollout_n": 4, "max_response_length": 120}
+    return {"rollout_n": 4, "max_response_length": 120} | dict.fromkeys(_OF_VLLM)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks.axes import grid, unpinned
-from vramplan.frameworks.builtin import layout
+from vramplan.frameworks.builtin import layout, with_vllm
+from vramplan.frameworks.builtin.engines import uses_vllm
 from vramplan.frameworks.builtin.memory import dtype_bytes, weight_bytes
+from vramplan.memory.inference import splits_heads
 
 # A CPU's matmuls are at full rate from a few hundred rows, and larger passes leave its cache.
 _CPU_SEQUENCES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
@@ -21,10 +23,13 @@ _LAYER_SECONDS = 0.0007
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     """One for each count of devices that a replica can be split over, the fewest first."""
-    most = 1 if hardware.is_cpu else min(hardware.gpus_per_node, job.shape.layers)
+    # A process sees one MIG instance, whatever it is given.
+    is_single = hardware.is_cpu or " MIG " in hardware.card.name
+    most = 1 if is_single else min(hardware.gpus_per_node, job.shape.layers)
+    counts = [n for n in range(1, most + 1) if not uses_vllm(job) or splits_heads(job.shape, n)]
     return [
         unpinned(job, (spread | rung for rung in _batches(job.replace(**spread), hardware)))
-        for spread in grid(job, devices_per_replica=range(1, most + 1))
+        for spread in grid(job, devices_per_replica=counts)
     ]
 
 
@@ -37,6 +42,9 @@ def cost(job: Job, hardware: Hardware) -> float:
     settings = job.settings
     if job.kind != "generate":
         seconds = _prefill_seconds(job, hardware, layout.row_tokens(job))
+    elif uses_vllm(job) and not hardware.is_cpu:
+        prefill = _prefill_seconds(job, hardware, layout.own_prompt_tokens(settings))
+        seconds = prefill + with_vllm.row_seconds(job, hardware)
     else:
         tokens = settings.mean_response_length or settings.max_response_length
         steps = settings.rollout_n * tokens / settings.max_num_seqs
@@ -55,12 +63,15 @@ def why(job: Job, hardware: Hardware) -> str:
     spread = f" on each of {replicas} replicas" if replicas > 1 else ""
     devices = settings.devices_per_replica
     split = f", split over {devices} GPUs" if devices > 1 else ""
+    batch += " in vLLM" * uses_vllm(job)
     return f"{batch}{spread}{split}; the larger the batch, the less often the weights are read"
 
 
 def _batches(job: Job, hardware: Hardware) -> list[Tuning]:
     settings, is_cpu, replicas = job.settings, hardware.is_cpu, _replicas(job, hardware)
     rows = math.inf if settings.input_rows is None else math.ceil(settings.input_rows / replicas)
+    if uses_vllm(job):
+        return with_vllm.batches(job, hardware, rows * settings.rollout_n)
     budgets: Sequence[int] = _CPU_TOKENS if is_cpu else _GPU_TOKENS
     if job.kind != "generate":
         all_tokens = settings.shared_prefix_length + rows * layout.row_tokens(job)

@@ -1,0 +1,84 @@
+"""The real vLLM behind `run`. On the CPU, set the variables that docs/engines.md lists."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from vramplan import Plan
+from vramplan.runner.journal import Journal
+
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.slow,
+    pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed"),
+]
+ROWS = [
+    {"prompt": "Name a red fruit."},
+    {"prompt": ""},
+    {"prompt": "Count: one, two, one, two,", "max_tokens": 5},
+    {"prompt": "Why is the sky blue?"},
+]
+GREEDY = ("--temperature", 0, "--repetition-penalty", 1.3, "--logprobs", "--stop", " because")
+
+
+@pytest.fixture
+def generate(cli, real_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+
+    def run(out, *options):
+        given = ("--model", real_model, "--dtype", "float32", "--n", 2, "--max-new-tokens", 24)
+        done = cli("run", "generate", "rows.jsonl", *given, *options, "--out", out, "--json")
+        assert done.status == 1, done.stderr
+        return done.json, [json.loads(line) for line in Path(out).read_text().splitlines()]
+
+    return run
+
+
+def test_greedy_text_and_log_probs_equal_the_built_in_engines(generate):
+    (report, theirs), (_, ours) = (generate(e, *GREEDY, "--engine", e) for e in ("vllm", "builtin"))
+    assert (report["engine"], report["failed"]) == ("vllm", 1)
+    for one, other in zip(theirs, ours, strict=True):
+        logps = [row.pop("completion_logprobs", [[]])[0] for row in (one, other)]
+        assert (one, logps[0]) == (other, pytest.approx(logps[1], abs=1e-3))
+    assert theirs[2]["completion_tokens"] == [5, 5]
+
+
+def test_a_resumed_run_keeps_its_engine_and_its_seeds(generate, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "discard", lambda _: None)
+        _, whole = generate("out", "--engine", "vllm", "--top-k", 30, "--min-p", 0.02)
+    journal = Path("out.journal")
+    header, *results = journal.read_text().splitlines(keepends=True)
+    journal.write_text(header + next(line for line in results if "texts" in line))
+    Path("out").unlink()
+    report, resumed = generate("out", "--top-k", 30, "--min-p", 0.02)
+    assert (report["engine"], report["resumed_rows"], resumed) == ("vllm", 1, whole)
+    assert len(set(whole[3]["completions"])) == 2
+
+
+def test_completions_follow_a_schema(generate):
+    colour = {"colour": {"enum": ["red", "blue"]}}
+    schema = {"type": "object", "properties": colour, "required": ["colour"]}
+    Path("schema.json").write_text(json.dumps(schema | {"additionalProperties": False}))
+    report, rows = generate("out", "--json-schema", "schema.json", "--temperature", 0)
+    assert report["engine"] == "vllm"
+    assert json.loads(rows[0]["completions"][0]) in ({"colour": "red"}, {"colour": "blue"})
+
+
+def test_a_probe_confirms_a_plan(cli, generate, real_model):
+    given = (
+        "--model",
+        real_model,
+        "--engine",
+        "vllm",
+        "--data",
+        "rows.jsonl",
+        "--out",
+        "plan.yaml",
+    )
+    assert cli("suggest", "generate", *given).status == 0
+    assert cli("probe", "plan.yaml", "--attempts", 1, "--budget", "10m").status == 0
+    assert Plan.load("plan.yaml").confirmed.settings["engine"] == "vllm"
