@@ -23,12 +23,13 @@ from vramplan.workflow.check import Check
 from vramplan.workflow.check_input import read_file
 
 USUAL_CARD, USUAL_GPUS = "H100-80GB", 8
-STAND_IN = "Qwen/Qwen2.5-7B-Instruct"
+STAND_IN, STAND_IN_WITH_EXPERTS = "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
 # Chosen, as the data is not at hand: of the cap, the mean response and the longest row.
 RESPONSE_SHARE, ROW_SHARE, PROMPT_TOKENS = 0.25, 0.5, 300
 _CARD = re.compile(r"(?i)(?<![a-z0-9])(h100|h200|h800|h20|gb200|b200|a800)(?![a-z0-9])")
 # NeMo RL's recipes are named for their nodes and GPUs: 4 GPUs a node are GB200s, 8 are H100s.
 _NODES = re.compile(r"-\d+n(\d)g\b")
+_SPLIT_EXPERTS = ("train_ep_size", "rollout_ep_size")
 _OTHER_MAKERS = re.compile(r"(?i)npu|ascend")
 
 
@@ -84,7 +85,9 @@ def _judge(repo: str, path: str) -> Judged:
     card = reading.card or _named_card(path)
     gpu_count = reading.gpu_count or USUAL_GPUS
     hardware = Hardware(card or USUAL_CARD, gpu_count, nodes=reading.nodes)
-    check = Check(file, reading.job(own_model or STAND_IN), hardware, predictor)
+    has_experts = any(reading.settings.get(name, 1) > 1 for name in _SPLIT_EXPERTS)
+    stand_in = STAND_IN_WITH_EXPERTS if has_experts else STAND_IN
+    check = Check(file, reading.job(own_model or stand_in), hardware, predictor)
     realistic = predictor.predict(_at_realistic_lengths(check.job), check.hardware)
     return Judged(
         repo,

@@ -115,3 +115,16 @@ def test_where_nothing_fits_the_stage_that_blocks_is_named(cli):
     assert done.status == 1
     assert done.json["notes"][0].startswith("What blocks it is ")
     assert "startup" not in done.json["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [
+        ("--enable-lora", 0),
+        ("--enable-lora --max-loras 32 --max-lora-rank 256", 3),
+        ("--cpu-offload-gb 4 --no-enable-lora", 0),
+        ("--speculative-config x", 3),
+    ],
+)
+def test_a_servers_unmodelled_flags_are_held_against_its_pool(check, flags, status):
+    assert check(f"vllm serve Qwen/Qwen2.5-7B-Instruct {flags}", *A100).status == status

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 def command(
     path: Path, env: list[str], out: Path | None, overwrite: bool, as_json: bool, **shared: Any
 ) -> None:
-    """Judge a launch script, a TRL or NeMo RL YAML, or a plan. The file is never run.
+    """Judge a launch script, a trainer's YAML, or a plan. The file is never run.
 
     Exit status: 0 it fits; 1 it does not, or breaks a rule of its framework; 2 a value is missing;
     3 its back end, or a setting that may not fit, is not modelled.

@@ -8,7 +8,8 @@ from vramplan.launch.command import Command
 
 # The job's length, its code, and aliases of other settings.
 _NO_ASSUMPTIONS = {"total_training_steps", "trust_remote_code", "ref_logps_given", "use_peft"}
-_NO_ASSUMPTIONS |= {"load_in_4bit", "load_in_8bit"}
+_NO_ASSUMPTIONS |= {"load_in_4bit", "load_in_8bit", "distills"}
+_NO_ASSUMPTIONS |= {"allows_batch_variance", "foreach_optimizer"}
 _IDLE_WITHOUT = {"lora_rank": ("lora_target_modules", "lora_dropout"), "use_vllm": ("vllm_mode",)}
 
 

@@ -22,6 +22,7 @@ from vramplan.core.versions import VersionUsed, package_of, versions
 from vramplan.planner import lengths
 from vramplan.planner.ways_out import GPU_COUNTS, blocker, with_gpu_count
 from vramplan.predictor import Predictor
+from vramplan.predictor.estimate import footprint
 from vramplan.workflow.check_input import CheckedFile
 
 # They decide how the job is launched and what its other keys mean, so a probe leaves them.
@@ -89,7 +90,11 @@ class Check:
             for entry in reading.unmodelled
         }
         growing = [entry for entry, mib in growth_mib.items() if mib]
-        return growing if peak_mib + sum(growth_mib.values()) > self.hardware.limit_mib else []
+        room_mib = self.hardware.limit_mib - peak_mib
+        if self.job.tool.sets_own_margin:  # Its budget is fixed, so what grows takes from its pool.
+            rules = footprint(self.job, self.hardware).admissions
+            room_mib = min(rule.available_mib - rule.need_mib for rule in rules if rule.is_kv_pool)
+        return growing if sum(growth_mib.values()) > room_mib else []
 
     @property
     def _passes_as_modelled(self) -> bool:

@@ -1,11 +1,13 @@
 """A `vllm serve` command line as a job."""
 
+import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vramplan.core import CannotJudgeError, InputError
+from vramplan.core import MIB, CannotJudgeError, Hardware, InputError, Job
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.vllm import settings
 from vramplan.frameworks.vllm.export import arguments
@@ -16,6 +18,8 @@ from vramplan.launch.launches import Entry, Launch, split_flags
 from vramplan.launch.reading import Reading
 from vramplan.launch.shell.syntax import Span
 from vramplan.launch.shell.unknowns import first_unknown, is_known
+from vramplan.memory.inference import engine
+from vramplan.memory.weights import BF16
 
 _SERVER = re.compile(r"^vllm\.entrypoints\.(?:openai\.)?api_server$")
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])")
@@ -68,9 +72,21 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         unmodelled=[
             f"{_dashed(key)}={values.get(key, '?')}"
             for key in values | doubts
-            if key.split(".")[0] in UNMODELLED
+            if key.split(".")[0] in UNMODELLED and values.get(key) is not False
         ],
+        most_growth=dict.fromkeys(map(_dashed, settings.ONLY_SAVE), 0),
+        most_growth_mib={"--enable-lora": partial(_adapters_mib, values)},
     )
+
+
+def _adapters_mib(values: Mapping[str, Any], job: Job, hardware: Hardware) -> float:
+    """The adapters' slots, whole on every GPU, and the second set of CUDA graphs."""
+    sizes = [str(values.get(key, usual)) for key, usual in settings.LORA_SIZES.items()]
+    if not all(size.isdecimal() for size in sizes):
+        return math.inf
+    slots, rank = (int(size[:6]) for size in sizes)
+    slots_mib = slots * job.shape.lora_parameters(rank) * BF16 / MIB
+    return slots_mib + engine(job, hardware).graphs_mib
 
 
 def _flags(launch: Launch) -> tuple[dict[str, Any], dict[str, str]]:

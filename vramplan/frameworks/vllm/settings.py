@@ -58,6 +58,8 @@ UNMODELLED = (
     "hf_overrides",
     "decode_context_parallel_size",
 )
+ONLY_SAVE = ("cpu_offload_gb", "language_model_only")
+LORA_SIZES = {"max_loras": 1, "max_lora_rank": 16}
 
 
 def keys(kind: str) -> dict[str, Key]:
