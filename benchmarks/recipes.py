@@ -26,6 +26,7 @@ USUAL_CARD, USUAL_GPUS = "H100-80GB", 8
 STAND_IN, STAND_IN_WITH_EXPERTS = "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
 # Chosen, as the data is not at hand: of the cap, the mean response and the longest row.
 RESPONSE_SHARE, ROW_SHARE, PROMPT_TOKENS = 0.25, 0.5, 300
+_OTHER_MODELS = ("critic_model", "reward_model", "teacher_model")
 _CARD = re.compile(r"(?i)(?<![a-z0-9])(h100|h200|h800|h20|gb200|b200|a800)(?![a-z0-9])")
 # NeMo RL's recipes are named for their nodes and GPUs: 4 GPUs a node are GB200s, 8 are H100s.
 _NODES = re.compile(r"-\d+n(\d)g\b")
@@ -87,7 +88,10 @@ def _judge(repo: str, path: str) -> Judged:
     hardware = Hardware(card or USUAL_CARD, gpu_count, nodes=reading.nodes)
     has_experts = any(reading.settings.get(name, 1) > 1 for name in _SPLIT_EXPERTS)
     stand_in = STAND_IN_WITH_EXPERTS if has_experts else STAND_IN
-    check = Check(file, reading.job(own_model or stand_in), hardware, predictor)
+    job = reading.job(own_model or stand_in)
+    others = {name: _reachable(job.given[name]) for name in _OTHER_MODELS if name in job.given}
+    job = job.replace(**{name: model or STAND_IN for name, model in others.items()})
+    check = Check(file, job, hardware, predictor)
     realistic = predictor.predict(_at_realistic_lengths(check.job), check.hardware)
     return Judged(
         repo,
@@ -96,7 +100,8 @@ def _judge(repo: str, path: str) -> Judged:
         " ".join(check.problems or check.doubts),
         reading.framework,
         own_model or f"stand-in for {reading.model}",
-        bool(card and own_model and reading.gpu_count) and not _OTHER_MAKERS.search(path),
+        bool(card and own_model and reading.gpu_count and all(others.values()))
+        and not _OTHER_MAKERS.search(path),
         realistic.label,
         realistic.peak_mib,
         realistic.limiting_stage,

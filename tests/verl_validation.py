@@ -1,9 +1,10 @@
-"""`python verl_validation.py CONFIG_FOLDER MODEL < launches.json`: verl's own checks at launch.
+"""`python verl_validation.py CONFIG_FOLDER MODEL CONFIG < launches.json`: verl's checks at launch.
 
 It has a process to itself, since verl patches torch and transformers as it is imported.
 """
 
 import copy
+import functools
 import json
 import sys
 import types
@@ -13,7 +14,7 @@ from hydra import compose, initialize_config_dir
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-folder, model = sys.argv[1:]
+folder, model, config_name = sys.argv[1:]
 sys.path.insert(0, str(Path(folder).parents[2]))
 # The one check that imports vLLM is of the LoRA rank, which `rules.py` has too.
 without_vllm = types.ModuleType("utils")
@@ -41,4 +42,25 @@ def refusal(overrides):
     return None
 
 
-print(json.dumps([refusal(overrides) for overrides in json.load(sys.stdin)]))
+@functools.cache
+def sft_defaults(*groups):
+    with initialize_config_dir(config_dir=folder, version_base=None):
+        return compose(config_name, overrides=list(groups))
+
+
+def sft_refusal(overrides):
+    """As `SFTTrainer._build_config`, without the model's, which loads a tokenizer."""
+    groups = [each for each in overrides if each.startswith(("engine=", "optim="))]
+    config = copy.deepcopy(sft_defaults(*groups))
+    try:
+        parsed = OverridesParser.create().parse_overrides([o for o in overrides if o not in groups])
+        ConfigLoaderImpl._apply_overrides_to_config(parsed, config)
+        for group in (config.engine, config.optim):
+            omega_conf_to_dataclass(group)
+    except Exception as error:
+        return repr(error)
+    return None
+
+
+judge = refusal if config_name == "ppo_trainer" else sft_refusal
+print(json.dumps([judge(overrides) for overrides in json.load(sys.stdin)]))

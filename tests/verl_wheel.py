@@ -54,9 +54,9 @@ def verl_config(verl_config_folder):
 def verl_refusals(verl_config_folder, tiny_model):
     """For each list of overrides, what verl's own `validate_config` says against it, or None."""
 
-    def refusals(launches):
+    def refusals(launches, config_name="ppo_trainer"):
         program = Path(__file__).with_name("verl_validation.py")
-        command = [sys.executable, program, verl_config_folder, tiny_model]
+        command = [sys.executable, program, verl_config_folder, tiny_model, config_name]
         finished = subprocess.run(
             command, input=json.dumps(launches), capture_output=True, text=True
         )

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 def words_of(script):
     """As bash hands them to the program."""
-    programs = ("python", "trl", "vllm", "llamafactory-cli")
+    programs = ("python", "torchrun", "trl", "vllm", "llamafactory-cli")
     stubs = "".join(f'{name}() {{ printf "%s\\0" "$@"; }}\n' for name in programs)
     printed = subprocess.run(["bash", "-c", stubs + script], capture_output=True, check=True)
     return printed.stdout.decode().split("\0")[:-1]
@@ -63,7 +63,9 @@ def refusals(workplace, request):
     def of(framework, scripts):
         commands = list(map(words_of, scripts))
         if framework == "verl":
-            found = request.getfixturevalue("verl_refusals")([words[2:] for words in commands])
+            launches = [words[words.index("-m") + 2 :] for words in commands]
+            name = "sft_trainer_engine" if "sft_trainer" in scripts[0] else "ppo_trainer"
+            found = request.getfixturevalue("verl_refusals")(launches, name)
         elif framework == "llama-factory":
             found = oracle.refusals(commands)
         else:
@@ -93,6 +95,7 @@ def test_a_patched_script_is_accepted_and_fits(cli, refusals, framework, kind):
     script.write_text(launching.launch_text(planner.suggest(job, roomy).tuned_job, roomy) + "\n")
     card = {"dpo": ["--gpu", "L40S"], "rm": ["--gpu", "RTX-5090"]}.get(kind, ["--gpu", "L4"])
     card = ["--gpu", "L40S"] if framework == "verl" else card  # No L4 holds a sync of 7B weights.
+    card = ["--gpu", "A100-40GB"] if (framework, kind) == ("verl", "sft") else card
     if (framework, kind) == ("trl", "dpo"):  # Under FSDP2 it gathers its whole reference.
         card = ["--gpu", "A100-80GB"]
     checked = cli("check", script, *card, "--json").json

@@ -78,6 +78,8 @@ class Framework(Protocol):
     start_up_seconds: float
     """Of a trial with a small model."""
 
+    side_kinds: tuple[str, ...] = ()
+    """Of `kinds`, those whose default is another framework, wherever that is in `MODULES`."""
     runs_here: bool = False
     """Whether vramplan's own workers run it, so that it takes no command."""
     releases: Mapping[str, Releases] = {}
@@ -145,5 +147,10 @@ def framework_named(name: str) -> Framework:
 
 
 def frameworks(kind: str | None = None) -> Iterator[Framework]:
-    """All of them, or those that run this kind of job."""
-    return (each for each in map(framework_named, MODULES) if kind in (None, *each.kinds))
+    """All of them, or those that run this kind of job, its default first."""
+    yield from (
+        each
+        for is_side in (False, True)
+        for each in map(framework_named, MODULES)
+        if kind in (None, *each.kinds) and (kind in each.side_kinds) == is_side
+    )

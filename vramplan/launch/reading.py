@@ -44,6 +44,8 @@ class Reading:
     """By the framework's keys: what to write into the file to end its `problems`."""
     problems: list[str] = field(default_factory=list)
     """Broken rules that only the file shows, such as a required key left out."""
+    late_problems: Callable[[Job, Hardware], list[str]] | None = None
+    """Those that depend on the hardware too."""
     unmodelled: list[str] = field(default_factory=list)
     """Each `key=value` that moves memory and that the prediction ignores."""
     most_growth: dict[str, float] = field(default_factory=dict)

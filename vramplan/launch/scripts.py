@@ -79,7 +79,7 @@ def agreed(readings: list[Reading]) -> Reading:
     unresolved = {name: why for each in readings for name, why in each.unresolved.items()}
     for name in dict.fromkeys(name for fact in facts for name in fact):
         values = list(dict.fromkeys(str(fact.get(name)) for fact in facts))
-        if len(values) > 1:
+        if len(values) > 1 and name != "total_training_steps":  # as where a run is resumed
             choices = " or ".join(values[:6])
             unresolved.setdefault(name, f"{name}: the script has launches with {choices}")
     return replace(readings[0], unresolved=unresolved)

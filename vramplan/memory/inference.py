@@ -179,10 +179,11 @@ def problems(job: Job, hardware: Hardware, request_tokens: int) -> Iterator[str]
             f"rollout_tp_size ({size}) must divide the {shape.attention_heads} "
             f"attention heads, and divide or be a multiple of the {shape.kv_heads} KV heads."
         )
-    if shape.max_positions and request_tokens > shape.max_positions:
+    context_tokens = job.settings.max_positions or shape.max_positions
+    if context_tokens and request_tokens > context_tokens:
         yield (
             f"max_model_len ({request_tokens}) is above the model's context of "
-            f"{shape.max_positions} tokens. Shorten it, or the prompt and response caps."
+            f"{context_tokens} tokens. Shorten it, or the prompt and response caps."
         )
 
 

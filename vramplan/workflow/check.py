@@ -68,7 +68,9 @@ class Check:
     @cached_property
     def problems(self) -> list[str]:
         of_settings = planner.problems(self.job, self.hardware)
-        return [*self._missing.values(), *self.file.reading.problems, *of_settings]
+        reading = self.file.reading
+        late = reading.late_problems(self.written, self.hardware) if reading.late_problems else []
+        return [*self._missing.values(), *reading.problems, *late, *of_settings]
 
     @property
     def passes(self) -> bool:

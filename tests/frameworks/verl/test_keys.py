@@ -3,7 +3,6 @@
 import pytest
 
 from vramplan.core import spelling
-from vramplan.core.paths import DATA_DIR
 from vramplan.frameworks.verl import keys, megatron_keys
 from vramplan.frameworks.verl.settings import ROLLOUT
 
@@ -11,11 +10,6 @@ from vramplan.frameworks.verl.settings import ROLLOUT
 @pytest.fixture(scope="module")
 def defaults(verl_config):
     return verl_config()
-
-
-def test_the_list_of_keys_is_the_wheels(defaults):
-    expected = [key + " null" * (value in (None, "???")) for key, value in sorted(defaults.items())]
-    assert (DATA_DIR / "verl_keys.txt").read_text().splitlines()[1:] == expected
 
 
 def test_defaults_are_the_wheels(defaults):
@@ -28,11 +22,12 @@ def test_every_setting_has_a_real_key_and_takes_verls_default(defaults, verl_con
     """A key that has no default in the table must mean, when it is left out, what verl does."""
     both = verl_config(["model_engine=megatron"]) | defaults
     table = {**spelling.keys("ppo", "verl"), **spelling.keys("grpo", "verl")}
-    # These are handed to vLLM or to megatron-core as they are.
+    # These are handed to vLLM, megatron-core or transformers as they are.
     named = {
         name: own
         for name, own in table.items()
-        if own.names and name != "kv_cache_dtype" and not megatron_keys.is_open(own.names[0])
+        if name not in ("kv_cache_dtype", "max_positions")
+        if own.names and not megatron_keys.is_open(own.names[0])
     }
     usual = spelling.defaults("ppo", "verl") | spelling.defaults("grpo", "verl")
     differing = {

@@ -8,13 +8,18 @@ from vramplan.core.settings.declare import RL, choice, flag, number, setting, te
 _keyed = partial(setting, jobs=RL, shared=False)
 _critic = partial(setting, jobs={"ppo"})
 _tuned = partial(_keyed, tunable=True)
+_of_engine = partial(_keyed, jobs=RL | {"sft"})  # verl's SFT trainer has the actor's engines.
+_engine_tuned = partial(_of_engine, tunable=True)
 _critic_tuned = partial(_critic, tunable=True)
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class RlSettings:
-    verl_version: str | None = _keyed(
+    verl_version: str | None = _of_engine(
         None, version, "verl's version. Default: the installed one, else 0.9.1.", describes=True
+    )
+    fsdp_sft_trainer: bool = _keyed(
+        False, flag, "Run verl's older SFT trainer, which it had until 0.7.0.", jobs={"sft"}
     )
     use_v1: bool | None = _keyed(None, flag, "Run verl's V1 trainer. Default: yes, as in verl.")
     ppo_mini_batch_size: int | None = _keyed(
@@ -29,8 +34,10 @@ class RlSettings:
         "Sequences in one reference pass on one GPU (unused with LoRA). Default: "
         "`rollout_logprob_micro_batch`.",
     )
-    use_dynamic_bsz: bool = _tuned(False, flag, "Fill micro-batches up to a token budget.")
-    ppo_max_token_len_per_gpu: int = _tuned(16384, whole(), "Token budget of one training pass.")
+    use_dynamic_bsz: bool = _engine_tuned(False, flag, "Fill micro-batches up to a token budget.")
+    ppo_max_token_len_per_gpu: int = _engine_tuned(
+        16384, whole(), "Token budget of one training pass."
+    )
     log_prob_max_token_len_per_gpu: int | None = _tuned(
         None, whole(), "Token budget of one log-prob pass. Default: `ppo_max_token_len_per_gpu`."
     )
@@ -51,8 +58,10 @@ class RlSettings:
         flag,
         "Take the old log-probs from the engine, and make no pass for them. Default: no.",
     )
-    use_remove_padding: bool = _keyed(True, flag, "Compute real tokens only.")
-    use_fused_kernels: bool = _tuned(False, flag, "A fused output head that holds no full logits.")
+    use_remove_padding: bool = _of_engine(True, flag, "Compute real tokens only.")
+    use_fused_kernels: bool = _engine_tuned(
+        False, flag, "A fused output head that holds no full logits."
+    )
     entropy_coeff: float = _keyed(0.0, number(0), "Weight of the entropy bonus.")
     entropy_chunking: bool = _tuned(False, flag, "Compute entropy over chunks of the logits.")
     use_torch_compile: bool | None = _tuned(
@@ -61,16 +70,16 @@ class RlSettings:
     actor_torch_compile: bool | None = _tuned(
         None, flag, "The same before verl 0.8, whose switch was the actor's. Default: yes."
     )
-    fsdp_size: int | None = _tuned(
+    fsdp_size: int | None = _engine_tuned(
         None, whole(-1), "GPUs that hold one sharded copy of the state. Default, or -1: all."
     )
-    offload_policy: bool = _tuned(
+    offload_policy: bool = _engine_tuned(
         False, flag, "FSDP2: keep weights, gradients and the optimizer on the host, and step there."
     )
     ref_parameter_offload: bool | None = _tuned(
         None, flag, "Megatron: offload the reference's weights. Default: as the actor."
     )
-    use_no_sync_for_gradient_accumulation: bool | None = _keyed(
+    use_no_sync_for_gradient_accumulation: bool | None = _of_engine(
         None,
         flag,
         "Hold unsharded gradients between micro-batches. Default: off from verl 0.9.1, which has "

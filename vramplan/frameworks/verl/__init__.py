@@ -1,4 +1,4 @@
-"""verl: `python -m verl.trainer.main_ppo`, with FSDP or Megatron, and vLLM or SGLang."""
+"""verl: `main_ppo` with FSDP or Megatron and vLLM or SGLang, and the SFT trainers."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from vramplan.core import Job
 from vramplan.core.settings import Tuning, Value
 from vramplan.core.versions import Releases
-from vramplan.frameworks.verl import export, fitted, keys, memory, rules, settings, space
-from vramplan.frameworks.verl.settings import ACTOR, ENTRY, VERSION
+from vramplan.frameworks.verl import fitted, keys
+from vramplan.frameworks.verl import kinds as by_kind
+from vramplan.frameworks.verl.settings import ACTOR, ENTRY, VERSION, implied
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference
 from vramplan.memory.lengths import cap_tokens
@@ -18,12 +19,13 @@ if TYPE_CHECKING:
 
 class Verl(Command):
     name = "verl"
-    kinds = ("grpo", "ppo")
-    settings = settings
-    memory = memory
-    rules = rules
-    space = space
-    export = export
+    kinds = ("grpo", "ppo", "sft")
+    side_kinds = ("sft",)
+    settings = by_kind
+    memory = by_kind
+    rules = by_kind
+    space = by_kind
+    export = by_kind
     releases = {
         "verl_version": Releases(known=VERSION, oldest="0.2", newest="0.10"),
         # The one that was measured, which needs a little more than the newest.
@@ -33,13 +35,16 @@ class Verl(Command):
     outside_torch, cached = fitted.OUTSIDE_TORCH, fitted.CACHED
     kinds_share_terms = True
     start_up_seconds = 340  # RLVRAMBench's runs of one step
-    entry_points = ENTRY
+    entry_points = f"{ENTRY}, its recipes or its SFT trainers"
     log_signs = (b"verl/", b"actor_rollout_ref", b"(TaskRunner", b"(WorkerDict", b"vLLMHttpServer")
-    backend_keys = (keys.ENGINE, f"{ACTOR}.strategy", "critic.strategy", "model_engine")
+    backend_keys = (
+        *(keys.ENGINE, f"{ACTOR}.strategy", "critic.strategy", "model_engine"),
+        *("engine", "optim", "engine.strategy", "model.strategy"),
+    )
     # verl hides vLLM's memory lines unless the level is already exported.
     trial_env = {"VLLM_LOGGING_LEVEL": "INFO"}
-    with_fixed_batch = staticmethod(space.with_default_batch)
-    traits = staticmethod(fitted.traits)
+    with_fixed_batch = staticmethod(by_kind.with_default_batch)
+    traits = staticmethod(by_kind.traits)
     seen_during = staticmethod(fitted.seen_during)
 
     def reader(self) -> ReadPart:
@@ -48,9 +53,9 @@ class Verl(Command):
         return read
 
     def trial(self) -> TrialPart:
-        from vramplan.frameworks.verl import trial
+        from vramplan.frameworks.verl import trials
 
-        return trial
+        return trials
 
     def takes(self, program: "Launch") -> bool:
         """A program of any name that is given the overrides of verl's config."""
@@ -59,7 +64,7 @@ class Verl(Command):
         )
 
     def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
-        return settings.implied(given)
+        return implied(given)
 
     def needs_bf16(self, job: Job) -> bool:
         """Always: verl computes in bf16, with FlashAttention-2, however the weights are stored."""
@@ -67,7 +72,7 @@ class Verl(Command):
 
     def needless(self, job: Job) -> Tuning:
         """Shards over all GPUs, and requests of the caps where vLLM holds the whole context."""
-        is_longer = (job.settings.max_model_len or 0) > cap_tokens(job)
+        is_longer = job.kind != "sft" and (job.settings.max_model_len or 0) > cap_tokens(job)
         shards: Tuning = {"fsdp_size": -1} if (job.settings.fsdp_size or 0) > 0 else {}
         return shards | ({"max_model_len": cap_tokens(job)} if is_longer else {})
 

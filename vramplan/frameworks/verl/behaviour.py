@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from vramplan.core import Job
 from vramplan.core.versions import release, version_of
+from vramplan.frameworks.verl.settings import is_megatron
 
 # 0.10.0.dev0, on which the A100 runs were made, branched from 0.9.0 and is older than 0.9.1.
 _SAME_AS = {"0.10.0.dev0": "0.9.0"}
@@ -28,6 +29,12 @@ class Behaviour(NamedTuple):
     """`layered_summon` works under FSDP1. From 0.9 it finds no adapter, and summons to the CPU."""
     has_engine_process: bool
     has_bucket: bool
+    pads_to_caps: bool
+    """Where padding is not removed. Later workers pad to a micro-batch's longest sequence."""
+    takes_ragged_passes: bool
+    """FSDP's last log-prob pass may be smaller than the others."""
+    takes_any_mini_batch: bool
+    """Also one above the train batch, which is then a single update."""
     compiles_entropy: bool
     """From 0.8 the switch is the FSDP engine's."""
     offloads_reference: bool
@@ -55,6 +62,9 @@ def behaviour(job: Job) -> Behaviour:
         keeps_reference_root=version >= _ENGINE_WORKERS,
         summons_by_layer=version < (0, 9),
         has_engine_process=version >= (0, 7),
+        pads_to_caps=is_older,
+        takes_ragged_passes=is_older and not is_megatron(settings),
+        takes_any_mini_batch=version < (0, 3),
         has_bucket=version >= (0, 7, 1),
         compiles_entropy=compiles is not False,
         offloads_reference=follows if offloads is None else offloads,

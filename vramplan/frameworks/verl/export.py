@@ -13,7 +13,6 @@ from vramplan.frameworks.verl.settings import (
     MODEL,
     REF,
     ROLLOUT,
-    VLLM_ARGUMENTS,
     is_megatron,
     of_critic,
 )
@@ -75,7 +74,11 @@ def arguments(values: Mapping[str, Any]) -> list[str]:
 def prefixed(key: str) -> str:
     """The key, with `++` where verl's YAML lacks it."""
     is_open = megatron_keys.is_open(key)
-    return f"++{key}" if is_open or key.startswith((keys.CRITIC_TOKENS, VLLM_ARGUMENTS)) else key
+    return (
+        f"++{key}"
+        if is_open or key.startswith((keys.CRITIC_TOKENS, *keys.UNMODELLED_GROUPS))
+        else key
+    )
 
 
 def launch_text(job: Job, hardware: Hardware) -> str:

@@ -73,11 +73,6 @@ def with_groups(keys: Collection[str]) -> frozenset[str]:
     return frozenset({*keys, *groups_of(keys)})
 
 
-@cache
-def keys_of(tree: str, version: str) -> frozenset[str]:
-    return with_groups(defaults(tree, version))
-
-
 def release_for(tree: str, version: str) -> str:
     """The history's release that stands for any version: the last up to it, in its minor if any."""
     known = releases_of(tree)

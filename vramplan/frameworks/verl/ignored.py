@@ -1,5 +1,6 @@
 """What a config sets that moves memory and is not modelled, and the most that each can add."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -9,8 +10,10 @@ from vramplan.core import MIB, CannotJudgeError, Hardware, Job
 from vramplan.frameworks.verl import from_keys, history, keys, placement_keys, strangers
 from vramplan.frameworks.verl.compose import Composed
 from vramplan.frameworks.verl.settings import ACTOR, REF, ROLLOUT
+from vramplan.frameworks.verl.sft.actor import as_actor
 from vramplan.frameworks.verl.tokens import step_lengths
 from vramplan.memory.layers import logits_bytes, plain_layer
+from vramplan.memory.lengths import cap_tokens
 from vramplan.memory.weights import BF16, FP32
 
 Bound = Callable[[Job, Hardware], float]
@@ -50,7 +53,7 @@ def _logits_mib(job: Job, tokens: float, *copies: float) -> float:
 
 
 def _pass_tokens(job: Job, hardware: Hardware) -> float:
-    lengths = step_lengths(job, hardware.gpu_count)
+    lengths = step_lengths(as_actor(job) if job.kind == "sft" else job, hardware.gpu_count)
     return max(lengths.update_tokens, lengths.log_prob_tokens)
 
 
@@ -81,12 +84,23 @@ def _critic_pass(budget: int, job: Job, hardware: Hardware) -> float:
     return extra * (job.shape.layers * saved + layer.backward_peak) / MIB
 
 
+def _critic_rows(split: int, job: Job, hardware: Hardware) -> float:
+    """A micro-batch of rows at their cap, each split over that many GPUs."""
+    rows = job.settings.critic_micro_batch or job.settings.actor_micro_batch
+    return _critic_pass(rows * cap_tokens(job) // split, job, hardware)
+
+
+def _padded_critic(job: Job, hardware: Hardware) -> float:
+    """Under a budget, rows that are padded can take far more than their tokens."""
+    return math.inf if job.settings.use_dynamic_bsz else _critic_rows(1, job, hardware)
+
+
 _BOUNDS: dict[str, Bound] = {
     # These only save, or take the same room.
     r"(use_liger|tiled_mlp\.enabled|entropy_checkpointing)=": _nothing,
     r"(use_megatron_fsdp|exp_avg\w*_dtype)=": _nothing,
     r"(lora_adapter_path|exclude_modules|enable_chunked_prefill|ppo_mini_batch_size)=": _nothing,
-    r"(dtype=(b?f|fp|b?float)16|optimizer=(adamw?(8bit|4bit|fp8)?|_adamw|sgd))$": _nothing,
+    r"(\w*dtype=(b?f|fp|b?float)16|optimizer=(adamw?(8bit|4bit|fp8)?|_adamw|sgd))$": _nothing,
     r"(\w*(dropout|pdrop)=0(\.0*)?|attn_implementation=flash\w*|freeze_moe_router=\w+)$": _nothing,
     r"(\w+_fusion|persist_layer_norm|deallocate_pipeline_outputs|moe_grouped_gemm)=true": _nothing,
     r"(\w+_loss_coeff|moe_router_(?!topk)\w+|overlap_cpu_optimizer_d2h_h2d)=": _nothing,
@@ -95,7 +109,8 @@ _BOUNDS: dict[str, Bound] = {
     r"(swap_space|\w*mm_(pre)?processor_\w+|limit_mm_\w+(\.\w+)?)=": _nothing,
     r"(\w*tool_c\w+|\w+_parser)=": _nothing,
     r"(disable_\w+|max_running_requests|\w+_cpu_backup|\w+_scheduler_strategy|seed)=": _nothing,
-    r"enable_memory_saver=true": _nothing,
+    r"(enable_memory_saver=true|use_arbitrary_attention_mask=false)": _nothing,
+    r"critic\.model\.lora_rank=": _nothing,
     r"(cuda_?graph_\w+|sglang\.attention_backend|rollout\.(data|expert)_parallel_size)=": _buffers,
     r"(rollout|inference)\.enforce_eager=": _buffers,
     r"(moe_enable_deepep|moe_token_dispatcher_type=flex)": _buffers,
@@ -104,6 +119,7 @@ _BOUNDS: dict[str, Bound] = {
     r"checkpoint_engine\.backend=": _two_buckets,
     r"(calculate_entropy|calculate_sum_pi_squared)=": _softmax_of_logits,
     r"mtp\.enable=": _draft_layer,
+    r"critic\.model\.use_remove_padding=": _padded_critic,
 }
 """By a pattern for the last parts of `key=value`, in lower case. The first that matches holds."""
 
@@ -138,9 +154,10 @@ def unmodelled(composed: Composed, kind: str, modelled: Collection[str]) -> dict
             found[f"{composed.spellings.get(key, key)}={value}"] = _bound(f"{key}={value}")
     for key, value in from_keys.departures(kind, composed).items():
         found[f"{composed.spelt(key)}={value}"] = _bound(f"{key}={value}")
-    for key, budget, bound in _budgets(composed, kind):
+    for key, size, bound in _other_passes(composed, kind):
         if key not in modelled:
-            found[f"{key}={budget}"] = partial(bound, budget) if type(budget) is int else None
+            is_count = type(size) is int and size > 0
+            found[f"{composed.spelt(key)}={size}"] = partial(bound, size) if is_count else None
     return found
 
 
@@ -150,50 +167,53 @@ def _bound(entry: str) -> Bound | None:
 
 
 def _departures(composed: Composed, kind: str) -> Iterator[str]:
-    assumed: dict[str, Any] = dict(keys.UNMODELLED)
-    idle = [REF, f"{ROLLOUT}.checkpoint_engine", "reward", "distillation"]
-    if kind == "ppo":
-        assumed |= keys.UNMODELLED_CRITIC
-        for own, leader in _CRITIC_FOLLOWS.items():
-            assumed[own] = composed.get(leader)
-    else:
-        idle.append("critic")
+    """The keys that are not at the value which the prediction assumes."""
+    assumed = _assumed(composed, kind)
     engines = f"{ROLLOUT}.engine_kwargs"
-    unknown, translated = strangers.unknown_keys(composed), {*composed.spellings.values()}
+    others = (REF, f"{ROLLOUT}.checkpoint_engine", "reward", "distillation")
+    idle = others if kind == "ppo" else (*others, "critic")
+    unknown = strangers.unknown_keys(composed)
+    passed_over = {*composed.spellings.values(), *composed.absorbed}
     for key, value in composed.values.items():
         is_other_engine = key.startswith(engines) and f".{composed.get(keys.ENGINE)}" not in key
-        if key in translated or is_other_engine:
+        if key in passed_over or is_other_engine:
             continue
         if key in assumed:
-            moves = value != assumed[key]
+            moves = value != assumed[key] or key in composed.doubts
         elif strangers.OPEN_GROUPS.search(key):
-            moves = not key.startswith(tuple(idle)) and value != composed.base.get(key)
-            moves |= key in composed.start.own and not key.startswith(tuple(idle)) and bool(value)
+            usual = None if key in composed.start.own else composed.base.get(key)
+            moves = not key.startswith(idle) and (value != usual or key in composed.doubts)
         else:
             is_sized = key in unknown and _SIZES_SOMETHING.search(key.rpartition(".")[2])
-            moves = bool(is_sized and value) and not _BESIDE_TRAINING.search(key)
-        is_watched = key in assumed or (
-            strangers.OPEN_GROUPS.search(key) and not key.startswith(tuple(idle))
-        )
-        if moves or (is_watched and key in composed.doubts):
+            is_set = value or key in composed.doubts
+            moves = bool(is_sized and is_set) and not _BESIDE_TRAINING.search(key)
+        if moves:
             yield key
 
 
-_CRITIC_FOLLOWS = {
-    "critic.ppo_mini_batch_size": f"{ACTOR}.ppo_mini_batch_size",
-    "critic.use_dynamic_bsz": f"{ACTOR}.use_dynamic_bsz",
-}
+def _assumed(composed: Composed, kind: str) -> dict[str, Any]:
+    assumed = dict(keys.UNMODELLED)
+    is_dynamic = composed.get(f"{ACTOR}.use_dynamic_bsz")
+    if composed.is_before(history.ENGINE_WORKERS):  # Later releases refuse another value.
+        assumed[f"{ROLLOUT}.log_prob_use_dynamic_bsz"] = is_dynamic
+    if _has_reference(composed):
+        assumed[f"{REF}.log_prob_use_dynamic_bsz"] = is_dynamic
+    if kind == "ppo":
+        assumed |= keys.UNMODELLED_CRITIC | {"critic.use_dynamic_bsz": is_dynamic}
+        assumed["critic.ppo_mini_batch_size"] = composed.get(f"{ACTOR}.ppo_mini_batch_size")
+    return assumed
 
 
-def _budgets(composed: Composed, kind: str) -> Iterator[tuple[str, Any, Callable[..., float]]]:
-    """Token budgets of the reference and the critic that are not the ones counted."""
+def _has_reference(composed: Composed) -> bool:
+    return bool(composed.get(f"{ACTOR}.use_kl_loss") or composed.get("algorithm.use_kl_in_reward"))
+
+
+def _other_passes(composed: Composed, kind: str) -> Iterator[tuple[str, Any, Callable[..., float]]]:
+    """What sizes a pass of the reference or the critic otherwise than it is counted."""
     is_dynamic = composed.get(f"{ACTOR}.use_dynamic_bsz")
     key = f"{REF}.log_prob_max_token_len_per_gpu"
     counted = composed.get(f"{ROLLOUT}.log_prob_max_token_len_per_gpu")
-    has_reference = composed.get(f"{ACTOR}.use_kl_loss") or composed.get(
-        "algorithm.use_kl_in_reward"
-    )
-    if is_dynamic and has_reference and composed.get(key) != counted:
+    if is_dynamic and _has_reference(composed) and composed.get(key) != counted:
         yield key, composed.get(key) or "?", _reference_pass
     if kind != "ppo":
         return
@@ -203,3 +223,7 @@ def _budgets(composed: Composed, kind: str) -> Iterator[tuple[str, Any, Callable
     elif composed.get("critic.use_dynamic_bsz"):
         key = "critic.ppo_max_token_len_per_gpu"
         yield key, composed.get(key) or "?", _critic_pass
+    else:
+        split = composed.get(key := "critic.fsdp.ulysses_sequence_parallel_size") or 1
+        if split != composed.get(f"{ACTOR}.ulysses_sequence_parallel_size"):
+            yield key, split, _critic_rows

@@ -1,9 +1,7 @@
 """verl's keys and defaults, beyond the table in `settings`."""
 
-from functools import cache
 from typing import Any
 
-from vramplan.core.paths import DATA_DIR
 from vramplan.frameworks.verl import settings
 from vramplan.frameworks.verl.settings import (
     ACTOR,
@@ -86,12 +84,3 @@ REQUIRED_VALUES: dict[str, tuple[tuple[Any, ...], str]] = {
     "trainer.device": (("cuda",), "devices other than GPUs"),
 }
 """Any other value of these keys puts a job outside the model; the text names what is outside."""
-
-
-@cache
-def known_keys() -> dict[str, bool]:
-    """Every key of verl's config, groups included, and whether it has a value by default."""
-    lines = (DATA_DIR / "verl_keys.txt").read_text(encoding="utf-8").splitlines()
-    leaves = {line.split()[0]: not line.endswith(" null") for line in lines if line[0] != "#"}
-    groups = {key.rsplit(".", cut)[0] for key in leaves for cut in range(1, key.count(".") + 1)}
-    return dict.fromkeys(groups, True) | leaves

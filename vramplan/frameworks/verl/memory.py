@@ -14,7 +14,7 @@ from vramplan.frameworks.verl.training import Training
 from vramplan.memory.passes import highest
 from vramplan.memory.runtime import CONTEXT_MIB, NCCL_MIB, driver_reserve_mib
 
-_CHANNELS_MIB = 200  # NCCL's; fitted with the contexts
+CHANNELS_MIB = 200  # NCCL's; fitted with the contexts
 _HOST_PROCESSES_MIB = 8 * GIB / MIB  # an upper guess for Ray on a node, and for each GPU's two
 _BROADCAST_BUCKETS = 2  # of the NCCL checkpoint engine, on either side
 _OLDER_REWARD_TOKENS = 32768  # `reward_model.forward_max_token_len_per_gpu`
@@ -91,7 +91,7 @@ class _Run:
 
         is_shared = placement.shares_gpus(settings)
         processes = 1 + (is_shared and self.does.has_engine_process)
-        self.always: Terms = {"contexts": processes * CONTEXT_MIB + _CHANNELS_MIB}
+        self.always: Terms = {"contexts": processes * CONTEXT_MIB + CHANNELS_MIB}
         self.reward = self._shared_reward_model()
         if is_shared:
             self.policy = self._start(engines.policy(job, self.trainers, self._held_mib()))

@@ -144,6 +144,12 @@ def _from_files(
         if not any(config.files[key].resolve().is_relative_to(each.resolve()) for each in checkout)
     }
     if not config.absent:
+        is_rl = _tree_of(config.values).startswith("rl")
+        if is_rl and f"{ACTOR}.ppo_mini_batch_size" not in config.values and not launch.is_lenient:
+            raise CannotJudgeError(
+                f"The config of {launch.entry} is not one of verl's trainer, so neither are its "
+                "workers. They are not modelled."
+            )
         verls = {key: value for key, value in config.values.items() if key not in own}
         return Origin(_tree_of(config.values), own, verls, folder, choices=config.choices)
     if extended := next((_PUBLISHED[name] for name in config.absent if name in _PUBLISHED), None):
@@ -162,8 +168,9 @@ def _from_files(
 def _tree_of(values: Mapping[str, Any]) -> str:
     if "model.partial_pretrain" in values:
         return "old_sft"
-    family, strategy = ("sft", "engine") if "engine.strategy" in values else ("rl", ACTOR)
-    return family + "_megatron" * (values.get(f"{strategy}.strategy") == "megatron")
+    if "model.path" in values and f"{ACTOR}.strategy" not in values:
+        return "sft"
+    return "rl_megatron" if values.get(f"{ACTOR}.strategy") == "megatron" else "rl"
 
 
 def _roots(launch: Launch) -> list[Path]:

@@ -21,6 +21,7 @@ from vramplan.frameworks.verl.compose import Composed, compose
 from vramplan.frameworks.verl.export import prefixed
 from vramplan.frameworks.verl.respelling import keyless, respelled, version_notes
 from vramplan.frameworks.verl.settings import ACTOR, LOAD_FORMAT, ROLLOUT
+from vramplan.frameworks.verl.sft import read as sft
 from vramplan.launch.edits import hydra_edit
 from vramplan.launch.hydra import override
 from vramplan.launch.keys import Found
@@ -34,8 +35,6 @@ _ENTRY = re.compile(
     r"|^(?:verl\.(?:trainer|experimental)|recipe)\.[\w.]*(?:main|trainer)\w*$"
 )
 _TRAINS_NOTHING = re.compile(r"main_(?:eval|generation)\w*$")
-
-_UNREAD_UNLESS_SET = ("quantization",)
 
 
 def recognise(word: str, following: str) -> Entry | None:
@@ -64,22 +63,20 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
             f"{launch.span}: {launch.entry} only generates, which is not modelled."
         )
     composed = compose(launch)
-    if "sft" in composed.start.tree:
-        raise CannotJudgeError(f"{launch.span} starts verl's SFT trainer, which is not modelled.")
-    reading = _read_rl(composed, launch)
+    is_sft = "sft" in composed.start.tree
+    actors = sft.as_actors(composed) if is_sft else composed
+    reading = sft.read(actors, launch) if is_sft else _read_rl(composed, launch)
     table = spelling.keys(reading.kind, "verl")
-    read_keys = from_keys.read_keys(reading.kind)
+    read_keys = from_keys.read_keys("grpo" if is_sft else reading.kind)
     if not launch.is_lenient:
-        ignored.refuse_other_jobs(composed, read_keys)
-    unread = {table[name].names[0] for name in _UNREAD_UNLESS_SET if name not in reading.settings}
-    unmodelled = ignored.unmodelled(composed, reading.kind, read_keys - unread)
-    memory_keys = [
-        *sorted(read_keys),
-        keys.MODEL_PATH,
-        keys.GPUS_PER_NODE,
-        keys.NODES,
-        *keys.UNMODELLED,
-    ]
+        ignored.refuse_other_jobs(actors, read_keys)
+    unread = set() if "quantization" in reading.settings else {f"{ROLLOUT}.quantization"}
+    unmodelled = ignored.unmodelled(actors, reading.kind, read_keys - unread)
+    memory_keys = [*sorted(read_keys), keys.MODEL_PATH, keys.GPUS_PER_NODE, keys.NODES]
+    memory_keys += keys.UNMODELLED
+    if is_sft:
+        memory_keys = [actors.spelt(key) for key in memory_keys if key in actors.effective]
+        memory_keys += table["max_length"].names
     is_given = "verl_version" in launch.versions
     problems, notes = strangers.findings(composed, memory_keys, is_given)
     is_shown = composed.start.verls is not None or composed.proof
@@ -88,13 +85,19 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     return replace(
         reading,
         settings=reading.settings | version,
-        least_versions=version or {"verl_version": composed.oldest_release},
+        unresolved=reading.unresolved | _other_doubts(actors),
+        least_versions=version,
         data=None if data is None or "data.train_files" not in composed.stated else str(data),
         problems=[*composed.problems, *problems, *reading.problems],
         unmodelled=list(unmodelled),
         most_growth_mib={e.partition("=")[0]: most for e, most in unmodelled.items() if most},
         notes=[*composed.notes, *version_notes(composed), *notes, *reading.notes],
-        keyless={"strategy", *keyless(composed, table)},  # The engines have other keys.
+        # The training engines have other keys, so no edit turns one into the other.
+        keyless={
+            "strategy",
+            *reading.keyless,
+            *keyless(composed, table),
+        },
         respell=partial(respelled, composed),
     )
 
@@ -122,13 +125,14 @@ def _read_rl(composed: Composed, launch: Launch) -> Reading:
         stated=found.stated,
         gpu_count=gpu_count,
         nodes=nodes,
-        unresolved=unresolved | _other_doubts(composed),
+        unresolved=unresolved,
         missing={
             name: f"verl refuses to start without {key}, unless use_dynamic_bsz is on."
             for name, key in micro_batches.items()
             if name not in settings and name not in totals
         },
         late_defaults=partial(_late_defaults, composed, totals),
+        late_problems=partial(_unshared, {micro_batches[name]: totals[name] for name in totals}),
         problems=problems,
         repairs=repairs,
         notes=_surprises(composed, settings, kind),
@@ -171,7 +175,7 @@ def _other_doubts(composed: Composed) -> dict[str, str]:
     names = {key: key for key in (*keys.REQUIRED_VALUES, "critic.enable")}
     names |= {keys.MODEL_PATH: "model", f"{ACTOR}.strategy": "strategy", "": "arguments"}
     return {
-        names[key]: f"{key or 'a whole argument'}: {why}"
+        names[key]: f"{composed.spelt(key) or 'a whole argument'}: {why}"
         for key, why in composed.doubts.items()
         if key in names
     }
@@ -209,11 +213,22 @@ def _late_defaults(
     composed: Composed, totals: Mapping[str, int], job: Job, hardware: Hardware
 ) -> dict[str, Any]:
     is_capped = composed.is_before(history.SERVERS_ONLY)
-    defaults = {"max_model_len": cap_tokens(job) if is_capped else job.shape.max_positions}
+    context_tokens = job.settings.max_positions or job.shape.max_positions
+    defaults = {"max_model_len": cap_tokens(job) if is_capped else context_tokens}
     for name, total in totals.items():
         share = max(1, total // renames.data_parallel_ranks(job, hardware))
         defaults[name] = share * composed.samples_in_micro_batch(name, job)
     return defaults
+
+
+def _unshared(totals: Mapping[str, int], job: Job, hardware: Hardware) -> list[str]:
+    ranks = renames.data_parallel_ranks(job, hardware)
+    return [
+        f"{key.removesuffix('_per_gpu')}={total} counts over all GPUs, and leaves none for each of "
+        f"{ranks}. Raise it to {ranks}."
+        for key, total in totals.items()
+        if total < ranks
+    ]
 
 
 def _broken_rules(

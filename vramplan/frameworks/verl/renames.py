@@ -43,6 +43,7 @@ _OLD_SFT = {
     "ulysses_sequence_parallel_size": "engine.ulysses_sequence_parallel_size",
     "use_remove_padding": "model.use_remove_padding",
 }
+OLD_SFT_KEYS = {new: old for old, new in _OLD_SFT.items()}
 _RENAMED = {"rl": _RL, "rl_megatron": _RL, "old_sft": _OLD_SFT}
 """By tree. What ends in `.` or `_` is the start of several keys."""
 
@@ -51,7 +52,6 @@ OVER_ALL_GPUS = {
     f"{ROLLOUT}.log_prob_micro_batch_size": "rollout_logprob_micro_batch",
     f"{REF}.log_prob_micro_batch_size": "ref_logprob_micro_batch",
     "critic.ppo_micro_batch_size": "critic_micro_batch",
-    "data.micro_batch_size": "actor_micro_batch",
 }
 """Micro-batches that count over all GPUs, and the setting of each one's `_per_gpu` key."""
 

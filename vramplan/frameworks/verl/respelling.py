@@ -62,6 +62,5 @@ def version_notes(composed: Composed) -> list[str]:
         return []
     return [
         f"From {', '.join(list(dict.fromkeys(composed.proof))[:3])}, the script is taken to be for "
-        f"verl {composed.release}, the newest release with its keys, and gets that one's defaults. "
-        f"{another}"
+        f"verl {composed.release}, and gets that release's defaults. {another}"
     ]

@@ -29,7 +29,7 @@ def problems(job: Job, hardware: Hardware) -> Iterator[str]:
     if settings.quantization not in (None, "none", "fp8", job.shape.quantization):
         yield f"verl quantises its rollouts to fp8, but not to {settings.quantization}."
     trainers = placement.of_trainer(settings, hardware)
-    yield from (_megatron_problems if is_megatron(settings) else _fsdp_problems)(job, trainers)
+    yield from (megatron_problems if is_megatron(settings) else fsdp_problems)(job, trainers)
     yield from _batch_problems(job, trainers)
 
 
@@ -47,7 +47,7 @@ def _engine_problems(job: Job, hardware: Hardware) -> Iterator[str]:
             yield from (engines.of_scorer(role, problem) for problem in broken)
 
 
-def _megatron_problems(job: Job, hardware: Hardware) -> Iterator[str]:
+def megatron_problems(job: Job, hardware: Hardware) -> Iterator[str]:
     settings, gpus = job.settings, hardware.gpu_count
     yield from megatron_layouts.problems(job.shape, settings, gpus)
     if (critic := critic_of(job)) and critic[0] != job.shape:
@@ -71,7 +71,7 @@ def _megatron_problems(job: Job, hardware: Hardware) -> Iterator[str]:
             )
 
 
-def _fsdp_problems(job: Job, hardware: Hardware) -> Iterator[str]:
+def fsdp_problems(job: Job, hardware: Hardware) -> Iterator[str]:
     settings = job.settings
     parallel = settings.sequence_parallel_size
     if settings.strategy not in ("fsdp", "fsdp2"):
@@ -93,7 +93,7 @@ def _batch_problems(job: Job, hardware: Hardware) -> Iterator[str]:
     settings = job.settings
     batch = settings.train_batch_size
     mini_batch = settings.ppo_mini_batch_size or batch
-    if mini_batch > batch:
+    if mini_batch > batch and not behaviour(job).takes_any_mini_batch:
         yield f"ppo_mini_batch_size ({mini_batch}) is above train_batch_size ({batch})."
     ranks, left_over = divmod(hardware.gpu_count, group_gpus(settings))
     if left_over:
@@ -136,10 +136,11 @@ def _micro_batch_problems(job: Job, step_share: int, update_share: int) -> Itera
     shares = {
         "actor_micro_batch": update_share,
         "critic_micro_batch": update_share,
-        "rollout_logprob_micro_batch": step_share,
     }
-    if settings.use_kl_reference and not settings.lora_rank:
-        shares["ref_logprob_micro_batch"] = step_share
+    if not behaviour(job).takes_ragged_passes:
+        shares["rollout_logprob_micro_batch"] = step_share
+        if settings.use_kl_reference and not settings.lora_rank:
+            shares["ref_logprob_micro_batch"] = step_share
     for name, share in shares.items():
         size = getattr(settings, name)
         if size and share % size:

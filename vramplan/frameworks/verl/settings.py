@@ -126,6 +126,10 @@ _KEYS = {
     "free_cache_engine": _key(f"{ROLLOUT}.free_cache_engine", default=True),
     "enforce_eager": _key(f"{ROLLOUT}.enforce_eager", default=False),
     "max_model_len": _key(f"{ROLLOUT}.max_model_len", fills_in=True),
+    "max_positions": Key(
+        f"{MODEL}.override_config.max_position_embeddings",
+        f"{MODEL}.override_config.model_config.max_position_embeddings",
+    ),
     "max_num_seqs": _key(f"{ROLLOUT}.max_num_seqs", default=256),
     "max_num_batched_tokens": _key(f"{ROLLOUT}.max_num_batched_tokens", default=8192),
     "quantization": Key(f"{ROLLOUT}.quantization", values={"fp8": "fp8"}),

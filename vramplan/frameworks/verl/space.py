@@ -3,7 +3,7 @@
 import math
 from itertools import groupby
 
-from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job, Tuning
+from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job, Settings, Tuning
 from vramplan.core.units import round_up
 from vramplan.frameworks import axes
 from vramplan.frameworks.verl import fsdp, megatron_space, memory, placement
@@ -22,7 +22,7 @@ from vramplan.memory.weights import BF16
 # Responses that may grow this long vary too much for a fixed count of sequences.
 LONG_RESPONSE_TOKENS = 2048
 _SEQUENCE_PARALLEL_FROM_TOKENS = 8192
-_TOKEN_BUDGETS = [1024 * size for size in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)]
+TOKEN_BUDGETS = [1024 * size for size in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)]
 _MICRO_BATCHES = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logprob_micro_batch")
 _BUDGETS = ("ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu")
 _USUAL_MICRO_BATCH = 8
@@ -61,7 +61,7 @@ def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
         layouts = megatron_space.layouts(job, hardware, least_mib)
         offloads = megatron_space.offloads(job)
     else:
-        sizes = _sequence_parallel_sizes(job, trainers)
+        sizes = sequence_parallel_sizes(job, trainers)
         parallel = ({"sequence_parallel_size": size} if size > 1 else {} for size in sizes)
         layouts = axes.unpinned(job, parallel)
         offloads = axes.grid(job, parameter_offload=[False, True], optimizer_offload=[False, True])
@@ -85,7 +85,7 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
     settings = tuned.settings
     if settings.use_dynamic_bsz:
         now = settings.log_prob_max_token_len_per_gpu or settings.ppo_max_token_len_per_gpu
-        rungs = [{_BUDGETS[1]: budget} for budget in _TOKEN_BUDGETS if budget > now]
+        rungs = [{_BUDGETS[1]: budget} for budget in TOKEN_BUDGETS if budget > now]
     else:
         now = settings.rollout_logprob_micro_batch or settings.actor_micro_batch
         sizes = _sizes(tuned, placement.of_trainer(settings, hardware), sequences_per_step(job))
@@ -104,14 +104,18 @@ def cost(job: Job, hardware: Hardware) -> float:
         slowdown = roofline.parallel_slowdown(settings.sequence_parallel_size)
     hardware = placement.of_trainer(settings, hardware)
     update_tokens, log_prob_tokens = _tokens_per_pass(job)
-    update = _passes_seconds(job, hardware, update_tokens, trains=True)
-    log_prob = _passes_seconds(job, hardware, log_prob_tokens, trains=False)
+    update = passes_seconds(job, hardware, update_tokens, trains=True)
+    log_prob = passes_seconds(job, hardware, log_prob_tokens, trains=False)
     has_critic = job.kind == "ppo"
     training = (1 + has_critic) * (update + log_prob) + settings.use_kl_reference * log_prob
     seconds = rollout + slowdown * training + (1 + has_critic) * _offload_seconds(job, hardware)
     seconds *= 1 + settings.parameter_offload * _OFFLOAD_MUST_GAIN
-    seconds *= 1 + sum(gain for name, gain in _SAVERS_MUST_GAIN.items() if getattr(settings, name))
+    seconds *= 1 + savers_must_gain(settings)
     return seconds * (1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization)
+
+
+def savers_must_gain(settings: Settings) -> float:
+    return sum(gain for name, gain in _SAVERS_MUST_GAIN.items() if getattr(settings, name))
 
 
 def why(job: Job, hardware: Hardware) -> str:
@@ -169,7 +173,7 @@ def _is_dynamic(job: Job) -> bool:
     return is_long or bool(job.given.keys() & _BUDGETS)
 
 
-def _sequence_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
+def sequence_parallel_sizes(job: Job, hardware: Hardware) -> list[int]:
     if "sequence_parallel_size" in job.given or cap_tokens(job) < _SEQUENCE_PARALLEL_FROM_TOKENS:
         return [job.settings.sequence_parallel_size]
     sizes = (size for size in (1, 2, 4, 8) if hardware.gpu_count % size == 0)
@@ -181,7 +185,7 @@ def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
     rungs: list[Tuning]
     if _is_dynamic(job):
         least = round_up(cap_tokens(job) / sequence_split(job.settings), 256)
-        budgets = [least, *(budget for budget in _TOKEN_BUDGETS if budget > least)]
+        budgets = [least, *(budget for budget in TOKEN_BUDGETS if budget > least)]
         rungs = [{"use_dynamic_bsz": True} | dict.fromkeys(_BUDGETS, size) for size in budgets]
     else:
         step_sizes = _sizes(job, hardware, sequences_per_step(job))
@@ -214,7 +218,7 @@ def _tokens_per_pass(job: Job) -> tuple[float, float]:
     return settings.actor_micro_batch * tokens, log_prob_batch * tokens
 
 
-def _passes_seconds(job: Job, hardware: Hardware, pass_tokens: float, *, trains: bool) -> float:
+def passes_seconds(job: Job, hardware: Hardware, pass_tokens: float, *, trains: bool) -> float:
     gpu_tokens = sequences_per_step(job) * mean_tokens(job) / hardware.gpu_count
     # Tensor parallelism thins a pass. A pipeline's stage takes more, each with fewer layers.
     pass_tokens = min(pass_tokens / job.settings.train_tp_size, gpu_tokens)

@@ -5,21 +5,24 @@ from collections.abc import Collection
 from difflib import SequenceMatcher
 
 from vramplan.frameworks.verl import history
-from vramplan.frameworks.verl.compose import Composed, refused
+from vramplan.frameworks.verl.compose import Composed
+from vramplan.frameworks.verl.overrides import refused
 
 OPEN_GROUPS = re.compile(r"\.(?:engine_kwargs|override_\w*config|mixed_precision)(?:\.|$)")
 """Their keys are handed to another library as they are."""
 
+_IS_FREE = re.compile(rf"{OPEN_GROUPS.pattern}|_kwargs\.")
 _ALIKE = 0.87
 _MOST_NAMED = 8
-_LONGEST_KEY = 200
 
 
 def unknown_keys(composed: Composed) -> list[str]:
     """Those that the script or its own config sets, and that no release of verl has."""
     return sorted(
         key
-        for key in composed.stated - history.every_key() - {*composed.spellings.values()}
+        for key in composed.stated
+        - history.every_key()
+        - {*composed.spellings.values(), *composed.absorbed}
         if history.is_tracked(key) and key not in composed.start.choices
         if key in composed.written and not key.startswith(composed.start.own_keys)
     )
@@ -32,7 +35,8 @@ def findings(
     folder = composed.start.folder
     holder = f"the config in {folder}" if folder else f"verl {composed.release}"
     is_certain = is_certain or folder is not None
-    problems, of_others, refusals = [], [], refused(composed, composed.base)
+    refusals = refused(composed.start, composed.overrides, composed.base)
+    problems, of_others = [], []
     lacking = {each.key for each in refusals if not each.prefix}
     scripts_own = {each.key for each in composed.overrides}.difference(composed.base, memory_keys)
     unknown = [key for key in unknown_keys(composed) if key in scripts_own]
@@ -51,6 +55,11 @@ def findings(
                 f"It is now {today}." if today in composed.base else "Drop it, or add it with +."
             )
             problems.append(f"Hydra refuses {each.key}, which {holder} lacks. {advice}")
+        elif not each.prefix and _of_other_engine(composed, each.key):
+            problems.append(
+                f"Hydra refuses {each.key}, which is a key of another training engine. Choose "
+                "that engine, or drop the key."
+            )
         elif is_verls:
             of_others.append(each.prefix + each.key)
     notes = []
@@ -59,7 +68,7 @@ def findings(
             f"No one release of verl takes all these keys, and {holder} would refuse "
             f"{_listing(of_others)}. They were read all the same, as of a version in between."
         )
-    of_fork = [key for key in unknown if key not in meant and not OPEN_GROUPS.search(key)]
+    of_fork = [key for key in unknown if key not in meant and not _IS_FREE.search(key)]
     own = {each.key for each in composed.overrides} & {*unknown_keys(composed)} - scripts_own
     if named := [*of_fork, *sorted(own - {*memory_keys})]:
         warning = " Without a + in front, verl itself refuses such a key."
@@ -70,9 +79,16 @@ def findings(
     return problems, notes
 
 
+def _of_other_engine(composed: Composed, key: str) -> bool:
+    tree = composed.start.tree
+    has_it = (key in history.defaults(tree, name) for name in history.releases_of(tree))
+    is_engines = re.search(r"(?:^engine|\.megatron|\.fsdp_config)\.", key)
+    return bool(is_engines) and key in history.every_key() and not any(has_it)
+
+
 def _meant(key: str, memory_keys: Collection[str], is_lacking: bool) -> str | None:
     """The memory key that it differs from in one part's spelling, or else only in its group."""
-    parts = key[:_LONGEST_KEY].split(".")
+    parts = key.split(".")
     for known in memory_keys:
         theirs = known.split(".")
         differing = [pair for pair in zip(parts, theirs, strict=False) if pair[0] != pair[1]]

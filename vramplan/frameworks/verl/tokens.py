@@ -7,6 +7,7 @@ from vramplan.core import Job, Settings
 from vramplan.frameworks.verl.behaviour import Order, behaviour
 from vramplan.frameworks.verl.placement import trainer_gpus
 from vramplan.frameworks.verl.settings import is_megatron
+from vramplan.memory.lengths import cap_tokens
 
 # The means over the RLVRAMBench configurations, 226 and 318, rounded up.
 TYPICAL_PROMPT_TOKENS = 300
@@ -35,6 +36,8 @@ class StepLengths(NamedTuple):
     settings: Settings
     ranks: float
     order: Order
+    padded_tokens: int
+    """What every sequence takes in a pass, where all are padded to the caps. Else 0."""
 
     @property
     def update_tokens(self) -> float:
@@ -90,7 +93,8 @@ class StepLengths(NamedTuple):
         settings = self.settings
         size = available if settings.use_dynamic_bsz else min(size, available)
         padded_to = size if settings.use_remove_padding else 1
-        tokens = size * self._mean_in_fullest(padded_to) / sequence_split(settings)
+        length = self.padded_tokens or self._mean_in_fullest(padded_to)
+        tokens = size * length / sequence_split(settings)
         return min(tokens, budget_tokens) if settings.use_dynamic_bsz else tokens
 
     def _mean_in_fullest(self, count: float) -> float:
@@ -136,6 +140,7 @@ def step_lengths(job: Job, gpu_count: int) -> StepLengths:
         prompt, response = TYPICAL_PROMPT_TOKENS, TYPICAL_RESPONSE_TOKENS
     per_prompt = settings.rollout_n * group_gpus(settings) / gpu_count
     mini_batch = min(settings.train_batch_size, settings.ppo_mini_batch_size or math.inf)
+    does = behaviour(job)
     return StepLengths(
         prompt_tokens=min(settings.mean_prompt_length or prompt, prompt_cap),
         response_tokens=min(settings.mean_response_length or response, response_cap),
@@ -146,7 +151,8 @@ def step_lengths(job: Job, gpu_count: int) -> StepLengths:
         log_steps=math.log(min(settings.total_training_steps, _GROWTH_ENDS_AT_STEP)),
         settings=settings,
         ranks=max(1, gpu_count / group_gpus(settings)),
-        order=behaviour(job).order,
+        order=does.order,
+        padded_tokens=cap_tokens(job) * (does.pads_to_caps and not settings.use_remove_padding),
     )
 
 

@@ -10,6 +10,7 @@ from vramplan.frameworks.verl import export
 from vramplan.frameworks.verl.settings import ROLLOUT
 from vramplan.frameworks.verl.tokens import sequence_split, step_lengths
 from vramplan.launch.hydra import override
+from vramplan.launch.hydra_config import flattened
 from vramplan.launch.logs.stream import finished_steps
 
 STEPS = 2
@@ -54,6 +55,11 @@ def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
 
 
 def doubt(job: Job, log: Path, scratch: Path) -> str | None:
+    # The keys that depend on hardware are not settings, so any card does.
+    return doubt_of_run(job, log, scratch, export.config(job, Hardware("80GiB")))
+
+
+def doubt_of_run(job: Job, log: Path, scratch: Path, planned: dict[str, Any]) -> str | None:
     """The run must stop at our step limit, and Hydra's record of it must hold our values.
 
     That record is missing where the driver ran on another machine, as under `ray job submit`.
@@ -69,17 +75,19 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
     if steps < STEPS:
         return f"it ended after {steps} of {STEPS} steps"
     record = scratch / "hydra" / ".hydra" / "config.yaml"
-    return _overruled(job, load_yaml(record)) if record.is_file() else None
+    return _overruled(job, load_yaml(record), planned) if record.is_file() else None
 
 
-def _overruled(job: Job, composed: Any) -> str | None:
-    # The keys that depend on hardware are not settings, so any card does.
-    planned = export.config(job, Hardware("80GiB"))
+def _overruled(job: Job, composed: Any, planned: dict[str, Any]) -> str | None:
+    """A key that the record lacks is not of that release, and was not appended."""
+    recorded = dict(flattened(composed)) if isinstance(composed, dict) else {}
     for key in (own.names[0] for name, own in job.keys.items() if DECLARATIONS[name].tunable):
-        found = composed
-        for part in key.split("."):
-            found = found.get(part) if isinstance(found, dict) else None
-        if key in planned and override(key, found) != override(key, planned[key]):
+        found = recorded.get(key)
+        if (
+            key in planned
+            and key in recorded
+            and override(key, found) != override(key, planned[key])
+        ):
             return (
                 f"verl ran with {override(key, found)}, not {planned[key]}: a later argument "
                 'overrules it; put "$@" last'
