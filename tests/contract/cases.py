@@ -99,7 +99,12 @@ VALUES = {
     "ref_model": [MODEL],
     "nemo_rl_version": ["0.7.0"],
     **dict.fromkeys(["num_workers", "devices_per_replica", "input_rows", "seed"], (2,)),
-    **dict.fromkeys(["temperature", "top_p"], (0.5,)),
+    **dict.fromkeys(["limit", "top_k", "mean_answers", "longest_response_length"], (2,)),
+    **dict.fromkeys(["temperature", "top_p", "min_p", "repetition_penalty"], (0.5,)),
+    **dict.fromkeys(["template", "chosen_column", "rejected_column", "rubric"], ("text",)),
+    **dict.fromkeys(["split", "eval_split", "subset"], ("text",)),
+    **dict.fromkeys(["chat_template_kwargs", "json_schema"], ("{}",)),
+    "engine": ["vllm"],
     **dict.fromkeys(["adapter", "column", "eval_data", "system", "stop"], ("text",)),
 }
 """Values other than the usual one, for every setting."""

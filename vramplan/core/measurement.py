@@ -9,6 +9,7 @@ from vramplan.core import migrations
 from vramplan.core.hardware import Hardware, HardwareSpec
 from vramplan.core.job import Job
 from vramplan.core.prediction import Label
+from vramplan.core.settings.builtin import OF_READING
 from vramplan.core.shape import ModelShape
 from vramplan.core.versions import package_of, releases, version_of
 
@@ -60,7 +61,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
             "chat_template_kwargs",
             "eval_data",
         }
-        private |= {"column", "chosen_column", "rejected_column", "split", "eval_split", "subset"}
+        private |= {"eval_split", *OF_READING}
         job = job.unless_given(job.tool.card_defaults(job, hardware))
         settings = {name: version_of(job, name) for name in releases(job)} | job.to_dict()
         return cls(

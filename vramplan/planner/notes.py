@@ -4,6 +4,7 @@ import shlex
 
 from vramplan.core import DECLARATIONS, Job, Tuning
 from vramplan.core.carriage import described
+from vramplan.core.settings.builtin import OF_READING
 from vramplan.launch.command import Command
 
 # The job's length, its code, and aliases of other settings.
@@ -35,7 +36,7 @@ def check_arguments(job: Job) -> list[str]:
     if not isinstance(job.tool, Command):
         return []
     facts = described(job) | job.tool.unsaid(job)
-    facts.pop("column", None)
+    facts = {name: value for name, value in facts.items() if name not in OF_READING}
     if facts.pop("assume_lengths", None) is None and job.applies("assume_lengths"):
         facts["assume_lengths"] = job.settings.assume_lengths  # `check` assumes the cap.
     return [word for each in _assignments(facts) for word in ("--set", each)]

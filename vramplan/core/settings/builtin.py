@@ -17,6 +17,11 @@ from vramplan.core.settings.declare import (
     whole,
 )
 
+OF_READING = frozenset(
+    {"column", "template", "chosen_column", "rejected_column", "split", "subset", "limit"}
+)
+"""The settings that say how an input is read."""
+
 _of_input = partial(setting, jobs=ALL_JOBS, describes=True)
 _of_pairs = partial(_of_input, jobs={"precompute", "dpo", "rm"})
 _builtin = partial(setting, jobs=BUILTIN)
