@@ -5,7 +5,7 @@ import pytest
 from tests import launching
 from vramplan import Hardware, Job, Predictor, planner
 from vramplan.frameworks.verl import memory
-from vramplan.frameworks.verl.settings import ACTOR, FSDP, REWARD, ROLLOUT
+from vramplan.frameworks.verl.settings import ACTOR, FSDP, REWARD, ROLLOUT, TEACHER
 from vramplan.launch.scripts import read_script
 from vramplan.planner.ways_out import blocker
 
@@ -114,6 +114,15 @@ def test_a_reward_model_sleeps_beside_the_trainer_or_has_its_own_gpus():
     assert terms(job, "reward").keys() >= {"weights", "kv_cache"}
     assert "weights" not in terms(job.replace(reward_gpus=4), "reward")
     assert "kv_cache" not in terms(job.replace(verl_version="0.6.1"), "reward")
+
+
+@pytest.mark.parametrize(("tokens", "status"), [(4096, 0), (32768, 3)])
+def test_a_top_k_loss_passes_only_with_room_for_its_logits(cli, tmp_path, tokens, status):
+    taught = f"distillation.enabled=True distillation.nnodes=1 {TEACHER}.model_path={QWEN} "
+    taught += "distillation.distillation_loss.loss_mode=forward_kl_topk"
+    budget = f"{ACTOR}.ppo_max_token_len_per_gpu={tokens}"
+    (path := tmp_path / "train.sh").write_text(f"{START}{QWEN} {taught} {budget}\n")
+    assert cli("check", path, "--gpu", "H100-80GB").status == status
 
 
 def test_without_a_pass_for_the_old_log_probs_only_the_reference_scores():

@@ -62,6 +62,11 @@ def _softmax_of_logits(job: Job, hardware: Hardware) -> float:
     return _logits_mib(job, _pass_tokens(job, hardware), BF16, BF16)
 
 
+def _teachers_top_k(job: Job, hardware: Hardware) -> float:
+    """The student's log-softmax, the gradients on both sides of it, and one working copy."""
+    return _logits_mib(job, step_lengths(job, hardware.gpu_count).update_tokens, *[FP32] * 4)
+
+
 def _draft_layer(job: Job, hardware: Hardware) -> float:
     """Multi-token prediction trains one more layer, and passes the head once more."""
     layer_mib = _one_layer(job, hardware) * _TRAINED_BYTES / FP32
@@ -118,6 +123,7 @@ _BOUNDS: dict[str, Bound] = {
     r"reshard_after_forward=": _gathered_model,
     r"checkpoint_engine\.backend=": _two_buckets,
     r"(calculate_entropy|calculate_sum_pi_squared)=": _softmax_of_logits,
+    r"distillation_loss\.loss_mode=": _teachers_top_k,
     r"mtp\.enable=": _draft_layer,
     r"critic\.model\.use_remove_padding=": _padded_critic,
 }
