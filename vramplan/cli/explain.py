@@ -14,7 +14,7 @@ _STAGES = {
     "log_prob": "a log-prob pass",
     "update": "the training update",
     "optimizer_step": "the optimizer's step",
-    "wake_up": "vLLM's wake-up",
+    "wake_up": "the engine's wake-up",
     "critic": "the critic's pass",
     "weight_sync": "the weight sync to vLLM",
     "checkpoint": "saving a checkpoint",
@@ -29,7 +29,7 @@ _VERBS = {"lower": "Lower", "raise": "Raise", "on": "Turn on", "off": "Turn off"
 def command(log: Path, as_json: bool) -> None:
     """Say where a run failed, why, and what to change.
 
-    LOG is the output of verl, vLLM, TRL or NeMo RL, of any size: plain, .gz, or - for standard
+    LOG is the output of a trainer, vLLM or SGLang, of any size: plain, gzipped, or - for standard
     input.
 
     \b

@@ -9,7 +9,7 @@ import msgspec
 
 from vramplan.cli import render
 from vramplan.cli.options import PATH, output_options, set_option
-from vramplan.core import Measurement, format_mib, store
+from vramplan.core import Measurement, format_mib, guard, store
 from vramplan.core.errors import InputError, did_you_mean
 from vramplan.core.files import refuse_existing
 
@@ -84,6 +84,7 @@ def _warn(messages: Sequence[str]) -> None:
 
 
 def _export(out: Path, overwrite: bool) -> tuple[object, str]:
+    guard.will_read(store.path())
     refuse_existing(out, overwrite)
     measurements = store.load()
     if not measurements:

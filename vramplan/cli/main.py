@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from vramplan.core import InputError, VramplanError
+from vramplan.core import InputError, VramplanError, guard
 from vramplan.version import __version__
 
 # Each is a module of this package with a click command named `command`.
@@ -47,7 +47,8 @@ class _Commands(click.Group):
         own_arguments = ctx.args[: ctx.args.index("--")] if "--" in ctx.args else ctx.args
         as_json = "--json" in own_arguments
         try:
-            return super().invoke(ctx)
+            with guard.one_command():
+                return super().invoke(ctx)
         except VramplanError as error:
             message, status = str(error), error.exit_status
         except click.UsageError as error:

@@ -6,7 +6,7 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import PATH, output_options
-from vramplan.core import InputError, Plan
+from vramplan.core import Plan
 from vramplan.core.files import atomic_path, refuse_existing
 
 
@@ -27,8 +27,6 @@ def command(plan_file: Path, out: Path, overwrite: bool, as_json: bool) -> None:
     from vramplan.report.page import render_page
 
     plan = Plan.load(plan_file)
-    if out.exists() and out.samefile(plan_file):
-        raise InputError(f"--out {out} is the plan itself. Give another name, such as report.html.")
     refuse_existing(out, overwrite)
     page = render_page(plan, plan_file.name)
     with atomic_path(out) as temporary:

@@ -1,18 +1,22 @@
 """Reading small files within limits, and writing so that nothing is lost."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from vramplan.core import guard
 from vramplan.core.errors import InputError
 from vramplan.core.units import MIB
 
 MAX_TEXT_BYTES = 1 * MIB
+GZIP_MAGIC = b"\x1f\x8b"  # RFC 1952.
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """A UTF-8 file, without its byte-order mark and with line ends as `\\n`."""
+    guard.will_read(path)
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(max_bytes + 1)
@@ -26,6 +30,8 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
+    """Refuse an output that exists, unless it may be replaced; and always one that is an input."""
+    guard.will_replace(path)
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or replace it with --overwrite.")
 
@@ -39,6 +45,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        _clear_leftovers(target)
         try:
             yield temporary
             temporary.replace(target)
@@ -46,6 +53,16 @@ def atomic_path(path: Path) -> Iterator[Path]:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _clear_leftovers(target: Path) -> None:
+    """Remove the temporary files of writers of `target` that were killed."""
+    import psutil
+
+    for path in target.parent.glob(f".{glob.escape(target.name)}.*.tmp"):
+        pid = path.name.split(".")[-2]
+        if pid.isdecimal() and len(pid) < 8 and not psutil.pid_exists(int(pid)):
+            path.unlink(missing_ok=True)
 
 
 def check_version(found: object, supported: int, what: str) -> None:

@@ -52,16 +52,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
         The versions are kept, so that it means the same beside other installed packages.
         """
-        private = {
-            "system",
-            "stop",
-            "rubric",
-            "template",
-            "json_schema",
-            "chat_template_kwargs",
-            "eval_data",
-        }
-        private |= {"eval_split", *OF_READING}
+        private = {"system", "stop", "rubric", "json_schema", "chat_template_kwargs"}
+        private |= {"eval_data", "eval_split", *OF_READING}
         job = job.unless_given(job.tool.card_defaults(job, hardware))
         settings = {name: version_of(job, name) for name in releases(job)} | job.to_dict()
         return cls(

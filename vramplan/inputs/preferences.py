@@ -64,9 +64,8 @@ class PairCounts:
 def write_pairs(table: Table, out: Path, eval_out: Path | None, rules: PairRules) -> PairCounts:
     """Stream the table's pairs to JSONL files, which appear only if some row is usable."""
     outs = [out, eval_out] if eval_out else [out]
-    for path in outs:
-        if str(path) == STDIN or any(path.exists() and path.samefile(f.path) for f in table.files):
-            raise InputError(f"The output {path} must be a file other than the input.")
+    if STDIN in map(str, outs):
+        raise InputError("An output must be a file, and not standard output. Name it.")
     if eval_out and eval_out.resolve() == out.resolve():
         raise InputError("--out and --eval-out name one file. Give two.")
     set_aside = _eval_prompts(table, rules) if eval_out else set()

@@ -14,11 +14,11 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile, gettempdir
 from typing import IO, cast
 
-from vramplan.core import InputError
+from vramplan.core import InputError, guard
+from vramplan.core.files import GZIP_MAGIC
 from vramplan.inputs.rows import MAX_ROW_CHARACTERS
 
 STDIN = "-"
-_GZIP_MAGIC = b"\x1f\x8b"  # RFC 1952.
 _names_of_copies: dict[str, str] = {}
 """Each pipe's name by its copy's path, so that messages keep it when the copy is opened again."""
 
@@ -34,9 +34,10 @@ class InputFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
+        guard.will_read(self.path)
         try:
             with self.path.open("rb") as file:
-                compressed = file.peek().startswith(_GZIP_MAGIC)
+                compressed = file.peek().startswith(GZIP_MAGIC)
                 yield cast("IO[bytes]", gzip.open(file)) if compressed else file  # noqa: SIM115
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise self.error(f"the gzip data is damaged or cut short ({error})") from None

@@ -15,6 +15,7 @@ from vramplan.core.files import atomic_path, refuse_existing
 from vramplan.core.work import Completions, Result, RowError, Scores
 from vramplan.inputs import RowLayout, Table
 from vramplan.inputs.examples import template_options_of
+from vramplan.inputs.provenance import PROVENANCE_FILE
 from vramplan.runner.journal import Journal
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,12 @@ class PrecomputeFolder:
                 f"{self.path} is a file, and precompute writes a folder. Name another."
             )
         _refuse_inputs([self.path / name for name in _SPLIT_FILES], tables)
+        has_others_splits = any((self.path / name).exists() for name in _SPLIT_FILES)
+        if has_others_splits and not (self.path / PROVENANCE_FILE).exists():
+            raise InputError(
+                f"{self.path} holds splits that no precompute wrote, which are never replaced. "
+                "Choose another --out."
+            )
         is_unfinished = self.journal_path.exists() and not (self.path / "train.parquet").exists()
         if not is_unfinished and any(self.path.iterdir()):
             refuse_existing(self.path, overwrite)

@@ -10,6 +10,8 @@ from vramplan.core.framework import framework_named
 UTILIZATION = "vllm_gpu_memory_utilization"
 # What the other processes hold varies a little from one launch to the next.
 _HEADROOM_GIB = 1.0
+# The log does not give the card. This is what vLLM's usual utilization leaves of one of 80 GB.
+_MOST_SPARE_GIB = 8.0
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,17 @@ class Change:
 CAUSES = {
     "startup_refusal": "vLLM refused to start: it wants its whole share of the GPU, and less than "
     "that was free. A trainer in the same job, or another process, holds the rest.",
-    "empty_kv_pool": "vLLM's share of the GPU is used up by weights and activations, and nothing "
-    "is left for the KV cache.",
+    "empty_kv_pool": "The engine's share of the GPU is used up by weights and activations, and "
+    "nothing is left for the KV cache.",
+    "too_few_state_blocks": "A hybrid model needs a block of state for each sequence, and vLLM's "
+    "pool holds fewer than max_num_seqs.",
+    "weights_do_not_fit": "Even quantised, the weights do not fit the GPUs' free memory, so "
+    "transformers put some on the CPU, which bitsandbytes refuses.",
     "context_too_long": "vLLM's KV cache is too small for one request of the longest length.",
     "warmup_oom": "vLLM ran out of GPU memory while it tried its widest batch at start-up.",
-    "wakeup_oom": "vLLM could not take its memory back on waking: the trainer now holds some.",
+    "wakeup_oom": "The engine could not take its memory back on waking: the trainer holds some.",
     "device_oom": "The GPU ran out of memory.",
-    "host_oom": "The host ran out of RAM, not the GPU, and a process was killed for it. Offload "
-    "moves state into that RAM.",
+    "host_oom": "The host ran out of RAM, not the GPU, and a process was killed for it.",
     "host_allocation": "An allocation in host RAM failed; this is not GPU memory.",
     "killed": "A process was killed with SIGKILL. That is most often the host's out-of-memory "
     "killer, but this log does not prove it: see `dmesg` or the scheduler's record of the job.",
@@ -42,6 +47,8 @@ CAUSES = {
     "shared_memory": "This is not about GPU memory: /dev/shm is too small for the data loader. "
     "Enlarge it (Docker: --shm-size).",
     "time_limit": "This is not about memory: the scheduler ended the job at its time limit.",
+    "disk_full": "This is not about memory: the disk, or your quota on it, is full.",
+    "unknown_memory": "This line speaks of memory running out, in words that are not known.",
     "error": "This is not about memory: the run ended with another error.",
     "none": "The log shows no failure, of memory or of any other kind that vramplan knows.",
 }
@@ -57,6 +64,8 @@ _BY_KIND = {
     "startup_refusal": _ROOM_FOR_VLLM[:2],
     "empty_kv_pool": ((UTILIZATION, "raise"), ("rollout_tp_size", "raise")),
     "context_too_long": ((UTILIZATION, "raise"), ("max_model_len", "lower")),
+    "too_few_state_blocks": (("max_num_seqs", "lower"), (UTILIZATION, "raise")),
+    "weights_do_not_fit": (("gpu_count", "raise"),),
     "warmup_oom": (("max_num_seqs", "lower"), (UTILIZATION, "lower")),
     "wakeup_oom": _ROOM_FOR_VLLM,
     "host_oom": _LESS_OFFLOAD,
@@ -85,6 +94,11 @@ _DEVICE_OOM_BY_STAGE = {
         ("free_cache_engine", "on"),
     ),
     "optimizer_step": (("gpu_count", "raise"), ("free_cache_engine", "on")),
+    "checkpoint": (
+        ("parameter_offload", "on"),
+        ("optimizer_offload", "on"),
+        ("gpu_count", "raise"),
+    ),
     "critic": (("critic_micro_batch", "lower"), ("parameter_offload", "on")),
     "weight_sync": (
         (UTILIZATION, "lower"),
@@ -96,15 +110,24 @@ _DEVICE_OOM_ANYWHERE = (("actor_micro_batch", "lower"), (UTILIZATION, "lower"))
 
 
 def changes_for(
-    kind: str, stage: str | None, framework: str | None, figures: Mapping[str, str]
+    kind: str,
+    stage: str | None,
+    framework: str | None,
+    figures: Mapping[str, str],
+    switches: Mapping[str, set[bool]],
 ) -> list[Change]:
-    """The most promising first, and only settings that the framework has."""
+    """The most promising first: only settings that the framework has, and that can still move."""
     moves = _BY_KIND.get(kind, ())
     if kind == "device_oom":
         moves = _DEVICE_OOM_BY_STAGE.get(stage or "", _DEVICE_OOM_ANYWHERE)
     details = _details(kind, figures)
     spelled = ((name, direction, _key(name, framework)) for name, direction in moves)
-    return [Change(name, way, key, details.get(name, "")) for name, way, key in spelled if key]
+    return [
+        Change(name, way, key, detail)
+        for name, way, key in spelled
+        if key and (detail := details.get(name, "")) is not None
+        if way not in ("on", "off") or switches.get(key.rpartition(".")[2]) != {way == "on"}
+    ]
 
 
 def _key(setting: str, framework: str | None) -> str | None:
@@ -114,18 +137,27 @@ def _key(setting: str, framework: str | None) -> str | None:
     return next((key for table in tables if setting in table for key in table[setting].names), None)
 
 
-def _details(kind: str, figures: Mapping[str, str]) -> dict[str, str]:
+def _details(kind: str, figures: Mapping[str, str]) -> Mapping[str, str | None]:
+    """By setting: how far to move it, or None where that is out of reach."""
+    if kind == "too_few_state_blocks":
+        return {"max_num_seqs": f"from {figures['sequences']} to {figures['blocks']} or less"}
     if kind == "startup_refusal":
         free_gib, total_gib = float(figures["free"]), float(figures["total"])
         highest = math.floor(100 * (free_gib - _HEADROOM_GIB) / max(total_gib, 1)) / 100
         advice = f"to {highest:g} or less" if highest > 0 else "but first free the GPU"
         return {UTILIZATION: f"from {figures['asked']} {advice}"}
     if kind == "context_too_long":
-        details = {"max_model_len": f"from {figures['length']} to the longest request you need"}
+        details: dict[str, str | None] = {
+            "max_model_len": f"from {figures['length']} to the longest request you need"
+        }
         if "fitting_length" in figures:
-            details["max_model_len"] += f"; {figures['fitting_length']} would fit"
+            details["max_model_len"] = (
+                f"from {figures['length']}; {figures['fitting_length']} would fit"
+            )
         if figures["need"]:
             lacking_gib = float(figures["need"]) - float(figures["free"])
-            details[UTILIZATION] = f"by at least {lacking_gib:.2f} GiB of the card"
+            is_within_reach = lacking_gib <= _MOST_SPARE_GIB
+            by = f"by at least {lacking_gib:.2f} GiB, if the card has that left"
+            details[UTILIZATION] = by if is_within_reach else None
         return details
     return {}

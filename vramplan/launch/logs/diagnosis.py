@@ -7,9 +7,9 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from vramplan.launch.command import commands
-from vramplan.launch.logs import failures
+from vramplan.launch.logs import failures, findings
 from vramplan.launch.logs.advice import CAUSES, Change, changes_for
-from vramplan.launch.logs.failures import MEMORY_FAILURES, OTHER_FAILURES, Wording
+from vramplan.launch.logs.failures import MEMORY_FAILURES, OTHER_FAILURES, UNKNOWN_MEMORY, Wording
 from vramplan.launch.logs.stream import blocks, clean, last_step, lines_with
 
 CONTEXT_BYTES = 2**15
@@ -21,6 +21,8 @@ _AT_STARTUP = (
     "empty_kv_pool",
     "context_too_long",
     "warmup_oom",
+    "too_few_state_blocks",
+    "weights_do_not_fit",
     "length_above_model",
 )
 
@@ -70,13 +72,14 @@ def diagnose(path: Path) -> Diagnosis:
     An early traceback is often harmless: a reward function that fails on one sample prints one.
     """
     head, before, line, steps = b"", b"", 1, 0
-    known = last_error = None
+    known = last_error = mention = None
     for data, following in pairwise(chain(blocks(path), [b""])):
         block = _Excerpt(data, before, following[:CONTEXT_BYTES], line, steps)
         head = head or data[: 8 * CONTEXT_BYTES]
         if place := _first(block, MEMORY_FAILURES):
             return _explain(place, head, memory=True)
         known = known or _first(block, OTHER_FAILURES)
+        mention = mention or _first(block, UNKNOWN_MEMORY)
         error = _last_error(block)
         if error and not (last_error and _echoes(error, last_error)):
             last_error = error
@@ -84,6 +87,13 @@ def diagnose(path: Path) -> Diagnosis:
         line, steps = line + data.count(b"\n"), last_step(data) or steps
     # Training that went on for steps afterwards survived it.
     place = known or (last_error if last_error and steps <= last_error.steps + 1 else None)
+    is_recent = mention and steps <= mention.steps + 1
+    if (
+        mention
+        and is_recent
+        and (place is None or (place.kind == "error" and place.line == mention.line))
+    ):
+        place = mention
     if place is None:
         return Diagnosis(kind="none", memory=False, cause=CAUSES["none"], steps=steps)
     return _explain(place, head, memory=False)
@@ -144,12 +154,13 @@ def _explain(place: _Excerpt, head: bytes, *, memory: bool) -> Diagnosis:
     signed = (tool.name for tool in commands() for sign in tool.log_signs if sign in seen)
     framework = next(signed, None)
     start = max(0, found[1].start() - _EVIDENCE_CHARACTERS // 4) if found else 0
+    of_host = findings.of_host(f"{text}\n{after}") if kind == "host_oom" else ()
     return Diagnosis(
         kind=kind,
         memory=memory,
         stage=stage,
-        cause=CAUSES[kind],
-        changes=changes_for(kind, stage, framework, figures),
+        cause=" ".join([CAUSES[kind], *findings.of_gpu(text), *of_host]),
+        changes=changes_for(kind, stage, framework, figures, findings.switches(clean(head))),
         evidence="".join(filter(str.isprintable, text[start : start + _EVIDENCE_CHARACTERS])),
         line=place.line,
         steps=place.steps,

@@ -29,6 +29,16 @@ MEMORY_FAILURES = (
         rf"startup is less than desired GPU memory utilization \((?P<asked>{NUMBER}),",
     ),
     Wording("empty_kv_pool", "No available memory for the cache blocks"),
+    Wording("empty_kv_pool", "Not enough memory. Please try to increase --mem-fraction-static"),
+    Wording(
+        "too_few_state_blocks",
+        "Mamba cache blocks",
+        r"max_num_seqs \((?P<sequences>\d+)\) exceeds available Mamba cache blocks "
+        r"\((?P<blocks>\d+)",
+    ),
+    Wording("weights_do_not_fit", "Some modules are dispatched on the CPU or the disk"),
+    Wording("wakeup_oom", "torch_memory_saver", r"\.cpp\] CUresult error: 2 \(out of memory\)"),
+    Wording("device_oom", "Out of memory even after retracting all other requests"),
     Wording(
         "context_too_long",
         "max seq len (",
@@ -79,7 +89,16 @@ OTHER_FAILURES = (
     Wording("shared_memory", "insufficient shared memory"),
     Wording("shared_memory", "out of shared memory"),
     Wording("time_limit", "DUE TO TIME LIMIT"),
+    Wording("disk_full", "No space left on device"),
+    Wording("disk_full", "Disk quota exceeded"),
 )
+
+_NO_SAMPLE = r"(?i)^(?!\[(?:prompt|response)\]).*?out of memory"  # verl prints samples so.
+UNKNOWN_MEMORY = tuple(
+    Wording("unknown_memory", phrase, _NO_SAMPLE)
+    for phrase in ("ut of memory", "ut Of Memory", "OUT OF MEMORY")
+)
+"""Shown where nothing else explains the log."""
 
 KILLED = re.compile(r"\bKilled\b|SIGKILL|exit ?code\s*:?\s*(?:137|-9)\b|signal 9\b")
 EXCEPTION = re.compile(
@@ -102,7 +121,7 @@ _STAGE_OF_FUNCTION = (
     ("critic", r"update_critic|compute_values"),
     ("update", r"update_actor|update_policy"),
     ("log_prob", r"compute_(ref_|old_)?log_prob|precompute_ref|get_(reference_policy_)?logprobs"),
-    ("checkpoint", r"save_checkpoint|save_model"),
+    ("checkpoint", r"save_checkpoint|save_model|save_pretrained|_save_optimizer"),
     ("validation", r"^_?validate$|evaluation_loop"),
     ("startup", r"init_model|init_workers|load_model|from_pretrained|profile_run|capture_model"),
     ("startup", r"initialize_(kv_cache|from_config)|determine_available_memory|launch_server"),

@@ -1,21 +1,24 @@
 """A log in blocks. Searching bytes for a phrase is many times faster than looping over lines."""
 
 import gzip
+import io
 import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from vramplan.core import InputError
+from vramplan.core.files import GZIP_MAGIC
 
 BLOCK_BYTES = 2**22
 LINE_BYTES = 2**14
 """Of a longer line, only this much on each side of a phrase is looked at."""
 
 _LINE_END_BYTES = 2**20
+_HEAD_BYTES = 512
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _PREFIX = re.compile(r"^(?:\([^()\n]{0,200}\) ?|\[rank\d+\]: ?|\d{1,4}: )+", re.M)
 _STEP = re.compile(rb"step:(\d{1,9}) - ")
@@ -23,10 +26,20 @@ _STEP = re.compile(rb"step:(\d{1,9}) - ")
 
 def blocks(path: Path) -> Iterator[bytes]:
     """Each ends at a line's end, unless the line is very long. `-` is standard input."""
-    opener: Any = gzip.open if path.suffix == ".gz" else open
     try:
-        with nullcontext(sys.stdin.buffer) if str(path) == "-" else opener(path, "rb") as file:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as raw:
+            stored = io.BufferedReader(cast(Any, raw))
+            is_packed = path.suffix == ".gz" or stored.peek().startswith(GZIP_MAGIC)
+            file: Any = gzip.open(stored) if is_packed else stored  # noqa: SIM115
+            is_first = True
             while block := file.read(BLOCK_BYTES):
+                # A crash can leave a hole of NULs in a log, but not at its start.
+                if is_first and b"\0" in block[:_HEAD_BYTES]:
+                    raise InputError(
+                        f"{path} is not UTF-8 text. If it is UTF-16, as PowerShell saves it, or an "
+                        "archive other than gzip, convert or unpack it."
+                    )
+                is_first = False
                 yield block + file.readline(_LINE_END_BYTES)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
