@@ -61,7 +61,13 @@ def _shape_from_config(model: str, config_path: Path, trust_remote_code: bool) -
     except (OSError, msgspec.DecodeError):
         logger.debug("Building %s on the meta device", model)
 
-    from vramplan.core.meta_shape import shape_of_folder
+    try:
+        from vramplan.core.meta_shape import shape_of_folder
+    except ImportError as error:
+        raise InputError(
+            f"{model} is not in the catalog, and reading its config needs torch and transformers "
+            f"({error})."
+        ) from error
 
     shape = shape_of_folder(model, trust_remote_code)
     try:
