@@ -17,6 +17,7 @@ from vramplan.core.errors import InputError
 from vramplan.core.files import atomic_path, check_version
 from vramplan.core.measurement import MEASUREMENT_VERSION, Measurement
 from vramplan.core.paths import user_data_dir
+from vramplan.core.settings import DECLARATIONS
 from vramplan.core.units import MIB
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,13 @@ def identify(measurement: Measurement) -> str:
 
 
 def _run_id(measurement: Measurement) -> str:
-    """The id without the versions among the settings, which format 1 did not keep."""
-    kept = {k: v for k, v in measurement.settings.items() if not k.endswith(("_version", "_v1"))}
+    """The id without the versions and the defaults, of which each release stores more."""
+    kept = {
+        name: value
+        for name, value in msgspec.to_builtins(measurement.settings).items()
+        if not name.endswith(("_version", "_v1"))
+        if name not in DECLARATIONS or value != DECLARATIONS[name].default
+    }
     return identify(msgspec.structs.replace(measurement, settings=kept))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import Hardware, Job
+from vramplan.core.versions import release, version_of
 from vramplan.frameworks.verl import keys, megatron_keys, placement, placement_keys, tokens
 from vramplan.frameworks.verl.settings import (
     ENTRY,
@@ -13,6 +14,7 @@ from vramplan.frameworks.verl.settings import (
     MODEL,
     REF,
     ROLLOUT,
+    VERSION,
     is_megatron,
     of_critic,
 )
@@ -90,7 +92,32 @@ def launch_text(job: Job, hardware: Hardware) -> str:
         for key, value in config(job, hardware).items()
         if key in shown or (defaults.get(key) != value and key not in _FOLLOW_ACTOR)
     }
+    if release(version_of(job, "verl_version")) < release(VERSION)[:2]:
+        return _for_older_release(job, config(job, hardware), needed)
     return shell_text(["python", "-m", ENTRY], arguments(needed))
+
+
+def _for_older_release(job: Job, values: dict[str, Any], needed: dict[str, Any]) -> str:
+    """The command in that release's keys, and against its defaults."""
+    from vramplan.frameworks.verl import history, renames
+
+    tree = "rl_megatron" if is_megatron(job.settings) else "rl"
+    older = history.release_for(tree, version_of(job, "verl_version"))
+    defaults = history.defaults(tree, older)
+    spellings = renames.old_spellings(tree, defaults, ())
+    own, lacking = {}, []
+    for key, value in values.items():
+        name = spellings.get(key, key)
+        if name in defaults:
+            follows_another = str(defaults[name]).startswith("${")
+            if key in needed or (defaults[name] != value and not follows_another):
+                own[name] = value
+        elif key in needed and key not in ("model_engine", keys.CRITIC_TOKENS):  # Not needed then.
+            lacking.append(key)
+    tree_flags = ["--config-name=ppo_megatron_trainer"] * is_megatron(job.settings)
+    text = shell_text(["python", "-m", ENTRY, *tree_flags], arguments(own))
+    note = f"# verl {older} has no {', '.join(lacking)}. The prediction assumes these too.\n"
+    return note + text if lacking else text
 
 
 def _derived(job: Job, hardware: Hardware, actor_path: str) -> dict[str, Any]:
