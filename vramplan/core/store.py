@@ -7,17 +7,18 @@ import codecs
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from vramplan.core.errors import InputError
+from vramplan.core import spelling
+from vramplan.core.errors import InputError, VramplanError
 from vramplan.core.files import atomic_path, check_version
 from vramplan.core.measurement import MEASUREMENT_VERSION, Measurement
 from vramplan.core.paths import user_data_dir
-from vramplan.core.settings import DECLARATIONS
 from vramplan.core.units import MIB
 
 logger = logging.getLogger(__name__)
@@ -42,11 +43,14 @@ def identify(measurement: Measurement) -> str:
 
 def _run_id(measurement: Measurement) -> str:
     """The id without the versions and the defaults, of which each release stores more."""
+    usual: Mapping[str, Any] = {}
+    with suppress(VramplanError, KeyError):  # A row of an unknown framework has no defaults.
+        usual = spelling.defaults(measurement.kind, measurement.framework)
     kept = {
         name: value
         for name, value in msgspec.to_builtins(measurement.settings).items()
         if not name.endswith(("_version", "_v1"))
-        if name not in DECLARATIONS or value != DECLARATIONS[name].default
+        if value != msgspec.to_builtins(usual.get(name))
     }
     return identify(msgspec.structs.replace(measurement, settings=kept))
 
