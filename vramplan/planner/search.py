@@ -135,7 +135,8 @@ class Search:
 
     def _fastest_of_each_layout(self, least_p_fit: float) -> list[_Option]:
         fastest: dict[tuple[object, ...], _Option] = {}
-        for ladder in self._ladders:
+        # The most promising first, so that most of the others need no prediction.
+        for ladder in sorted(self._ladders, key=lambda ladder: ladder[-1].cost):
             layout = (*ladder[0].layout, ladder[0].tuning.get("optimizer_offload"))
             if option := _fastest(ladder, to_beat=fastest.get(layout), least_p_fit=least_p_fit):
                 fastest[layout] = option

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from vramplan.core import Footprint, Hardware, Job, format_mib
@@ -126,6 +127,7 @@ def judge(estimate: Estimate, job: Job, hardware: Hardware) -> Prediction:
     offloads = settings.parameter_offload or settings.optimizer_offload
     steps_on_host = settings.offload_policy or settings.optimizer_cpu_fraction
     lacks_host = host_warnings and (offloads or steps_on_host or settings.activation_offload)
+    allocated_mib, reserved_mib = (None, None) if hardware.is_cpu else _counters(terms, job.tool)
     return Prediction(
         label=label,
         approved=label == "within_margin" and risk < p_fit and not lacks_host,
@@ -136,8 +138,8 @@ def judge(estimate: Estimate, job: Job, hardware: Hardware) -> Prediction:
         limiting_stage=refusal.stage if refusal else highest,
         stages={stage: round(mib, 1) for stage, mib in stages.items()},
         basis=estimate.basis,
-        allocated_mib=None if hardware.is_cpu else _counter_mib(terms, job.tool, "allocated"),
-        reserved_mib=None if hardware.is_cpu else _counter_mib(terms, job.tool, "reserved"),
+        allocated_mib=allocated_mib,
+        reserved_mib=reserved_mib,
         kv_cache_mib=None if estimate.kv_cache_mib is None else round(estimate.kv_cache_mib, 1),
         host_mib=None if estimate.host_mib is None else round(estimate.host_mib, 1),
         refusal=refusal.message if refusal else None,
@@ -156,17 +158,23 @@ def _left_a_full_device(terms: Terms, change_mib: float) -> Terms:
 
 def counted(terms: Terms, tool: Framework, counter: str) -> Terms:
     """The terms that torch's `reserved` or `allocated` counter shows."""
-    unseen = OUTSIDE_TORCH | tool.outside_torch
-    unseen |= CACHED | tool.cached if counter == "allocated" else frozenset()
+    unseen = _unseen(tool, counter)
     return {name: mib for name, mib in terms.items() if name not in unseen}
 
 
-def _counter_mib(stages: Stages, tool: Framework, counter: str) -> float:
-    """Its highest value. Corrections fall on the cache, until they have used it up."""
-    highest_mib = max(sum(counted(terms, tool, counter).values()) for terms in stages.values())
-    if counter == "allocated":
-        return round(min(highest_mib, _counter_mib(stages, tool, "reserved")), 1)
-    return round(max(0.0, highest_mib), 1)
+@cache
+def _unseen(tool: Framework, counter: str) -> frozenset[str]:
+    cached = CACHED | tool.cached if counter == "allocated" else frozenset()
+    return OUTSIDE_TORCH | tool.outside_torch | cached
+
+
+def _counters(stages: Stages, tool: Framework) -> tuple[float, float]:
+    """The highest allocated and reserved MiB. Corrections use up the cache first."""
+    allocated_mib, reserved_mib = (
+        max(0.0, *(sum(counted(terms, tool, counter).values()) for terms in stages.values()))
+        for counter in ("allocated", "reserved")
+    )
+    return round(min(allocated_mib, reserved_mib), 1), round(reserved_mib, 1)
 
 
 def _demands(estimate: Estimate, hardware: Hardware) -> dict[str, _Demand]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from vramplan.core.paths import DATA_DIR
 from vramplan.core.versions import release
-from vramplan.launch.hydra_config import groups_of
 
 CONFIG_FOLDER = "verl/trainer/config"
 HISTORY_FILE = DATA_DIR / "verl_configs.json"
@@ -70,6 +69,8 @@ def every_key() -> frozenset[str]:
 
 
 def with_groups(keys: Collection[str]) -> frozenset[str]:
+    from vramplan.launch.hydra_config import groups_of  # It brings the shell's reader.
+
     return frozenset({*keys, *groups_of(keys)})
 
 
