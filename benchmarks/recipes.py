@@ -2,6 +2,7 @@
 
 --recipes is a table of `repo`, `commit` and `path`; --checkouts has each repository at that commit,
 as OWNER/NAME. `check` is given the card alone, and a stand-in where the model is out of reach.
+A rule that is broken with a stand-in counts as no verdict.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from benchmarks.harness import MissingInputError, Options, Result
-from vramplan import Hardware, Job, Predictor, VramplanError
+from vramplan import CannotJudgeError, Hardware, Job, Predictor, VramplanError
 from vramplan.core.cards import find_card
 from vramplan.core.models import catalog
 from vramplan.workflow.check import Check
@@ -93,10 +94,11 @@ def _judge(repo: str, path: str) -> Judged:
     job = job.replace(**{name: model or STAND_IN for name, model in others.items()})
     check = Check(file, job, hardware, predictor)
     realistic = predictor.predict(_at_realistic_lengths(check.job), check.hardware)
+    may_be_the_stand_ins_fault = check.problems and not own_model
     return Judged(
         repo,
         path,
-        check.status,
+        CannotJudgeError.exit_status if may_be_the_stand_ins_fault else check.status,
         " ".join(check.problems or check.doubts),
         reading.framework,
         own_model or f"stand-in for {reading.model}",

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
 from vramplan.core import Footprint, Hardware, Job, format_mib
@@ -162,7 +161,6 @@ def counted(terms: Terms, tool: Framework, counter: str) -> Terms:
     return {name: mib for name, mib in terms.items() if name not in unseen}
 
 
-@cache
 def _unseen(tool: Framework, counter: str) -> frozenset[str]:
     cached = CACHED | tool.cached if counter == "allocated" else frozenset()
     return OUTSIDE_TORCH | tool.outside_torch | cached
@@ -171,8 +169,14 @@ def _unseen(tool: Framework, counter: str) -> frozenset[str]:
 def _counters(stages: Stages, tool: Framework) -> tuple[float, float]:
     """The highest allocated and reserved MiB. Corrections use up the cache first."""
     allocated_mib, reserved_mib = (
-        max(0.0, *(sum(counted(terms, tool, counter).values()) for terms in stages.values()))
-        for counter in ("allocated", "reserved")
+        max(
+            0.0,
+            *(
+                sum(mib for name, mib in each.items() if name not in unseen)
+                for each in stages.values()
+            ),
+        )
+        for unseen in (_unseen(tool, "allocated"), _unseen(tool, "reserved"))
     )
     return round(min(allocated_mib, reserved_mib), 1), round(reserved_mib, 1)
 
