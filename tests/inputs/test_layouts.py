@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.tiny import tiny_tokenizer
@@ -231,3 +232,19 @@ def test_a_judge_reads_the_rubric_and_no_system_message_and_a_reward_model_the_r
     assert decode(judged.rating_ids) == "12345"
     system = "<|im_start|>system\nBe a pirate.<|im_end|>\n"
     assert texts(rewarded) == [system + turns("Why?") + "A", "rr.", "ye."]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "C", "input": "", "history": [["A", "B"]], "chosen": "x", "rejected": "y"},
+        {
+            "conversations": [{"from": "human", "value": "A"}],
+            "chosen": {"from": "gpt", "value": "x"},
+            "rejected": {"from": "gpt", "value": "y"},
+        },
+    ],
+)
+def test_rows_that_pandas_saved_as_csv_are_the_same_rows(encode, tmp_path, row):
+    pd.DataFrame([row]).to_csv(tmp_path / "rows.csv", index=False)
+    assert encode("precompute", str(tmp_path / "rows.csv")) == encode("precompute", [row])

@@ -9,6 +9,7 @@ from vramplan.core.errors import InputError
 from vramplan.core.job import Job
 from vramplan.core.work import Completions, PairLogps, RowError
 from vramplan.inputs import open_table
+from vramplan.inputs.layouts import RowLayout, is_raw
 from vramplan.runner.journal import Journal
 from vramplan.runner.outputs import PrecomputeFolder, RowsFile, output_row
 
@@ -59,3 +60,11 @@ def test_replacing_a_folder_drops_its_old_eval_set_and_keeps_other_files(tiny_mo
     write(output, job, [data], [PairLogps(0, -1, -2)])
     names = sorted(file.name for file in output.path.iterdir())
     assert names == ["notes.txt", "provenance.json", "train.parquet"]
+
+
+def test_a_second_round_keeps_no_score_of_the_first_and_records_its_prompt():
+    fields = {"question": "Why?", "in_french": "Pourquoi ?", "completions": ["old"], "scores": [1]}
+    job = Job("generate", "any", column="in_french", raw=True)
+    row, _ = output_row(job, fields, Completions(0, ["new"], [1], ["stop"]))
+    assert ("scores" in row, row["input_scores"]) == (False, [1])
+    assert (RowLayout().restate(row)["prompt"], is_raw(row)) == ("Pourquoi ?", True)

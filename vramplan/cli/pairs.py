@@ -7,7 +7,7 @@ import click
 
 from vramplan.cli.options import PATH, output_options
 from vramplan.cli.render import print_result
-from vramplan.core import InputError
+from vramplan.core import DECLARATIONS, InputError
 from vramplan.core.files import read_text, refuse_existing
 
 
@@ -38,6 +38,9 @@ from vramplan.core.files import read_text, refuse_existing
 @click.option("--plain", is_flag=True, help="Plain text, for a model without a chat template.")
 @click.option("--system-file", type=PATH, help="The system message. Default: each row's own.")
 @click.option("--column", help="The column that holds the prompt. Default: the usual names.")
+@click.option("--split", help=DECLARATIONS["split"].doc)
+@click.option("--subset", help=DECLARATIONS["subset"].doc)
+@click.option("--limit", type=click.IntRange(1), help=DECLARATIONS["limit"].doc)
 @output_options
 def command(
     rows: Path,
@@ -66,7 +69,7 @@ def command(
         raise InputError("--eval-out needs --eval-share, such as 0.1.")
     if rules["eval_share"]:
         eval_out = eval_out or out.with_name(f"{out.stem}.eval.jsonl")
-    table = open_table(rows, rules["column"])
+    table = open_table(rows, rules["column"], *map(rules.pop, ("split", "subset", "limit")))
     for path in filter(None, (out, eval_out)):
         refuse_existing(path, overwrite)
     system = read_text(system_file) if system_file else None

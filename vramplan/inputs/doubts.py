@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from vramplan.inputs.columns import column_key
 from vramplan.inputs.examples import Content, Pair, value_of
 from vramplan.inputs.layouts import request_body
+from vramplan.inputs.messages import Messages
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +54,18 @@ def of_conversation(template: Any, messages: Content, options: Mapping[str, Any]
     given |= {"tool_calls" for message in messages if message.get("tool_calls")}
     for name in sorted(name for name in given if name not in source):
         yield f"the model's chat template has no `{name}`, so that does not reach the model"
+    calls = (call for message in messages for call in message.get("tool_calls") or ())
+    functions = (call.get("function", call) for call in calls if isinstance(call, dict))
+    are_text = any(isinstance(f, dict) and isinstance(f.get("arguments"), str) for f in functions)
+    if are_text and "tool_calls" in source and "arguments is string" not in source:
+        yield "a tool call's arguments are JSON text, which the template may quote. Store objects"
+
+
+def of_prompt(fields: Mapping[str, Any], column: str | None, messages: Messages) -> Iterator[str]:
+    if column and column_key(column) == "instruction" and value_of(fields, "input"):
+        yield "`input` is not added to `instruction`. Drop --column, and it is"
+    if messages[-1]["role"] == "user" and not messages[-1].get("content"):
+        yield "the last message is empty"
 
 
 def of_pair(fields: Mapping[str, Any], pair: Pair) -> Iterator[str]:

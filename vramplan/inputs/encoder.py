@@ -17,7 +17,7 @@ from vramplan.core.work import (
     length_tokens,
 )
 from vramplan.inputs import doubts, examples, ratings, tokens
-from vramplan.inputs.layouts import Fields, RowLayout, request_body
+from vramplan.inputs.layouts import Fields, RowLayout, is_raw
 from vramplan.inputs.pretrained import TokenizerSource, load_tokenizer
 from vramplan.inputs.rows import BadRowError, Row
 
@@ -62,11 +62,12 @@ class Encoder:
         options = examples.template_options_of(fields)
         options |= json.loads(settings.chat_template_kwargs or "{}")
         has_template = tokenizer.chat_template or "chat_template" in options
-        is_raw = settings.raw or "prompt" in request_body(fields) or not has_template
+        is_plain = settings.raw or is_raw(fields) or not has_template
         if limit and tokens.is_far_past(tokenizer, messages, limit):
             raise _too_long(f"more than {limit:,}", limit)
         found = list(doubts.of_request(fields, self._sampling()))
-        if is_raw:
+        found += doubts.of_prompt(fields, self.layout.column, messages)
+        if is_plain:
             ids = tokens.plain_ids(tokenizer, examples.as_plain_text(messages))
         else:
             ids = tokens.prompt_ids(tokenizer, messages, options)
@@ -108,8 +109,11 @@ class Encoder:
         parts: list[examples.Content] = [prompt, *answers]
         if limit and any(tokens.is_far_past(tokenizer, part, limit) for part in parts):
             raise BadRowError(f"the row is too long: it exceeds the model's {limit:,} positions")
-        if rubric is None:
-            rating_ids = []
+        rating_ids: list[int] = []
+        if rubric is None and is_raw(fields):
+            text = examples.as_plain_text(prompt)
+            sequences = [tokens.plain_ids(tokenizer, text + each) for each in answers]
+        elif rubric is None:
             sequences = [ratings.reward_ids(tokenizer, prompt, each, options) for each in answers]
         else:
             rating_ids = ratings.rating_ids(tokenizer)
@@ -117,9 +121,8 @@ class Encoder:
         shared = min(tokens.shared_length(sequences), min(map(len, sequences)) - 1)
         rests = [ids[shared:] for ids in sequences]
         request = ScoreRequest(row, sequences[0][:shared], rests, rating_ids)
-        if tokenizer.chat_template:
-            seen = options if rubric is None else {}
-            request.doubts = tuple(doubts.of_conversation(tokenizer.chat_template, prompt, seen))
+        if tokenizer.chat_template and rubric is None and not is_raw(fields):
+            request.doubts = tuple(doubts.of_conversation(tokenizer.chat_template, prompt, options))
         self._refuse_past_positions(request, "an answer", "score it with a model that has more")
         return request
 

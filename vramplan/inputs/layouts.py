@@ -15,6 +15,9 @@ from vramplan.inputs.rows import BadRowError, is_conversation
 
 Fields = dict[str, Any]
 
+PROMPT_COLUMN, RAW_PROMPT = "prompt_column", "raw_prompt"
+"""Where a generated row says that --column or --raw was given."""
+
 # Braces around anything but a name stay, so a template can show JSON or LaTeX's `\boxed{}`.
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 _TAKEN_FROM_A_REQUEST = ("messages", "prompt", "tools", "chat_template_kwargs", "max_tokens")
@@ -46,10 +49,16 @@ class RowLayout(msgspec.Struct, frozen=True, kw_only=True):
                 fields[ours] = value_of(row, theirs)
         if self.template is not None:
             fields["prompt"] = self.filled(row)
+        elif self.column is None and isinstance(row.get(PROMPT_COLUMN), str):
+            fields["prompt"] = value_of(row, row[PROMPT_COLUMN])
         elif self.column is None:
             fields |= _of_nemo_rl(fields) or _of_alpaca(fields) or _of_sharegpt(fields)
         talk = {*CONVERSATION_NAMES, "completion", column_key(self.column or "")}
         fields |= {name: as_messages(fields[name]) for name in fields if column_key(name) in talk}
+        if isinstance(fields.get("system"), list):
+            fields["system"] = as_messages({"role": "system", "content": fields["system"]})[0][
+                "content"
+            ]
         return _with_answers_as_messages(fields, self.column)
 
     def filled(self, row: Mapping[str, Any]) -> str:
@@ -69,6 +78,11 @@ def request_body(fields: Mapping[str, Any]) -> Fields:
     """The request in a line of an OpenAI batch file; empty for any other row."""
     body = fields.get("body")
     return body if isinstance(body, dict) and {"messages", "prompt"} & body.keys() else {}
+
+
+def is_raw(fields: Mapping[str, Any]) -> bool:
+    """Whether the row's prompt is answered as it is, with no chat template."""
+    return fields.get(RAW_PROMPT) is True or "prompt" in request_body(fields)
 
 
 def _of_request(fields: Fields) -> Fields:
@@ -104,9 +118,10 @@ def _of_alpaca(fields: Fields) -> Fields:
         return {}
     text = "\n".join(str(part) for part in (instruction, more) if part not in ("", None))
     history = value_of(fields, "history")
+    history = list_in_cell(history) if isinstance(history, str) else history
     if not history or not isinstance(history, list):
         return {"instruction": text}
-    if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
+    if not all(isinstance(exchange, list | tuple) and len(exchange) == 2 for exchange in history):
         raise BadRowError("history is not a list of [question, answer]")
     said = [*(part for exchange in history for part in exchange), text]
     roles = ("user", "assistant")

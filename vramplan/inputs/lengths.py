@@ -204,7 +204,7 @@ def _rollout_lengths(
 def _sft_lengths(tokenizer: Tokenizer, fields: dict[str, Any], column: str | None) -> _Lengths:
     """As `SFTTrainer`: a prompt and its completion, else whole `messages` or `text`."""
     options = examples.template_options_of(fields)
-    whole_names = (column,) if column else ("messages", "text")
+    whole_names = (column,) if column else ("messages", "text", "prompt")
     has_answer = examples.value_of(fields, *_ANSWER_NAMES) is not None
     if not has_answer or (not column and examples.value_of(fields, "messages")):
         whole = examples.content_of(fields, *whole_names)

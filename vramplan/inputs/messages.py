@@ -15,8 +15,13 @@ _OWN_ROLES = ("system", "user", "assistant", "tool")
 def as_messages(value: Any) -> Any:
     """A conversation, or a lone turn, as a list of plain messages. Anything else as it is."""
     turns = [value] if isinstance(value, dict) else value
-    is_talk = isinstance(turns, list) and all(map(_is_turn, turns))
-    return [_message(turn) for turn in turns] if is_talk else value
+    return [_message(turn) for turn in turns] if is_talk(value) else value
+
+
+def is_talk(value: Any) -> bool:
+    """Whether it is a turn, or a list of them."""
+    turns = [value] if isinstance(value, dict) else value
+    return isinstance(turns, list) and bool(turns) and all(map(_is_turn, turns))
 
 
 def is_sharegpt(value: Any) -> bool:

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from vramplan.core import InputError
 from vramplan.core.files import atomic_path
 from vramplan.inputs import examples
 from vramplan.inputs.columns import column_key
-from vramplan.inputs.layouts import RowLayout
+from vramplan.inputs.layouts import PROMPT_COLUMN, RAW_PROMPT, RowLayout, is_raw
 from vramplan.inputs.merits import merits_of, two_readings
 from vramplan.inputs.rows import BadRowError, Row
 from vramplan.inputs.source import STDIN
@@ -29,7 +29,7 @@ _FAILURES_SHOWN = 10  # Chosen to fit a screen.
 # Used up or written here. TRL would take `messages` or `completion` for another form of dataset.
 _DROPPED = {"completions", "completion_tokens", "finish_reasons", "scores", "ranking", "error"}
 _DROPPED |= {"prompt", "chosen", "rejected", "messages", "completion"}
-_DROPPED |= {"completion_ids", "completion_logprobs"}
+_DROPPED |= {"completion_ids", "completion_logprobs", "conversations", PROMPT_COLUMN, RAW_PROMPT}
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class PairCounts:
     """Pairs that are left out, since their scores are too close."""
     truncated: int = 0
     """Pairs, written or dropped, whose chosen answer was cut off at the cap."""
+    empty: int = 0
+    """Those whose chosen answer is empty."""
     eval_pairs: int = 0
 
 
@@ -97,6 +99,10 @@ def write_pairs(table: Table, out: Path, eval_out: Path | None, rules: PairRules
             "Add --drop-truncated, or generate with a higher --max-new-tokens.",
             f"{counts.truncated:,}",
         )
+    if counts.empty:
+        logger.warning("%s chosen answers are empty. Check their scores.", f"{counts.empty:,}")
+    if not counts.pairs:
+        logger.warning("No row gave a pair, so %s is empty.", out)
     return counts
 
 
@@ -129,6 +135,7 @@ def _pairs_by_row(
 def _pairs_of(row: Mapping[str, Any], rules: PairRules, counts: PairCounts) -> list[dict[str, Any]]:
     """The row's pairs in TRL's explicit form, with its other fields."""
     completions = examples.completions_of(row)
+    rules = replace(rules, plain=True) if is_raw(row) else rules
     merits = merits_of(row, len(completions), rules.ranking)
     has_scores = examples.list_field(row, "scores") is not None
     if rules.min_margin and not has_scores:
@@ -138,6 +145,7 @@ def _pairs_of(row: Mapping[str, Any], rules: PairRules, counts: PairCounts) -> l
     cut_off = {place for place, reason in enumerate(reasons) if reason == "length"}
     if rules.best:
         picks = [{"completion": max(merits, key=merits.__getitem__)}] if merits else []
+        counts.ties += not picks
     else:
         found = _preferences(completions, merits, rules.every_pair)
         picks = [
@@ -149,6 +157,7 @@ def _pairs_of(row: Mapping[str, Any], rules: PairRules, counts: PairCounts) -> l
         counts.below_margin += len(found) - len(picks)
     whole = [pick for pick in picks if next(iter(pick.values())) not in cut_off]
     counts.truncated += len(picks) - len(whole)
+    counts.empty += sum(not completions[next(iter(pick.values()))].strip() for pick in picks)
 
     def fields(name: str, place: int) -> Iterator[tuple[str, Any]]:
         text = completions[place]

@@ -3,6 +3,7 @@
 import glob
 import json
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -17,12 +18,14 @@ logger = logging.getLogger(__name__)
 # A data set may be there in several formats. The first of these is read.
 _FORMATS = ((".parquet",), (".arrow",), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".txt",))
 _NOT_ROWS = {"config", "dataset_info", "dataset_infos", "dataset_dict", "state", "provenance"}
+_FILES_SHOWN = 5
 _FOLDER_PATTERNS = ("*", "*/*", "*/*/*")
 # The words and the pattern by which the `datasets` library knows a split.
 _SPLIT_WORD = re.compile(
-    r"(?i)(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)(?![a-z])"
+    r"(?i)(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)"
+    r"(set|data)?(?![a-z])"
 )
-_SPLIT_FOLDER = re.compile(rf"{_SPLIT_WORD.pattern}(_[a-z]+)?")
+_UNNAMED = "other"
 _SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
 _NUMBER = re.compile(r"[-_. ]*(part|shard|chunk)?[-_. ]*\d+$")
 
@@ -78,23 +81,28 @@ def _one_split(
         raise whole.error(
             "it holds no saved dataset and no Parquet, JSON or CSV file; check the path"
         )
-    first_format = min(map(_format_of, files))
-    read = [file for file in files if _format_of(file) == first_format]
+    files = [file.absolute() for file in files]
+    root = Path(os.path.commonpath([file.parent for file in files]))
     if subset:
-        read = [file for file in read if subset in file.parts[:-1]]
-        if not read:
+        files = [file for file in files if subset in file.relative_to(root).parts[:-1]]
+        if not files:
             raise whole.error(f"it has no folder {subset!r} with rows")
     splits = defaultdict(list)
-    for file in sorted(read, key=_natural_order):
-        splits[_split_of(file)].append(file)
+    for file in sorted(files, key=_natural_order):
+        splits[_split_of(file.relative_to(root))].append(file)
     name = _choose(whole, splits, split)
-    folders = sorted({file.parent.name for file in splits[name]})
-    if name and len(folders) > 1:
-        raise whole.error(f"{name} is in several subsets; choose with --subset from {folders}")
-    if len(splits[name]) < len(files) and not split:
-        what = f"the split {name}" if name else f"the {splits[name][0].suffix} files"
-        logger.info("%s: reading only %s.", whole.name, what)
-    return splits[name]
+    first_format = min(map(_format_of, splits[name]))
+    read = [file for file in splits[name] if _format_of(file) == first_format]
+    folders = sorted({file.parent for file in read})
+    if name != _UNNAMED and len(folders) > 1:
+        above = os.path.commonpath(folders)
+        names = ", ".join(sorted({str(f.relative_to(above)).partition("/")[0] for f in folders}))
+        raise whole.error(f"{name} is in several subsets; choose with --subset from {names}")
+    if (len(read) < len(files) and not split) or (name == _UNNAMED and len(read) > 1):
+        shown = ", ".join(file.name for file in read[:_FILES_SHOWN])
+        more = f" and {len(read) - _FILES_SHOWN:,} more" if len(read) > _FILES_SHOWN else ""
+        logger.info("%s: reading %s%s.", whole.name, shown, more)
+    return read
 
 
 def _choose(whole: InputFile, splits: Collection[str], wanted: str | None) -> str:
@@ -104,20 +112,21 @@ def _choose(whole: InputFile, splits: Collection[str], wanted: str | None) -> st
     fitting = ["train"] if "train" in fitting else fitting
     if len(fitting) == 1 and fitting[0] in splits:
         return fitting[0]
-    named = ", ".join(sorted(filter(None, splits))) or "none"
+    named = ", ".join(sorted(splits))
     if wanted:
         raise whole.error(f"it has no split {wanted!r}; its splits are {named}")
     raise whole.error(f"splits are never merged; choose with --split from {named}")
 
 
 def _split_of(file: Path) -> str:
-    """The split that the file's name or its folder's gives; empty where neither gives one."""
+    """The split that the file's name gives, or else the nearest of its folders'."""
     stem = _stem(file)
     if _SPLIT_WORD.search(stem):
         return _NUMBER.sub("", _SHARD.sub("", stem))
-    if _SPLIT_FOLDER.fullmatch(file.parent.name):
-        return file.parent.name
-    return _SHARD.sub("", stem) if _SHARD.search(stem) else ""
+    for folder in reversed(file.parts[:-1]):
+        if _SPLIT_WORD.match(name := folder.removeprefix("split=")):
+            return name
+    return _SHARD.sub("", stem) if _SHARD.search(stem) else _UNNAMED
 
 
 def _stem(file: Path) -> str:

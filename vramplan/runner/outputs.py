@@ -14,13 +14,16 @@ from vramplan.core import InputError, Job
 from vramplan.core.files import atomic_path, refuse_existing
 from vramplan.core.work import Completions, Result, RowError, Scores
 from vramplan.inputs import RowLayout, Table
-from vramplan.inputs.examples import template_options_of
+from vramplan.inputs.columns import PROMPT_NAMES
+from vramplan.inputs.examples import column_with_value, template_options_of
+from vramplan.inputs.layouts import PROMPT_COLUMN, RAW_PROMPT
 from vramplan.inputs.provenance import PROVENANCE_FILE
 from vramplan.runner.journal import Journal
 
 logger = logging.getLogger(__name__)
 
 _GENERATED = frozenset({"completions", "completion_tokens", "finish_reasons", "error"})
+_OF_COMPLETIONS = frozenset({"scores", "ranking", "completion_ids", "completion_logprobs"})
 _OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".gz"}
 _SPLIT_FILES = ("train.parquet", "eval.parquet")
 _JOURNAL_IN_FOLDER = "precompute.journal"
@@ -117,7 +120,8 @@ def output_row(job: Job, fields: dict[str, Any], result: Result) -> tuple[dict[s
     ours = _prompt_fields(job, fields, result) | _result_fields(result)
     if job.kind == "score" and isinstance(result, RowError) and "completions" not in fields:
         ours = {} if fields.get("error") else ours  # Its generation failed, and says why.
-    taken = {*ours, *(_GENERATED if job.kind == "generate" else ["scores"])} & fields.keys()
+    stale = _OF_COMPLETIONS if "completions" in fields else frozenset()
+    taken = {*ours, *(_GENERATED | stale if job.kind == "generate" else ["scores"])} & fields.keys()
     row = {_free_name(name, fields) if name in taken else name: fields[name] for name in fields}
     return row | ours, taken
 
@@ -128,6 +132,11 @@ def _prompt_fields(job: Job, fields: dict[str, Any], result: Result) -> dict[str
     added: dict[str, Any] = {}
     if settings.template is not None and isinstance(result, Completions):
         added["prompt"] = RowLayout.of(settings).filled(fields)
+    if job.kind == "generate" and isinstance(result, Completions):
+        usual = next((name for name in PROMPT_NAMES if fields.get(name) is not None), None)
+        if settings.column and usual != column_with_value(fields, [settings.column]):
+            added[PROMPT_COLUMN] = settings.column
+        added |= {RAW_PROMPT: True} if settings.raw else {}
     if settings.system is not None:
         added["system"] = settings.system
     if settings.chat_template_kwargs and isinstance(result, Completions):

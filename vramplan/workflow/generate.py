@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from vramplan.core import Job
+from vramplan.core import InputError, Job
 from vramplan.core.units import parse_size_mib
 from vramplan.devices import local_hardware
 from vramplan.inputs import rows_of
@@ -26,6 +26,7 @@ def generate(
     devices: str | None = None,
     memory: str | None = None,
     probe: bool = True,
+    no_thinking: bool = False,
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """`generate(["Why is the sky blue?"], model="...", n=4, max_new_tokens=120, system="...")`.
@@ -37,6 +38,9 @@ def generate(
     before this returns.
     """
     job = with_its_model(Job("generate", model, None, **settings), None)
+    if no_thinking:
+        own = json.loads(job.settings.chat_template_kwargs or "{}")
+        job = job.replace(chat_template_kwargs=own | {"enable_thinking": False})
     hardware = local_hardware(devices, None if memory is None else parse_size_mib(memory))
     rows = rows_of(_each_of(prompts))[: job.settings.limit]
     if not rows:
@@ -45,7 +49,10 @@ def generate(
         data, out = Path(folder, "prompts.jsonl"), Path(folder, "generated.jsonl")
         with data.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row.fields, default=_plain) + "\n" for row in rows)
-        run_batch(job, data, out, lambda: (LocalPool(hardware), hardware), probe=probe)
+        try:
+            run_batch(job, data, out, lambda: (LocalPool(hardware), hardware), probe=probe)
+        except InputError as error:
+            raise InputError(str(error).replace(str(data), "`prompts`")) from error
         with out.open(encoding="utf-8") as file:
             lines = [json.loads(line) for line in file]
     for row, line in zip(rows, lines, strict=True):

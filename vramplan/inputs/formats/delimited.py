@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from vramplan.inputs.columns import CONVERSATION_NAMES, column_key
 from vramplan.inputs.formats import Format
 from vramplan.inputs.formats.json_rows import parse_json
+from vramplan.inputs.messages import is_talk
 from vramplan.inputs.rows import (
     MAX_COLUMNS,
     MAX_ROW_CHARACTERS,
     TOO_LONG,
     BadRowError,
-    is_conversation,
 )
 from vramplan.inputs.source import InputFile
 
@@ -27,7 +27,7 @@ _NO_DELIMITER = "\x1f"  # ASCII's unit separator.
 _HEADER_SEARCH_LINES = 50  # Our choice, in docs/inputs.md.
 _MAX_HEADER_CHARACTERS = 1_000_000  # Chosen: 100 for each of MAX_COLUMNS.
 _MAX_PYTHON_LITERAL_CHARACTERS = 1_000_000  # Chosen: `literal_eval` builds a whole syntax tree.
-_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{\s*[\"']")
+_TURNS = re.compile(r"\s*\[?\s*\{")
 
 
 class Header(NamedTuple):
@@ -144,7 +144,7 @@ class Delimited(Format):
         fields: dict[str, Any] = dict(zip(self.columns, record, strict=False))
         for name in self._conversation_columns:
             cell = fields[name]  # Messages are JSON, or Python's notation where pandas wrote them.
-            if _LIST_OF_OBJECTS.match(cell) and is_conversation(messages := list_in_cell(cell)):
+            if _TURNS.match(cell) and is_talk(messages := list_in_cell(cell)):
                 fields[name] = messages
         return fields
 
