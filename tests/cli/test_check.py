@@ -164,6 +164,7 @@ def test_the_fix_is_shown_where_the_file_says_it(check):
         (f"{ROLLOUT}.tensor_model_parallel_size=3", "must divide the GPU count"),
         (f"{ACTOR}.ppo_mini_batch_size=128", "above train_batch_size"),
         (f"{ACTOR}.ppo_micro_batch_size=16", "beside"),
+        (f"{ROLLOUT}.expert_parallel_size=8", "experts split over all the GPUs"),
         (f"{ROLLOUT}.max_model_len=99999", "above the model's context"),
         (f"{ROLLOUT}.log_prob_use_dynamic_bsz=True", "must equal"),
         (f"+{ROLLOUT}.enforce_eager=True", "Drop the +"),
@@ -286,3 +287,30 @@ def test_a_plan_is_judged_on_other_hardware_and_fixed_in_place(check):
     assert failed.status == 1
     subprocess.run(["patch", "plan.yaml"], input=failed.json["diff"], text=True, check=True)
     assert check(None, *A100, name="plan.yaml").status == 0
+
+
+@pytest.mark.parametrize(
+    ("devices", "status"), [("", 3), ("CUDA_VISIBLE_DEVICES=3", 3), ("CUDA_VISIBLE_DEVICES=7", 0)]
+)
+def test_a_server_that_may_share_the_gpus_withholds_approval(check, devices, status):
+    script = f"{devices} vllm serve {QWEN} &\nexport CUDA_VISIBLE_DEVICES=0,1,2,3\n{FITTING}"
+    assert check(script, *A100).status == status
+
+
+def test_too_few_visible_gpus_are_named(check):
+    notes = check(f"export CUDA_VISIBLE_DEVICES=0\n{FITTING}", *A100, "--json").json["notes"]
+    assert "CUDA_VISIBLE_DEVICES shows it 1" in notes[0]
+
+
+def test_an_override_written_as_a_flag_is_refused(check):
+    done = check(with_overrides("--data.train_batch_size=8"), *A100, "--json")
+    assert done.status == 1
+    assert "Hydra refuses the argument '--data" in done.json["problems"][0]
+
+
+@pytest.mark.parametrize(("prefix", "count"), [("", 1), ("+", 0)])
+def test_nemo_rl_takes_a_new_key_only_with_a_plus(check, prefix, count):
+    Path("dpo.yaml").write_text(NEMO)
+    script = f"python examples/run_dpo.py --config dpo.yaml {prefix}cluster.gpu_per_node=4"
+    problems = check(script, *A100, "--json").json["problems"]
+    assert sum("refuses cluster.gpu_per_node" in each for each in problems) == count

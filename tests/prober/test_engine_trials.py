@@ -7,9 +7,8 @@ import signal
 import pytest
 
 import vramplan
-from vramplan import prober
+from vramplan import inputs, prober
 from vramplan.core import store
-from vramplan.prober import engine_trials
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +50,7 @@ def test_the_longest_row_is_found_at_the_end_and_the_cap_is_real(tmp_path, tiny_
     plan = make_plan(tmp_path, "precompute", tiny_model, [short] * 3000, max_length=2048)
     long = {"prompt": "Why?", "chosen": "a" * 2000, "rejected": "b" * 2000}
     plan.data.write_text(f"{plan.data.read_text()}{json.dumps(long)}\n")
-    [request, *_] = engine_trials._longest_requests(plan.tuned_job, plan.data)
+    [request, *_] = inputs.longest_requests(plan.tuned_job, plan.data, 2)
     assert request.row == 3000
 
     plan.hardware = plan.hardware.replace(memory_mib=150)
@@ -67,7 +66,7 @@ def test_a_tiny_job_skips_the_probe_inside_run(plan):
     assert plan.trials == []
 
 
-def find_rows_for_ever(job, data):
+def find_rows_for_ever(job, data, count):
     data.with_name("searching").touch()
     signal.pause()
 
@@ -75,7 +74,7 @@ def find_rows_for_ever(job, data):
 def test_a_budget_too_short_to_find_the_rows_confirms_nothing_and_the_run_goes_on(
     plan, caplog, monkeypatch, budget_runs_once
 ):
-    monkeypatch.setattr(engine_trials, "_longest_requests", find_rows_for_ever)
+    monkeypatch.setattr(inputs, "longest_requests", find_rows_for_ever)
     budget_runs_once(plan.data.with_name("searching").exists)
     prober.probe_before_run(plan, rows=20, budget=2)
     assert ([trial.outcome for trial in plan.trials], plan.confirmed) == (["timeout"], None)

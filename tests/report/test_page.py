@@ -143,5 +143,5 @@ def test_the_command_writes_a_page_and_replaces_nothing_unasked(cli, marked_up_p
     assert Page(out.read_text()).commands[0].startswith("vramplan run 'my plan.yaml' --out")
     assert "--overwrite" in cli("report", plan, "--out", out).stderr
     assert cli("report", plan, "--out", out, "--overwrite").status == 0
-    assert "the plan itself" in cli("report", plan, "--out", plan, "--overwrite").stderr
+    assert "is an input" in cli("report", plan, "--out", plan, "--overwrite").stderr
     assert cli("report", out, "--out", tmp_path / "other.html").status == 2

@@ -152,15 +152,15 @@ def _print(check: Check, compared: list[Check], fix: Fix, saved_as: Path | None)
     cards = [(each.hardware, each.prediction, each.passes) for each in compared]
     render.print_cards(cards, "passes", with_chance=False)
     render.print_prediction(check.job, check.hardware, check.prediction)
+    render.print_list("It fails whatever the memory", check.problems)
     if check.length_line:
         say(f"\n{check.length_line}", style="bold")
-    render.print_list("It fails whatever the memory", check.problems)
     render.print_list("Not modelled, so the real peak may differ", check.file.reading.unmodelled)
     render.print_list("Notes", dict.fromkeys(check.notes()))
     if check.status > 1:
         say(f"\n{_cannot_judge(check)}", style="bold yellow")
     elif check.status:
-        _print_fix(fix)
+        _print_fix(fix, has_problems=bool(check.problems))
     if saved_as is not None:
         script = check.file.path if check.file.launch else "train.sh"
         probe = render.probe_command(check.job, saved_as, script)
@@ -174,8 +174,10 @@ def _cannot_judge(check: Check) -> str:
     )
 
 
-def _print_fix(fix: Fix) -> None:
-    if fix.prediction is None:
+def _print_fix(fix: Fix, *, has_problems: bool) -> None:
+    if fix.prediction is None and has_problems and not fix.blocker and not fix.ways_out:
+        say("\nMend what fails whatever the memory, then check again.", style="bold")
+    elif fix.prediction is None:
         say("\nNo tuning, and no number of these GPUs, makes it pass.", style="bold")
         say(fix.blocker)
         render.print_list("Ways out", fix.ways_out)

@@ -46,7 +46,9 @@ def command(
     from vramplan.predictor import Predictor
     from vramplan.predictor.batch import predict_table
 
-    refuse_existing(out, overwrite)
+    # A CSV may gain its predictions in place, since its rows and columns pass through.
+    if not (overwrite and out == table and out.suffix == ".csv"):
+        refuse_existing(out, overwrite)
     rows = open_table(table)
     card = card and find_card(card).name
     predictor = Predictor.fit(train) if train else Predictor.load()

@@ -44,11 +44,44 @@ def read_script(
     first = next(launch for launch, each in read if each.kind == kind)
     reading = agreed([each for _, each in read if each.kind == kind])
     notes = [*reading.notes, *dict.fromkeys(traced.notes)]
-    others = [each.entry for each in launches if each.entry != main.entry]
-    for other in dict.fromkeys(others + [each.kind for _, each in read if each.kind != kind]):
-        notes.append(f"The script also starts {other}; that and its memory were not judged.")
-    reading = replace(reading, notes=notes, problems=[*faults(source, traced), *reading.problems])
+    others = {each.entry: each for each in launches if each.entry != main.entry}
+    others |= {each.kind: launch for launch, each in read if each.kind != kind}
+    notes += [
+        f"The script also starts {name}; that and its memory were not judged." for name in others
+    ]
+    unjudged = [f"the script's {name}" for name in others if _may_fail_it(others[name], main)]
+    reading = replace(
+        reading,
+        notes=[*_too_few_visible(reading, main), *notes],
+        problems=[*faults(source, traced), *reading.problems],
+        unmodelled=[*reading.unmodelled, *unjudged],
+    )
     return _with_allocation(reading, allocation), first
+
+
+def _may_fail_it(other: Launch, main: Launch) -> bool:
+    """Another trainer may; a server only where nothing sends it to other GPUs or another node."""
+    if other.kind != "serve":
+        return True
+    if {"srun", "ssh"}.intersection(other.call.texts):
+        return False
+    ours, theirs = _devices(main), _devices(other)
+    return not (ours and theirs and ours.isdisjoint(theirs))
+
+
+def _devices(launch: Launch) -> set[str]:
+    """Empty where the script does not choose them."""
+    return set(filter(None, (launch.call.visible_devices or "").split(",")))
+
+
+def _too_few_visible(reading: Reading, launch: Launch) -> list[str]:
+    """A note, since a Ray cluster that is already up has its own view of the GPUs."""
+    visible, per_node = _devices(launch), (reading.gpu_count or 0) // (reading.nodes or 1)
+    if not visible or len(visible) >= per_node or not all(map(is_known, visible)):
+        return []
+    return [
+        f"The job uses {per_node} GPUs a node, but CUDA_VISIBLE_DEVICES shows it {len(visible)}."
+    ]
 
 
 def _nothing_launched(path: Path, traced: Trace) -> VramplanError:

@@ -96,6 +96,8 @@ def _flags(changes: Tuning) -> str:
 def _other_tunings(job: Job) -> Iterator[tuple[list[Tuning], str]]:
     """What a search leaves out unless it is asked: steps from the mildest on, and their price."""
     settings = job.settings
+    if job.applies(name := "per_device_eval_batch_size") and (getattr(settings, name) or 0) > 1:
+        yield [{name: size} for size in (4, 2, 1)], "Evaluation takes longer."
     if job.applies("use_fused_kernels") and not job.shape.logit_softcap:
         fused: Tuning = {"use_fused_kernels": True}
         yield [fused, fused | {"activation_offload": True}], "Its speed was never measured."

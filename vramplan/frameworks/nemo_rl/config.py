@@ -82,6 +82,17 @@ class NemoConfig:
                 value = _map_texts(_short, OmegaConf.select(self._tree, key, throw_on_missing=True))
         return default if value is None else value
 
+    def lacks(self, key: str) -> bool:
+        """Whether the key is surely absent, which one that holds null is not."""
+        value: Any = self._plain
+        for name in key.split("."):
+            if not isinstance(value, dict):
+                return False
+            if name not in value:
+                return True
+            value = value[name]
+        return False
+
     def leaves(self, key: str) -> list[str]:
         """The keys of all values in that section, at any depth."""
         section = self.raw(key)

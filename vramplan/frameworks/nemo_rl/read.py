@@ -1,7 +1,7 @@
 """A NeMo RL command or config in vramplan's words."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -87,7 +87,21 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     )
     names = _DECISIVE | dict(spelling.spellings(reading.kind, "nemo-rl"))
     unknown = {names[key]: f"{key}: {why}" for key, why in doubts.items() if key in names}
-    return replace(reading, unresolved=reading.unresolved | unknown)
+    problems = [*reading.problems, *_refused_overrides(launch, NemoConfig(path, env, {}))]
+    return replace(reading, unresolved=reading.unresolved | unknown, problems=problems)
+
+
+def _refused_overrides(launch: Launch, config: NemoConfig) -> Iterator[str]:
+    """NeMo RL applies overrides in struct mode, where only one with `+` may add a key."""
+    added: list[str] = []
+    for prefix, key, _ in filter(None, (split_override(each.text) for each in launch.arguments)):
+        if prefix:
+            added.append(f"{key}.")
+        elif config.lacks(key) and not f"{key}.".startswith(tuple(added)):
+            yield (
+                f"NeMo RL refuses {key}, which its YAML lacks. Mend the spelling, or add it as "
+                f"+{key}."
+            )
 
 
 def read(

@@ -111,7 +111,7 @@ def _hydra_flags(launch: Launch) -> tuple[dict[str, str], list[Argument]]:
         flag = _FLAGS.get(flag, flag)
         if flag in _FLAGS.values():
             flags[flag] = value if equals else next(remaining, Argument("")).text
-        elif not flag.startswith("-"):
+        elif not flag.startswith("-") or "." in flag:  # No flag of Hydra's has a dot.
             arguments.append(argument)
     return flags, arguments
 
@@ -126,7 +126,7 @@ def _note_stray(composed: Composed, argument: Argument) -> None:
     elif is_known(text):
         composed.problems.append(
             f"{argument.span}: Hydra refuses the argument {text[:80]!r}, which is not "
-            "key=value. Look for a stray space, also after a backslash."
+            "key=value. Look for a stray space or dash, also after a backslash."
         )
     else:
         composed.doubts[""] = str(first_unknown(text))

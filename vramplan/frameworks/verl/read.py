@@ -251,6 +251,13 @@ def _broken_rules(
         broken.append((f"{verl} has removed {mode}=sync.", mode, "async"))
     if composed.get(stages := f"{ROLLOUT}.pipeline_model_parallel_size") not in (None, 1):
         broken.append((f"verl has no {stages} above 1 for vLLM.", stages, 1))
+    experts = f"{ROLLOUT}.expert_parallel_size"
+    sizes = [composed.get(f"{ROLLOUT}.{kind}_parallel_size") for kind in ("tensor_model", "data")]
+    if all(isinstance(size, int) for size in sizes):
+        engine_gpus = sizes[0] * sizes[1]
+        if composed.get(experts) not in (None, 0, 1, engine_gpus):
+            why = "verl wants a rollout's experts split over all the GPUs of an engine, or none."
+            broken.append((why, experts, engine_gpus))
     is_dynamic = settings.get("use_dynamic_bsz")
     follower = f"{ROLLOUT}.log_prob_use_dynamic_bsz"
     differs = is_dynamic is not None and composed.get(follower) not in (None, is_dynamic)
