@@ -292,8 +292,9 @@ def test_a_plan_is_judged_on_other_hardware_and_fixed_in_place(check):
 @pytest.mark.parametrize(
     ("devices", "status"), [("", 3), ("CUDA_VISIBLE_DEVICES=3", 3), ("CUDA_VISIBLE_DEVICES=7", 0)]
 )
-def test_a_server_that_may_share_the_gpus_withholds_approval(check, devices, status):
-    script = f"{devices} vllm serve {QWEN} &\nexport CUDA_VISIBLE_DEVICES=0,1,2,3\n{FITTING}"
+@pytest.mark.parametrize("server", ["vllm serve", "python -m sglang.launch_server --model-path"])
+def test_a_server_that_may_share_the_gpus_withholds_approval(check, server, devices, status):
+    script = f"{devices} {server} {QWEN} &\nexport CUDA_VISIBLE_DEVICES=0,1,2,3\n{FITTING}"
     assert check(script, *A100).status == status
 
 
@@ -314,3 +315,14 @@ def test_nemo_rl_takes_a_new_key_only_with_a_plus(check, prefix, count):
     script = f"python examples/run_dpo.py --config dpo.yaml {prefix}cluster.gpu_per_node=4"
     problems = check(script, *A100, "--json").json["problems"]
     assert sum("refuses cluster.gpu_per_node" in each for each in problems) == count
+
+
+def test_megatron_by_its_strategy_alone_is_mended_with_its_engine(check):
+    done = check(with_overrides(f"{ACTOR}.strategy=megatron"), "--gpu", "H200", "--json")
+    assert done.status == 1
+    assert "model_engine=megatron" in done.json["diff"]
+
+
+def test_an_engine_too_short_for_the_caps_is_named(check):
+    notes = check(with_overrides(f"{ROLLOUT}.max_model_len=64"), *A100, "--json").json["notes"]
+    assert any("below the two caps" in note for note in notes)

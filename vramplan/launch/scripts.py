@@ -8,12 +8,18 @@ from typing import Any
 from vramplan.core import CannotJudgeError, InputError, VramplanError
 from vramplan.core.cards import matching_cards
 from vramplan.launch.command import commands
-from vramplan.launch.launches import Launch, find_launches, find_own_programs, main_launches
+from vramplan.launch.launches import (
+    Launch,
+    find_launches,
+    find_own_programs,
+    main_launches,
+    only_mentions,
+)
 from vramplan.launch.other_tools import refuse_their_commands
 from vramplan.launch.reading import Reading
 from vramplan.launch.shell.faults import faults
 from vramplan.launch.shell.slurm import Allocation, read_allocation
-from vramplan.launch.shell.trace import Trace, read_source, trace
+from vramplan.launch.shell.trace import Call, Trace, read_source, trace
 from vramplan.launch.shell.unknowns import first_unknown, is_known
 
 MAX_LAUNCHES = 200
@@ -49,34 +55,42 @@ def read_script(
     notes += [
         f"The script also starts {name}; that and its memory were not judged." for name in others
     ]
-    unjudged = [f"the script's {name}" for name in others if _may_fail_it(others[name], main)]
+    servers = {name: each.call for name, each in others.items() if each.kind == "serve"}
+    servers |= {
+        f"SGLang server at {call.command.span}": call
+        for call in filter(_serves_sglang, traced.calls)
+    }
+    unjudged = [name for name in others if name not in servers]
+    unjudged += [name for name, call in servers.items() if _may_share_gpus(call, main.call)]
     reading = replace(
         reading,
         notes=[*_too_few_visible(reading, main), *notes],
         problems=[*faults(source, traced), *reading.problems],
-        unmodelled=[*reading.unmodelled, *unjudged],
+        unmodelled=[*reading.unmodelled, *(f"the script's {name}" for name in unjudged)],
     )
     return _with_allocation(reading, allocation), first
 
 
-def _may_fail_it(other: Launch, main: Launch) -> bool:
-    """Another trainer may; a server only where nothing sends it to other GPUs or another node."""
-    if other.kind != "serve":
-        return True
-    if {"srun", "ssh"}.intersection(other.call.texts):
+def _serves_sglang(call: Call) -> bool:
+    return "sglang.launch_server" in call.texts and not only_mentions(call)
+
+
+def _may_share_gpus(server: Call, trainer: Call) -> bool:
+    """Whether nothing sends the server to other GPUs, or to another node."""
+    if {"srun", "ssh"}.intersection(server.texts):
         return False
-    ours, theirs = _devices(main), _devices(other)
+    ours, theirs = _devices(trainer), _devices(server)
     return not (ours and theirs and ours.isdisjoint(theirs))
 
 
-def _devices(launch: Launch) -> set[str]:
+def _devices(call: Call) -> set[str]:
     """Empty where the script does not choose them."""
-    return set(filter(None, (launch.call.visible_devices or "").split(",")))
+    return set(filter(None, (call.visible_devices or "").split(",")))
 
 
 def _too_few_visible(reading: Reading, launch: Launch) -> list[str]:
     """A note, since a Ray cluster that is already up has its own view of the GPUs."""
-    visible, per_node = _devices(launch), (reading.gpu_count or 0) // (reading.nodes or 1)
+    visible, per_node = _devices(launch.call), (reading.gpu_count or 0) // (reading.nodes or 1)
     if not visible or len(visible) >= per_node or not all(map(is_known, visible)):
         return []
     return [

@@ -251,6 +251,11 @@ def _broken_rules(
         broken.append((f"{verl} has removed {mode}=sync.", mode, "async"))
     if composed.get(stages := f"{ROLLOUT}.pipeline_model_parallel_size") not in (None, 1):
         broken.append((f"verl has no {stages} above 1 for vLLM.", stages, 1))
+    has_section = any(key.startswith(f"{ACTOR}.megatron.") for key in composed.base)
+    picks_engine = composed.start.tree == "rl" and not composed.is_before(history.ENGINE_WORKERS)
+    if settings.get("strategy") == "megatron" and picks_engine and not has_section:
+        why = "strategy=megatron alone leaves the actor with FSDP's config."
+        broken.append((why, "model_engine", "megatron"))
     experts = f"{ROLLOUT}.expert_parallel_size"
     sizes = [composed.get(f"{ROLLOUT}.{kind}_parallel_size") for kind in ("tensor_model", "data")]
     if all(isinstance(size, int) for size in sizes):
@@ -293,6 +298,12 @@ def _surprises(composed: Composed, settings: dict[str, Any], kind: str) -> list[
         notes.append(
             f"{ROLLOUT}.max_model_len is not set, so the engine must hold one request of the "
             "model's whole context. Prompt cap plus response cap is enough."
+        )
+    caps = sum(settings.get(f"max_{part}_length", 0) for part in ("prompt", "response"))
+    if is_recent and (settings.get("max_model_len") or caps) < caps:
+        notes.append(
+            f"{ROLLOUT}.max_model_len is below the two caps together ({caps}). Responses are cut "
+            "short, and a prompt that fills it stops the run."
         )
     loop = composed.get(f"{ROLLOUT}.agent.default_agent_loop") or "single_turn_agent"
     if composed.get(f"{ROLLOUT}.multi_turn.enable") or loop != "single_turn_agent":
