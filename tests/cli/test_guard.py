@@ -12,7 +12,6 @@ FILES = {
     "t.sh": "trl dpo --config dpo.yaml",
     "dpo.yaml": f"model_name_or_path: {QWEN}",
     "p.jsonl": '{"prompt": "a", "completions": ["b", "c"], "scores": [1, 2]}',
-    "rows.csv": f"model,algorithm,device\n{QWEN},serve,L4",
     "context.txt": "Be brief.",
     "data/pairs.jsonl": '{"prompt": "a", "chosen": "b", "rejected": "c"}',
     "data/eval.parquet": "the user's own",
@@ -41,7 +40,7 @@ def folder(tmp_path, monkeypatch):
         f"run score p.jsonl --model {QWEN} --judge context.txt --out ./p.jsonl",
         f"run precompute data/pairs.jsonl --model {QWEN} --out data",
         "pairs p.jsonl --out hard.jsonl",
-        "predict rows.csv --out rows.csv",
+        "predict p.jsonl --out p.jsonl",
     ],
 )
 def test_an_input_is_never_replaced(cli, command):

@@ -20,6 +20,7 @@ def config_folder(folder, model_type, **config):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_the_catalog_is_what_transformers_builds():
     assert build_shapes() == models.catalog()
 
