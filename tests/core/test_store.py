@@ -118,3 +118,13 @@ def test_a_home_that_cannot_be_written_does_not_fail_a_run(tmp_path, monkeypatch
     assert "VRAMPLAN_HOME" in caplog.text
     with pytest.raises(InputError, match="VRAMPLAN_HOME"):
         store.merge([measured(100)])
+
+
+def test_a_measured_speed_is_kept_and_tells_two_runs_apart():
+    rows = [measured(100), measured(100, step_seconds=12.5), measured(100, tokens_per_second=90)]
+    assert store.merge(rows) == rows
+    assert [(row.step_seconds, row.tokens_per_second) for row in store.load()] == [
+        (None, None),
+        (12.5, None),
+        (None, 90),
+    ]

@@ -14,6 +14,7 @@ from vramplan.core.shape import ModelShape
 from vramplan.core.versions import package_of, releases, version_of
 
 MEASUREMENT_VERSION = 2
+SPEEDS = ("step_seconds", "tokens_per_second")
 
 
 def now() -> str:
@@ -40,6 +41,11 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     failure_stage: str | None = None
     kv_cache_mib: float | None = None
     seconds: float | None = None
+    """Of the whole trial or run, its start-up included."""
+    step_seconds: float | None = None
+    """A steady optimizer step, or RL step, of the job as `settings` describe it."""
+    tokens_per_second: float | None = None
+    """One worker's steady speed in a built-in job: tokens generated, or else all input tokens."""
     stack: dict[str, str] = {}
     """Software versions, kept apart from the card."""
     source: str = ""

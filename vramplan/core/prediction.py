@@ -42,6 +42,14 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How far the peak is over the limit, or an admission rule from passing."""
     terms: dict[str, dict[str, float]] = {}
     """Stage to named term to MiB."""
+    step_seconds: float | None = None
+    step_seconds_low: float | None = None
+    step_seconds_high: float | None = None
+    """One optimizer step, or one RL step, and its 90% interval. A built-in job's step is a row."""
+    stage_seconds: dict[str, float] = {}
+    """The step's time by stage."""
+    tokens_per_second: float | None = None
+    """Of a built-in job, over all workers: tokens generated, or else all input tokens."""
     notes: list[str] = []
 
     @property

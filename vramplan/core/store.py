@@ -17,7 +17,7 @@ import msgspec
 from vramplan.core import spelling
 from vramplan.core.errors import InputError, VramplanError
 from vramplan.core.files import atomic_path, check_version
-from vramplan.core.measurement import MEASUREMENT_VERSION, Measurement
+from vramplan.core.measurement import MEASUREMENT_VERSION, SPEEDS, Measurement
 from vramplan.core.paths import user_data_dir
 from vramplan.core.units import MIB
 
@@ -37,7 +37,9 @@ def identify(measurement: Measurement) -> str:
     as_stored = measurement
     with suppress(msgspec.ValidationError):  # JSON has no NaN, so such a row has no stored form
         as_stored = msgspec.json.decode(msgspec.json.encode(measurement), type=Measurement)
-    observed = msgspec.structs.replace(as_stored, version=1, source="", created="")
+    # A row from before speeds were kept has no such fields, and keeps its id.
+    no_speed = {name: msgspec.UNSET for name in SPEEDS if getattr(as_stored, name) is None}
+    observed = msgspec.structs.replace(as_stored, version=1, source="", created="", **no_speed)
     return hashlib.sha256(msgspec.json.encode(observed, order="sorted")).hexdigest()[:ID_LENGTH]
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Predict = Callable[[Job, Hardware], Prediction]
 
-_NESTED = {"stages", "terms", "notes"}
+_NESTED = {"stages", "terms", "stage_seconds", "notes"}
 _SCALARS = tuple(name for name in Prediction.__struct_fields__ if name not in _NESTED)
 COLUMNS = tuple(f"predicted_{name}" for name in (*_SCALARS, "notes"))
 # After a sign, only a call or a link can do anything: `-1` and `--flag` stay as they are.
