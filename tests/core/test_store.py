@@ -120,11 +120,9 @@ def test_a_home_that_cannot_be_written_does_not_fail_a_run(tmp_path, monkeypatch
         store.merge([measured(100)])
 
 
-def test_a_measured_speed_is_kept_and_tells_two_runs_apart():
-    rows = [measured(100), measured(100, step_seconds=12.5), measured(100, tokens_per_second=90)]
-    assert store.merge(rows) == rows
-    assert [(row.step_seconds, row.tokens_per_second) for row in store.load()] == [
-        (None, None),
-        (12.5, None),
-        (None, 90),
-    ]
+def test_a_speed_is_kept_but_a_table_imported_before_speeds_were_is_not_added_again():
+    store.append(measured(100))
+    store.append(measured(200, tokens_per_second=90))
+    assert store.merge([measured(100, step_seconds=12.5), measured(300, step_seconds=7)])
+    speeds = [(row.peak_mib, row.step_seconds, row.tokens_per_second) for row in store.load()]
+    assert speeds == [(100, None, None), (200, None, 90), (300, 7, None)]

@@ -51,9 +51,20 @@ def test_the_search_finds_what_trying_everything_finds(job):
 
 @pytest.mark.parametrize("model", [QWEN_3B, QWEN_7B])
 def test_offload_is_left_off_where_there_is_room(model):
-    settings = vramplan.suggest(Job("grpo", model, lora_rank=64), FOUR_A100).settings
+    job = Job("grpo", model, lora_rank=64, train_batch_size=32, rollout_n=2)
+    settings = vramplan.suggest(job, FOUR_A100).settings
     assert not settings["parameter_offload"]
     assert not settings["optimizer_offload"]
+
+
+def test_offload_is_chosen_where_a_large_step_gains_more_from_the_kv_pool_that_it_frees():
+    job = Job("grpo", QWEN_7B, lora_rank=64, train_batch_size=1024, rollout_tp_size=1)
+    free, pinned = (
+        vramplan.suggest(job.replace(parameter_offload=each), FOUR_A100) for each in (None, False)
+    )
+    assert free.settings["parameter_offload"]
+    assert free.best.prediction.kv_cache_mib > 2 * pinned.best.prediction.kv_cache_mib
+    assert free.best.prediction.step_seconds < 0.95 * pinned.best.prediction.step_seconds
 
 
 def test_long_responses_get_a_token_budget_unless_a_micro_batch_is_pinned():

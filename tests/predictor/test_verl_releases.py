@@ -101,7 +101,7 @@ def test_a_release_that_was_not_measured_is_beyond_the_data(predictor, grpo):
     assert predictor.predict(grpo(), hardware).basis != "extrapolated"
     old = predictor.predict(grpo(verl_version="0.5.0"), hardware)
     assert old.basis == "extrapolated"
-    assert old.notes == ["Beyond the measured runs: this release of verl."]
+    assert old.notes[0] == "Beyond the measured runs: this release of verl."
 
 
 _FULL = {"verl_version": "0.3.0", "ppo_mini_batch_size": 256, "actor_micro_batch": 16}

@@ -42,7 +42,7 @@ def test_each_cell_is_the_prediction_for_its_row_and_column(plan):
     assert (grid.across, grid.down) == ("actor_micro_batch", "vllm_gpu_memory_utilization")
     assert {1, 4, 24} <= set(grid.columns)
     job = plan.tuned_job.replace(actor_micro_batch=24, vllm_gpu_memory_utilization=0.3)
-    assert grid.rows[0.3][-1].prediction == predictor.predict(job, plan.hardware)
+    assert grid.rows[0.3][-1].prediction == predictor.predict_memory(job, plan.hardware)
     (pick,) = (cell for cells in grid.rows.values() for cell in cells if cell.is_pick)
     assert pick.prediction.peak_mib == plan.best.prediction.peak_mib
 

@@ -1,6 +1,6 @@
 """A made-up trainer, `toy sft model=... micro=...`: all that a new framework has to write."""
 
-from tests.toy import export, memory, read, rules, settings, space, trial
+from tests.toy import export, memory, read, rules, settings, space, timing, trial
 from vramplan.launch.command import Command, ReadPart, TrialPart
 
 
@@ -9,6 +9,7 @@ class Toy(Command):
     kinds = ("sft",)
     settings = settings
     memory = memory
+    timing = timing
     rules = rules
     space = space
     export = export

@@ -9,8 +9,8 @@ def side_ladders(job, hardware, tuning):
     return []
 
 
-def cost(job, hardware):
-    return 1 / job.settings.actor_micro_batch
+def handicap(job):
+    return 0
 
 
 def why(job, hardware):

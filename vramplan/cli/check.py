@@ -56,7 +56,10 @@ def command(
     file = _read(path, options.read_assignments(env, "--env"), given)
     job, pinned = _job(file, given)
     predictor = Predictor.load()
-    checks = [Check(file, job, hardware, predictor) for hardware in _targets(file, given)]
+    checks = [
+        Check(file, job, hardware, predictor, _price(file, given, hardware))
+        for hardware in _targets(file, given)
+    ]
     if given.fewest:
         checks = [check.on_fewest_gpus() for check in checks]
     check = min(
@@ -134,10 +137,18 @@ def _targets(file: CheckedFile, given: PlanningOptions) -> list[Hardware]:
     return described.targets(reading.kind)
 
 
+def _price(file: CheckedFile, given: PlanningOptions, hardware: Hardware) -> float | None:
+    """A plan's own holds only for its card."""
+    if not given.prices and file.plan and file.plan.hardware.card.name == hardware.card.name:
+        return file.plan.price
+    return given.price_of(hardware)
+
+
 def _fields(check: Check) -> dict[str, Any]:
     return {
         **render.prediction_fields(check.prediction),
         **render.verdict_fields(check.job, check.hardware, check.passes),
+        **render.total_fields(check.totals),
         "settings": check.job.to_dict() | {"gpu_count": check.hardware.gpu_count},
         "problems": check.problems,
         "unmodelled": check.file.reading.unmodelled,
@@ -149,9 +160,10 @@ def _fields(check: Check) -> dict[str, Any]:
 
 
 def _print(check: Check, compared: list[Check], fix: Fix, saved_as: Path | None) -> None:
-    cards = [(each.hardware, each.prediction, each.passes) for each in compared]
+    cards = [(each.hardware, each.prediction, each.passes, each.totals) for each in compared]
     render.print_cards(cards, "passes", with_chance=False)
     render.print_prediction(check.job, check.hardware, check.prediction)
+    render.print_time(check.job, check.hardware, check.prediction, check.totals)
     render.print_list("It fails whatever the memory", check.problems)
     if check.length_line:
         say(f"\n{check.length_line}", style="bold")

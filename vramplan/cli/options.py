@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from vramplan.core import DECLARATIONS, Hardware, InputError, Job
+from vramplan.core.cards import find_card
 from vramplan.core.files import read_text
 from vramplan.core.framework import MODULES
 from vramplan.core.settings.declare import BUILTIN
-from vramplan.core.units import parse_size_mib
+from vramplan.core.units import parse_price, parse_size_mib
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +138,20 @@ planning_options = stack(
         help="A card (A100-40GB) or a size (24GiB); several are compared. Default: this "
         "machine's GPUs.",
     ),
-    click.option("--gpus", metavar="N|auto", help="GPUs on all nodes; auto finds the fewest."),
+    click.option(
+        "--gpus",
+        multiple=True,
+        metavar="N|auto",
+        help="GPUs on all nodes; auto finds the fewest. Once, or once for each --gpu.",
+    ),
+    click.option(
+        "--price",
+        "prices",
+        multiple=True,
+        metavar="AMOUNT",
+        callback=read_with(lambda texts: tuple(map(parse_price, texts))),
+        help="Of one GPU for an hour, to get the cost. Once, or once for each --gpu.",
+    ),
     click.option("--nodes", type=click.IntRange(1), help="Default: 8 GPUs to a node."),
     click.option("--cpus", type=click.IntRange(1), help="Cores of one target node."),
     _size_option("--host-memory", "host_memory_mib", help="RAM of one target node."),
@@ -176,6 +191,14 @@ def with_margin(hardware: Hardware, margin: str | None) -> Hardware:
     return hardware.replace(margin_mib=parse_size_mib(margin, needs_unit=False))
 
 
+def _gpu_count(text: str) -> int | None:
+    """None for `auto`."""
+    try:
+        return None if text.strip().lower() == "auto" else int(text)
+    except ValueError:
+        raise InputError(f"--gpus {text!r} is not a whole number or `auto`.") from None
+
+
 @dataclass(frozen=True)
 class PlanningOptions:
     model: str | None
@@ -183,6 +206,9 @@ class PlanningOptions:
     gpu_count: int | None
     fewest: bool
     """Whether `--gpus auto` asks for the fewest that hold the job."""
+    card_counts: tuple[int, ...]
+    """The GPUs of each card, where each has a `--gpus` of its own."""
+    prices: tuple[float, ...]
     nodes: int | None
     cpus: int | None
     host_memory_mib: int | None
@@ -202,13 +228,30 @@ class PlanningOptions:
         given["model"] = assigned.pop("model", given["model"])
         cards = [assigned.pop("device")] if "device" in assigned else given["cards"]
         given["cards"] = tuple(card for listed in cards for card in listed.split(","))
-        gpus = assigned.pop("gpu_count", given.pop("gpus"))
-        fewest = (gpus or "").strip().lower() == "auto"
-        try:
-            gpu_count = None if gpus is None or fewest else int(gpus)
-        except ValueError:
-            raise InputError(f"--gpus {gpus!r} is not a whole number or `auto`.") from None
-        return cls(**given, gpu_count=gpu_count, fewest=fewest, flags=flags)
+        counts = given.pop("gpus")
+        counts = [assigned.pop("gpu_count")] if "gpu_count" in assigned else counts
+        if len(counts) != len(given["cards"]):
+            counts = counts[-1:]
+        if len(given["prices"]) not in (0, 1, len(given["cards"])):
+            raise InputError("Give --price once, or once for each --gpu.")
+        numbers = [_gpu_count(each) for each in counts]
+        if None in numbers and any(numbers):
+            raise InputError("--gpus auto holds for every card. Give it alone, or give numbers.")
+        return cls(
+            **given,
+            gpu_count=numbers[-1] if numbers else None,
+            fewest=None in numbers,
+            card_counts=tuple(n for n in numbers if n is not None) if len(numbers) > 1 else (),
+            flags=flags,
+        )
+
+    def price_of(self, hardware: Hardware) -> float | None:
+        """Of one of `targets`, on however many GPUs `--gpus auto` found."""
+        if len(self.prices) < 2:
+            return next(iter(self.prices), None)
+        counts = self.card_counts or [hardware.gpu_count] * len(self.cards)
+        targets = [(find_card(card), n) for card, n in zip(self.cards, counts, strict=True)]
+        return self.prices[targets.index((hardware.card, hardware.gpu_count))]
 
     def apply_to(self, job: Job) -> Job:
         return apply_settings(job, self.assignments, **self.flags)
@@ -224,8 +267,8 @@ class PlanningOptions:
         if self.cards and self.devices:
             raise InputError("--gpu names a card and --devices this machine's own. Give one.")
         count = (self.nodes or 1) if self.gpu_count is None else self.gpu_count
-        targets = [Hardware(card, count) for card in self.cards] or [self._this_machine(kind)]
-        return list(map(self.adjust, targets))
+        targets = list(map(Hardware, self.cards, self.card_counts or repeat(count)))
+        return list(map(self.adjust, targets or [self._this_machine(kind)]))
 
     def _this_machine(self, kind: str) -> Hardware:
         from vramplan.devices import has_gpu, local_hardware

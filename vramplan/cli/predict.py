@@ -33,7 +33,7 @@ def command(
     overwrite: bool,
     as_json: bool,
 ) -> None:
-    """Predict the memory of every row of a table.
+    """Predict the memory and the time of every row of a table.
 
     A row is a job: `model`, `algorithm`, `device`, `gpu_count` and any settings. Other columns
     pass through. --gpu and --set hold for every row. The exit status is 0 whatever the labels.

@@ -13,7 +13,8 @@ from rich.text import Text
 
 from vramplan.core import Hardware, Job, Prediction
 from vramplan.core.prediction import BASES
-from vramplan.core.units import format_chance, format_mib
+from vramplan.core.units import format_amount, format_chance, format_mib, format_seconds
+from vramplan.planner.totals import Totals, how_to_count
 
 BAR_CELLS = 36
 _VERDICTS = {
@@ -90,8 +91,27 @@ def prediction_fields(prediction: Prediction) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def total_fields(totals: Totals | None) -> dict[str, float]:
+    """A step's cost, and the whole run's figures where its length is known."""
+    if totals is None:
+        return {}
+    run = {
+        "run_seconds": totals.seconds,
+        "run_seconds_low": totals.seconds_low,
+        "run_seconds_high": totals.seconds_high,
+        "gpu_hours": totals.gpu_hours,
+        "cost": totals.cost,
+    }
+    fields = run if totals.is_whole_run else {}
+    fields["step_cost"] = None if totals.cost is None else totals.cost / totals.steps
+    return {name: float(f"{value:.7g}") for name, value in fields.items() if value is not None}
+
+
 def print_cards(
-    cards: Sequence[tuple[Hardware, Prediction, bool]], question: str, *, with_chance: bool
+    cards: Sequence[tuple[Hardware, Prediction, bool, Totals | None]],
+    question: str,
+    *,
+    with_chance: bool,
 ) -> None:
     """Compare the cards, if there are several. Each has its answer to `question`."""
     rows = [
@@ -103,11 +123,45 @@ def print_cards(
             "capacity": format_mib(hardware.capacity_mib),
             **({"chance": format_chance(prediction.p_fit)} if with_chance else {}),
             "limited by": prediction.limiting_stage,
+            **(_total_cells(totals, runs=answer) if totals else {}),
         }
-        for hardware, prediction, answer in cards
+        for hardware, prediction, answer, totals in cards
     ]
     if len(rows) > 1:
         say(table(rows), "")
+
+
+def _total_cells(totals: Totals, *, runs: bool) -> dict[str, str]:
+    """What does not run has no time to weigh."""
+    cells = {
+        totals.counted: format_seconds(totals.seconds),
+        "GPU hours": format_amount(totals.gpu_hours),
+        **({} if totals.cost is None else {"cost": format_amount(totals.cost)}),
+    }
+    return cells if runs else dict.fromkeys(cells, "-")
+
+
+def print_time(job: Job, hardware: Hardware, prediction: Prediction, totals: Totals | None) -> None:
+    """Print a step's time by stage, then the run's with its cost."""
+    if totals is None:
+        return
+    seconds = (totals.seconds, totals.seconds_low, totals.seconds_high)
+    step, step_low, step_high = (format_seconds(each / totals.steps) for each in seconds)
+    run, run_low, run_high = map(format_seconds, seconds)
+    rate = prediction.tokens_per_second
+    speed = f", {format_amount(rate)} tokens/s" if rate else ""
+    interval = f"90% interval {step_low} to {step_high}"
+    heading = "Time, if it fitted" if prediction.label == "memory_failure" else "Time"
+    say(Text(f"\n{heading}", style="bold") + f": {step} a {totals.unit}{speed}; {interval}")
+    if len(stages := prediction.stage_seconds) > 1:
+        say(f"  {', '.join(f'{at} {format_seconds(stages[at])}' for at in stages)}", style="dim")
+    figures = [f"{run} ({run_low} to {run_high})"]
+    figures += [] if hardware.is_cpu else [f"{format_amount(totals.gpu_hours)} GPU hours"]
+    figures += [] if totals.cost is None else [f"cost {format_amount(totals.cost)}"]
+    title = "The run of" if totals.is_whole_run else "Every"
+    say(f"  {title} {totals.counted}: {', '.join(figures)}, without start-up.")
+    if not totals.is_whole_run and (how := how_to_count(job)):
+        say(f"  {how} gives the whole run's.", style="dim")
 
 
 def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> None:

@@ -14,10 +14,11 @@ from vramplan.core import InputError, Job, Plan
 from vramplan.core.files import read_text, refuse_existing
 from vramplan.core.paths import whole_path
 from vramplan.core.plan import Candidate
-from vramplan.core.units import format_chance, format_mib
+from vramplan.core.units import format_chance, format_mib, format_seconds
 from vramplan.core.versions import versions
 from vramplan.launch.command import command_of
 from vramplan.planner.notes import check_arguments
+from vramplan.planner.totals import Totals, totals
 
 
 @click.command("suggest")
@@ -40,7 +41,7 @@ def command(
     as_json: bool,
     **shared: Any,
 ) -> None:
-    """Predict what fits and recommend settings. Needs no GPU.
+    """Predict what fits, how long it takes and what it costs, and recommend settings. Needs no GPU.
 
     JOB is grpo, ppo, dpo, rm, sft, serve, generate, score or precompute. A setting that you give is
     pinned; the tunable ones that you leave out are searched.
@@ -49,6 +50,7 @@ def command(
     Examples:
       vramplan suggest grpo --model Qwen/Qwen2.5-7B-Instruct --gpu A100-40GB --gpus 4 --lora-rank 64
       vramplan suggest dpo --model Qwen/Qwen3-8B --gpu A100-80GB --gpu H200 --gpus auto
+      vramplan suggest sft --model Qwen/Qwen3-8B --gpu H200 --gpus 4 --price 3.50
       vramplan suggest generate --model Qwen/Qwen3-8B --data questions.txt --out plan.yaml
     """
     given = options.PlanningOptions.take(shared)
@@ -69,6 +71,8 @@ def command(
             raise InputError("A plan cannot point at standard input. Save the rows to a file.")
 
     plans = planner.compare(job, given.targets(job.kind), data=given.data, fewest=given.fewest)
+    for each in plans:
+        each.price = given.price_of(each.hardware)
     plan = min(plans, key=_rank)
     if out is not None:
         plan.save(out)
@@ -81,15 +85,22 @@ def command(
 
 
 def _rank(plan: Plan) -> tuple[bool, float, float]:
-    """The order of cards: those that fit, by fewest GPUs and then speed; then the nearest miss."""
+    """The order of cards: those that fit, by cost or else fewest GPUs, then speed; then misses."""
+    prediction, gpu_count = plan.best.prediction, plan.hardware.gpu_count
     if not plan.fits:
-        return True, plan.best.prediction.shortfall_mib, 0
-    return False, plan.hardware.gpu_count, planner.cost(plan.tuned_job, plan.hardware)
+        return True, prediction.shortfall_mib, 0
+    seconds = prediction.step_seconds or 0
+    return False, gpu_count if plan.price is None else plan.price * gpu_count * seconds, seconds
+
+
+def _totals(plan: Plan, candidate: Candidate) -> Totals | None:
+    return totals(plan.job_with(candidate.tuned), plan.hardware, candidate.prediction, plan.price)
 
 
 def _fields(plan: Plan) -> dict[str, Any]:
     fields: dict[str, Any] = {
         **render.verdict_fields(plan.job, plan.hardware, plan.fits),
+        **render.total_fields(_totals(plan, plan.best)),
         "candidates": [_candidate_fields(plan, candidate) for candidate in plan.candidates],
         "ways_out": plan.ways_out,
         "notes": plan.notes,
@@ -108,6 +119,7 @@ def _candidate_fields(plan: Plan, candidate: Candidate) -> dict[str, Any]:
     fields = render.prediction_fields(candidate.prediction) | {
         "settings": job.to_dict() | {"gpu_count": plan.hardware.gpu_count},
         "why": candidate.why,
+        **render.total_fields(_totals(plan, candidate)),
     }
     if not job.tool.runs_here:
         fields["overrides"] = command_of(job).overrides(job, plan.hardware)
@@ -115,9 +127,13 @@ def _candidate_fields(plan: Plan, candidate: Candidate) -> dict[str, Any]:
 
 
 def _print(plan: Plan, compared: list[Plan], saved_as: Path | None) -> None:
-    cards = [(each.hardware, each.best.prediction, each.fits) for each in compared]
+    cards = [
+        (each.hardware, each.best.prediction, each.fits, _totals(each, each.best))
+        for each in compared
+    ]
     render.print_cards(cards, "fits", with_chance=True)
     render.print_prediction(plan.job, plan.hardware, plan.best.prediction)
+    render.print_time(plan.job, plan.hardware, plan.best.prediction, _totals(plan, plan.best))
     _print_candidates(plan)
     if not plan.fits:
         say(f"\nNo setting is safe to recommend: at best, {_miss(plan)}. Ways out:", style="bold")
@@ -137,6 +153,8 @@ def _print_candidates(plan: Plan) -> None:
     rows = {name: [each.get(name, "-") for each in settings] for name in names}
     rows["peak"] = [format_mib(each.prediction.peak_mib) for each in candidates]
     rows["chance of fitting"] = [format_chance(each.prediction.p_fit) for each in candidates]
+    if plan.fits:
+        rows["time"] = [format_seconds(each.prediction.step_seconds or 0) for each in candidates]
     first = "recommended" if plan.fits else "nearest miss"
     header = ["", first, *(f"option {number}" for number in range(2, len(candidates) + 1))]
     say()

@@ -12,6 +12,7 @@ from vramplan.core.units import parse_size_mib
 
 # The driver keeps 0.4-0.9 GiB of the catalog's cards for itself; this is their usual share.
 _DRIVER_RESERVE_MIB = 530
+_USUAL_GB_S, _USUAL_TFLOPS = 1000, 150
 _BRAND_WORDS = re.compile(
     r"nvidia|amd|tesla|geforce|instinct|sxm\d?|hbm\d?e?|nvl\d\d|\bac\b"
     r"|blackwell|generation|(server|workstation)( edition)?|max q"
@@ -24,7 +25,7 @@ Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Card(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One device. Where its speed is unknown, a middling GPU's stands in: it only ranks."""
+    """One device. Where its speed is unknown, a middling GPU's stands in."""
 
     name: str
     backend: Literal["cuda", "rocm", "cpu"] = "cuda"
@@ -32,10 +33,32 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """As NVML reports it, the driver's reserve included."""
     usable_mib: Positive
     """As CUDA reports it: the base of vLLM's memory utilization."""
-    bandwidth_gb_s: Annotated[float, msgspec.Meta(gt=0)] = 1000
-    tflops: Annotated[float, msgspec.Meta(gt=0)] = 150
+    bandwidth_gb_s: Annotated[float, msgspec.Meta(gt=0)] = _USUAL_GB_S
+    tflops: Annotated[float, msgspec.Meta(gt=0)] = _USUAL_TFLOPS
     """Dense bf16, or fp16 where the card lacks it."""
     bf16: bool = True
+
+    @property
+    def has_known_speed(self) -> bool:
+        return (self.bandwidth_gb_s, self.tflops) != (_USUAL_GB_S, _USUAL_TFLOPS)
+
+
+class Links(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One card's, each way. By default PCIe 4.0 alone, in a node of eight with 100 Gb/s."""
+
+    cards: tuple[str, ...] = ()
+    host_gb_s: float = 32
+    gpu_gb_s: float = 0
+    """NVLink or Infinity Fabric."""
+    network_gb_s: float = 1.5
+    """Its share of a node's, in the clusters that it is usually built into."""
+
+
+@cache
+def links_of(card: Card) -> Links:
+    """They are kept apart from the card, which plans and measurements store."""
+    known = msgspec.json.decode((DATA_DIR / "links.json").read_bytes(), type=list[Links])
+    return next((links for links in known if card.name in links.cards), Links())
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from vramplan.core.footprint import STAGES_OF_ROLE, Footprint, Prior, Stages
 from vramplan.core.settings import Key, Tuning, Value
+from vramplan.core.step import Step
 
 if TYPE_CHECKING:
     from vramplan.core.hardware import Hardware
@@ -43,6 +44,13 @@ class MemoryPart(Protocol):
         """The job's stages on its fullest device."""
 
 
+class TimingPart(Protocol):
+    """A framework's `timing.py`."""
+
+    def step(self, job: Job, hardware: Hardware) -> Step:
+        """The work of one step on the job's slowest device."""
+
+
 class RulesPart(Protocol):
     """A framework's `rules.py`."""
 
@@ -59,8 +67,8 @@ class SpacePart(Protocol):
     def side_ladders(self, job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuning]]:
         """Batches of stages that rarely limit: raised on top of a tuning, as far as is safe."""
 
-    def cost(self, job: Job, hardware: Hardware) -> float:
-        """Expected time, comparable between tunings and cards for one job."""
+    def handicap(self, job: Job) -> float:
+        """A small share added to its time in the ranking, which decides between equals."""
 
     def why(self, job: Job, hardware: Hardware) -> str:
         """What makes these settings fast, in a sentence."""
@@ -73,6 +81,7 @@ class Framework(Protocol):
     kinds: tuple[str, ...]
     settings: SettingsPart
     memory: MemoryPart
+    timing: TimingPart
     rules: RulesPart
     space: SpacePart
     start_up_seconds: float

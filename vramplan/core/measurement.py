@@ -14,7 +14,7 @@ from vramplan.core.shape import ModelShape
 from vramplan.core.versions import package_of, releases, version_of
 
 MEASUREMENT_VERSION = 2
-SPEEDS = ("step_seconds", "tokens_per_second")
+SPEEDS = ("step_seconds", "stage_seconds", "tokens_per_second")
 
 
 def now() -> str:
@@ -44,6 +44,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     """Of the whole trial or run, its start-up included."""
     step_seconds: float | None = None
     """A steady optimizer step, or RL step, of the job as `settings` describe it."""
+    stage_seconds: dict[str, float] | None = None
+    """That step by stage, where a table gives it."""
     tokens_per_second: float | None = None
     """One worker's steady speed in a built-in job: tokens generated, or else all input tokens."""
     stack: dict[str, str] = {}

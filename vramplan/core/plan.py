@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -85,6 +85,8 @@ class Plan:
     derived: dict[str, Any] = field(default_factory=dict)
     """Fixed settings that planning worked out: measured lengths, the effective batch."""
     data: Path | None = None
+    price: float | None = None
+    """Of one GPU for an hour."""
     notes: list[str] = field(default_factory=list)
     ways_out: list[str] = field(default_factory=list)
     """Where nothing fits: what would."""
@@ -192,6 +194,7 @@ class _PlanFile(_Record, kw_only=True):
     pinned: dict[str, Any] | None
     derived: dict[str, Any] = {}
     hardware: HardwareSpec
+    price: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None = None
     confirmed: Confirmation | None = None
     notes: list[str] = []
     ways_out: list[str] = []

@@ -44,7 +44,7 @@ def identify(measurement: Measurement) -> str:
 
 
 def _run_id(measurement: Measurement) -> str:
-    """The id without the versions and the defaults, of which each release stores more."""
+    """The id without versions, defaults and speeds, of which each release stores more."""
     usual: Mapping[str, Any] = {}
     with suppress(VramplanError, KeyError):  # A row of an unknown framework has no defaults.
         usual = spelling.defaults(measurement.kind, measurement.framework)
@@ -54,7 +54,7 @@ def _run_id(measurement: Measurement) -> str:
         if not name.endswith(("_version", "_v1"))
         if value != msgspec.to_builtins(usual.get(name))
     }
-    return identify(msgspec.structs.replace(measurement, settings=kept))
+    return identify(msgspec.structs.replace(measurement, settings=kept, **dict.fromkeys(SPEEDS)))
 
 
 def load() -> list[Measurement]:

@@ -1,4 +1,4 @@
-"""Sizes and times as people type them."""
+"""Sizes, times and prices as people type them."""
 
 import math
 import re
@@ -19,6 +19,7 @@ _SECONDS_PER_UNIT = {
 _NUMBER = r"(?:\d{1,12}(?:\.\d{0,12}|,\d{1,2})?|\.\d{1,12})"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b|i)?)?")
 _TIME_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_PRICE = re.compile(rf"[$€£¥]?\s*({_NUMBER})\s*[$€£¥]?(?:\s*/\s*(?:h|hr|hour))?")
 _CLOCK = re.compile(r"(\d{1,4}):([0-5]\d):([0-5]\d)")
 
 
@@ -38,12 +39,37 @@ def parse_seconds(value: str | float) -> float:
     return float(seconds)
 
 
+def parse_price(text: str) -> float:
+    """`2.50`, `2,50`, `$2.50` or `2.50/h`. Costs are in the same currency, whichever it is."""
+    if match := _PRICE.fullmatch(text.strip().lower()):
+        return _number(match[1])
+    raise InputError(
+        f"{text!r} is not a price. Give that of one GPU for an hour, as a number that is not "
+        "negative and has no thousands separator: 2.50."
+    )
+
+
 def round_up(value: float, multiple: int) -> int:
     return math.ceil(value / multiple) * multiple
 
 
 def format_mib(mib: float) -> str:
     return f"{mib / 1024:,.1f} GiB" if abs(mib) >= 1024 else f"{mib:,.0f} MiB"
+
+
+def format_amount(amount: float) -> str:
+    """Three significant digits, which is more than a predicted time or cost has."""
+    rounded = float(f"{amount:.3g}")
+    decimals = max(0, 2 - math.floor(math.log10(rounded))) if rounded else 0
+    return f"{rounded:,.{decimals}f}"
+
+
+def format_seconds(seconds: float) -> str:
+    """In the largest unit of which there are two."""
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= 2 * size or (size == 1 and seconds >= 0.1):
+            return f"{format_amount(seconds / size)} {unit}"
+    return f"{format_amount(1000 * seconds)} ms"
 
 
 def format_chance(probability: float) -> str:

@@ -8,13 +8,15 @@ from typing import Any
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.settings.declare import RL
 from vramplan.memory.inference import splits_heads
-from vramplan.memory.roofline import engine_weights_mib
+from vramplan.memory.weights import engine_weights_mib
 
 # Past this, a GPU is saturated and a larger pass only takes memory.
 MAX_TOKENS_PER_PASS = 65_536
 MAX_MICRO_BATCH = 256
 # Of two utilizations that are equally fast, the lower leaves more room. This breaks that tie.
-UTILIZATION_TIE_BREAK = 1e-4
+_UTILIZATION_HANDICAP = 1e-4
+# Of a switch that has an upkeep, or an overhead that varies by machine: off, unless it gains this.
+SWITCH_HANDICAP = 0.03
 
 _COLOCATED_UTILIZATIONS = [percent / 100 for percent in range(10, 95, 5)]
 _MOST_TENSOR_PARALLEL_SIZES = 3
@@ -59,6 +61,10 @@ def colocated_engines(job: Job, hardware: Hardware, **axes: Sequence[Any]) -> li
         shares = shares or _COLOCATED_UTILIZATIONS[-1:]
         engines += grid(job, rollout_tp_size=[size], vllm_gpu_memory_utilization=shares, **axes)
     return engines
+
+
+def utilization_handicap(job: Job) -> float:
+    return _UTILIZATION_HANDICAP * job.settings.vllm_gpu_memory_utilization
 
 
 def largest_micro_batch(tokens_per_item: float) -> int:

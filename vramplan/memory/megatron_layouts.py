@@ -1,4 +1,4 @@
-"""The layouts that megatron-core 0.16 refuses, those worth searching, and what each costs."""
+"""The layouts that megatron-core 0.16 refuses, and those worth searching."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +6,6 @@ from itertools import product
 
 from vramplan.core import Hardware, Job, ModelShape, Settings, Tuning
 from vramplan.memory.parallel import ParallelLayout
-from vramplan.memory.roofline import parallel_slowdown
 
 _RECOMPUTABLE = (
     *("core_attn", "moe_act", "layernorm", "mla_up_proj"),
@@ -15,10 +14,6 @@ _RECOMPUTABLE = (
 _POWERS = (1, 2, 4, 8, 16, 32, 64)
 _MOST_STAGES = 16
 _FEWEST_CONTEXT_TOKENS = 4096
-# Guesses, which only rank: what each stage's hand-over adds, and experts on other nodes.
-_SLOWDOWN_PER_STAGE = 0.02
-_SLOWDOWN_ACROSS_NODES = 1.3
-_SLOWDOWN_ON_CPU = 0.5
 
 
 def problems(shape: ModelShape, settings: Settings, gpus: int) -> Iterator[str]:
@@ -106,17 +101,6 @@ def _uneven_ends(layers: int, stages: int) -> Tuning:
         each -= 1
     ends = layers - each * (stages - 2)
     return {"first_stage_layers": ends - ends // 2, "last_stage_layers": ends // 2}
-
-
-def slowdown(settings: Settings, hardware: Hardware, micro_batches: int) -> float:
-    """A step's time over that of the same arithmetic spread evenly, with nothing exchanged."""
-    layout = ParallelLayout.of(settings, hardware.gpu_count)
-    idle_stages = layout.pipeline - 1
-    bubble = idle_stages / layout.chunks / max(1, micro_batches)
-    factor = parallel_slowdown(layout.tensor * layout.context)
-    factor *= 1 + bubble + _SLOWDOWN_PER_STAGE * idle_stages
-    factor *= _SLOWDOWN_ACROSS_NODES if layout.expert > hardware.gpus_per_node else 1
-    return factor * (1 + _SLOWDOWN_ON_CPU * settings.optimizer_cpu_fraction)
 
 
 def described(settings: Settings) -> str:

@@ -1,6 +1,6 @@
 """The size of stored weights, plain or quantised."""
 
-from vramplan.core import Job, ModelShape
+from vramplan.core import MIB, Job, ModelShape
 
 BF16 = 2
 FP32 = 4
@@ -54,3 +54,9 @@ def in_projections(shape: ModelShape) -> int:
 def stored_dtype(job: Job) -> str:
     """The type that a trainer loads the weights in. `auto` is the checkpoint's own."""
     return job.shape.dtype if job.settings.dtype == "auto" else job.settings.dtype
+
+
+def engine_weights_mib(job: Job, tensor_parallel: int) -> float:
+    """On one GPU of an inference engine."""
+    quantization = job.settings.quantization or job.shape.quantization
+    return stored_bytes(job.shape, quantization, BF16) / tensor_parallel / MIB

@@ -45,7 +45,9 @@ def _fewest_changes(
     search = Search(freed, hardware, predictor)
     for count in range(_MOST_CHANGES_TRIED_IN_FULL + 1):
         if usable := list(filter(is_usable, _changes_of_size(job, freed, hardware, count))):
-            best = min(usable, key=lambda each: cost(_changed(job, hardware, each), hardware))
+            best = min(
+                usable, key=lambda each: cost(_changed(job, hardware, each), hardware, predictor)
+            )
             return _difference(job, _changed(job, hardware, best))
         if count == 1 and not search.anything_fits():
             return None
@@ -57,7 +59,7 @@ def _fewest_changes(
 
 
 def _is_usable(job: Job, hardware: Hardware, predictor: Predictor) -> bool:
-    return not problems(job, hardware) and predictor.predict(job, hardware).approved
+    return not problems(job, hardware) and predictor.predict_memory(job, hardware).approved
 
 
 def _freed(job: Job, hardware: Hardware, fixed: Set[str]) -> Job:

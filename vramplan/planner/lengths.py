@@ -33,12 +33,16 @@ def longest_fitting(job: Job, hardware: Hardware, predictor: Predictor) -> dict[
             {name: max(1, cap * step // _STEPS) for name, cap in caps.items()}
             for step in range(1, _STEPS + 1)
         ]
-        least, most = (predictor.predict(job.replace(**ladder[at]), hardware) for at in (0, -1))
+        least, most = (
+            predictor.predict_memory(job.replace(**ladder[at]), hardware) for at in (0, -1)
+        )
         if least.stages != most.stages:
             end = bisect_left(
                 ladder,
                 True,
-                key=lambda rung: not predictor.predict(job.replace(**rung), hardware).approved,
+                key=lambda rung: (
+                    not predictor.predict_memory(job.replace(**rung), hardware).approved
+                ),
             )
             return ladder[end - 1] if end else {}
     return {}

@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 
 from vramplan.core import Hardware, InputError, Job, Prediction, Tuning
-from vramplan.core.carriage import as_launched, precision_problem
+from vramplan.core.carriage import precision_problem
 from vramplan.core.plan import Candidate
+from vramplan.core.settings.declare import OFFLINE
 from vramplan.predictor import Predictor
 
 MAX_CANDIDATES = 4
@@ -29,9 +30,18 @@ _ROOMIER_BY_SHARE_OF_CAPACITY = 0.04
 _UNMEASURED_MUST_GAIN = 0.15
 
 
-def cost(job: Job, hardware: Hardware) -> float:
-    """Expected time, for ranking only: lower is faster."""
-    return job.tool.space.cost(as_launched(job)[0], hardware)
+def cost(job: Job, hardware: Hardware, predictor: Predictor | None = None) -> float:
+    """The predicted seconds of a step or a row, with the small handicap that decides ties.
+
+    By default it is the shipped fit's, without the user's measurements.
+    """
+    seconds = (predictor or _shipped_predictor()).step_seconds(job, hardware)
+    return seconds * (1 + job.tool.space.handicap(job))
+
+
+@cache
+def _shipped_predictor() -> Predictor:
+    return Predictor.load(learned=False)
 
 
 def ladders(
@@ -41,7 +51,7 @@ def ladders(
     offered = job.tool.space.ladders(job, hardware)
     if not job.tool.takes_first_fit or len(offered) == 1:
         return offered
-    predict = (predictor or Predictor.load()).predict
+    predict = (predictor or Predictor.load()).predict_memory
     fitting = (each for each in offered if predict(job.replace(**each[0]), hardware).approved)
     return [next(fitting, offered[-1])]
 
@@ -50,7 +60,11 @@ def tunings(job: Job, hardware: Hardware, predictor: Predictor | None = None) ->
     """Every valid choice of the tunables that the job does not pin, fastest first."""
     rungs = (rung for ladder in ladders(job, hardware, predictor) for rung in ladder)
     tuned = [(rung, job.replace(**rung)) for rung in rungs]
-    valid = [(cost(each, hardware), rung) for rung, each in tuned if not problems(each, hardware)]
+    valid = [
+        (cost(each, hardware, predictor), rung)
+        for rung, each in tuned
+        if not problems(each, hardware)
+    ]
     return [rung for _, rung in sorted(valid, key=lambda pair: pair[0])]
 
 
@@ -71,16 +85,16 @@ class _Option:
 
     @cached_property
     def cost(self) -> float:
-        return cost(self.job, self._search.hardware)
+        return cost(self.job, self._search.hardware, self._search.predictor)
 
     @cached_property
     def prediction(self) -> Prediction:
-        return self._search.predictor.predict(self.job, self._search.hardware)
+        return self._search.predictor.predict_memory(self.job, self._search.hardware)
 
     @property
     def cost_with_risk(self) -> float:
         """A run that fails loses half of itself on average, so a tight fit must be faster. So
-        must settings that were never measured, whose speed rests on the roofline alone."""
+        must settings that were never measured, whose speed rests on formulas alone."""
         is_unmeasured = self.prediction.basis == "extrapolated"
         risk = (1 - self.prediction.p_fit_if_modelled) / 2 + is_unmeasured * _UNMEASURED_MUST_GAIN
         return self.cost * (1 + risk)
@@ -97,8 +111,10 @@ class _Option:
         return tuple(self.tuning.get(name) for name in _LAYOUT_SETTINGS)
 
     def candidate(self) -> Candidate:
-        why = self.job.tool.space.why(self.job, self._search.hardware) if self.is_approved else ""
-        return Candidate(tuned=self.tuning, prediction=self.prediction, why=why)
+        job, hardware = self.job, self._search.hardware
+        why = job.tool.space.why(job, hardware) if self.is_approved else ""
+        prediction = self._search.predictor.with_time(self.prediction, job, hardware)
+        return Candidate(tuned=self.tuning, prediction=prediction, why=why)
 
 
 class Search:
@@ -108,6 +124,8 @@ class Search:
         self.job, self.hardware, self.predictor = job, hardware, predictor
         offered = filter(None, ladders(job, hardware, predictor))
         self._ladders = [[_Option(self, rung) for rung in ladder] for ladder in offered]
+        if job.kind in OFFLINE and job.settings.mean_length:
+            self._ladders = list(map(_up_to_fastest, self._ladders))
 
     def anything_fits(self) -> bool:
         return any(_fastest(ladder, None, least_p_fit=0) for ladder in reversed(self._ladders))
@@ -181,6 +199,11 @@ class Search:
             closest = min(smallest, key=lambda option: len(option.problems))
             raise InputError(" ".join(closest.problems))
         return _first_of_each_layout(sorted(valid, key=_distance_from_fitting))
+
+
+def _up_to_fastest(ladder: list[_Option]) -> list[_Option]:
+    """Rows of varying length are padded to a pass's longest, so past some size time rises again."""
+    return ladder[: 1 + ladder.index(min(ladder, key=attrgetter("cost")))]
 
 
 def _first_of_each_layout(ranked: Sequence[_Option]) -> list[_Option]:

@@ -26,7 +26,7 @@ Predict = Callable[[Job, Hardware], Prediction]
 
 _NESTED = {"stages", "terms", "stage_seconds", "notes"}
 _SCALARS = tuple(name for name in Prediction.__struct_fields__ if name not in _NESTED)
-COLUMNS = tuple(f"predicted_{name}" for name in (*_SCALARS, "notes"))
+COLUMNS = tuple(f"predicted_{name}" for name in (*_SCALARS, "stage_seconds", "notes"))
 # After a sign, only a call or a link can do anything: `-1` and `--flag` stay as they are.
 _FORMULA = re.compile(r"\s*(?:[=@]|[-+].*[(|!])", re.DOTALL)
 
@@ -105,7 +105,8 @@ def _with_rules(predict: Predict, job: Job, hardware: Hardware) -> Prediction:
 
 
 def _cells(prediction: Prediction) -> list[Any]:
-    return [*(getattr(prediction, name) for name in _SCALARS), " ".join(prediction.notes)]
+    scalars = (getattr(prediction, name) for name in _SCALARS)
+    return [*scalars, _flat(prediction.stage_seconds), " ".join(prediction.notes)]
 
 
 def _flat(value: Any) -> Any:

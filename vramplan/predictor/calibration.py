@@ -15,6 +15,7 @@ from vramplan.core.framework import Framework
 from vramplan.core.paths import DATA_DIR
 from vramplan.memory.terms import GIVEN_BACK, needed
 from vramplan.predictor.estimate import Estimate
+from vramplan.predictor.timing.calibration import TimeFit
 
 FIT_VERSION = 2
 SHIPPED_FIT = DATA_DIR / "fit.json"
@@ -74,6 +75,8 @@ class Fit(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FIT_VERSION
     frameworks: dict[str, dict[str, BackendFit]]
     """By framework, then by back end."""
+    time: TimeFit = TimeFit()
+    """A fit from before times were predicted has none, and gives them by the formulas alone."""
 
     def of(self, job: Job, hardware: Hardware) -> BackendFit | None:
         """The fit for this job and card; None where the footprint stands as it is."""

@@ -35,6 +35,7 @@ from vramplan.predictor.calibration import (
 from vramplan.predictor.estimate import Estimate, analytic
 from vramplan.predictor.evidence import Bracket, Case
 from vramplan.predictor.intervals import LeftOut, sized
+from vramplan.predictor.timing.fitting import fit as fit_time
 
 Array = NDArray[np.float64]
 
@@ -85,7 +86,8 @@ def fit(measurements: Iterable[Measurement]) -> Fit:
     names = dict.fromkeys(case.job.framework for case in cases)
     grouped = {name: [case for case in cases if case.job.framework == name] for name in names}
     fitted = {name: _fit_framework(own) for name, own in grouped.items()}
-    return Fit(frameworks=_with_shared_terms(fitted, cases))
+    time = fit_time(case.measurement for case in cases)
+    return Fit(frameworks=_with_shared_terms(fitted, cases), time=time)
 
 
 def _with_possible_terms(case: Case) -> Case:

@@ -9,13 +9,14 @@ import pandas as pd
 
 from vramplan.core import Hardware, InputError, Job, Label, Measurement, ModelShape, VramplanError
 from vramplan.core.migrations import settings_from_v1
-from vramplan.core.settings.declare import flag, parsed
+from vramplan.core.settings.declare import OFFLINE, flag, parsed
 from vramplan.core.versions import package_of
 from vramplan.inputs import Row, Table, column_key, open_table
 from vramplan.inputs.damage import open_undamaged
 from vramplan.memory.runtime import driver_reserve_mib
 from vramplan.predictor.estimate import label_of
 from vramplan.predictor.rows import RowReader, cell, read_number
+from vramplan.predictor.timing.calibration import step_of
 
 # The tables' names for the stages, in columns (`init_mib`) and in `failure_stage`.
 _STAGES = {
@@ -34,7 +35,16 @@ _OUTCOMES: dict[str, Label | None] = {
     "other": None,
 }
 _MEASURED_STAGES = list(_STAGES.values())
-_OBSERVED = ["outcome", "peak_mib", "kv_cache_mib", "failure_stage", *_MEASURED_STAGES]
+# The columns of times, each with the stage that it is of.
+_TIMED_STAGES = {
+    "rollout_seconds": "rollout",
+    "old_logprob_seconds": "log_prob",
+    "ref_seconds": "reference",
+    "actor_seconds": "update",
+    "sync_seconds": "weight_sync",
+}
+_TIMES = ["step_seconds", *_TIMED_STAGES]
+_OBSERVED = ["outcome", "peak_mib", "kv_cache_mib", "failure_stage", *_MEASURED_STAGES, *_TIMES]
 _OF_A_FOLDER = ("configs.csv", "trainer_runs.csv")
 _DEVICE_LEVELS = ("max_peak_mib", "peak_mib", "peak_nvml_mib", "peak_undocumented_mib")
 _COUNTERS = {"allocated": "peak_allocated_mib", "reserved": "peak_reserved_mib"}
@@ -99,6 +109,7 @@ def placed_measurements(
         with located(table, row, skip):
             job, hardware = reader.read(row.fields)
             _find_model(job, unknown_models)
+            observed: dict[str, Any]
             observed = _observed(row) if role is None else {"config": _config_name(row)}
             if str(cell(_by_key(row), "fills_length")).lower() == "true" and job.applies(
                 "mean_length"
@@ -106,6 +117,8 @@ def placed_measurements(
                 job = job.replace(mean_length=job.settings.max_length)
             if role is None:
                 observed |= _of_a_log(row, hardware, observed)
+                if "outcome" in observed and not observed["step_seconds"]:
+                    observed["step_seconds"] = _seconds_from_rate(row, job, hardware)
             records.append({"job": job, "hardware": hardware, "at": table.where(row), **observed})
     columns = ["job", "hardware", "at", "config", "counters_mib", *_OBSERVED]
     rows = _with_seeds(pd.DataFrame(records, columns=columns), seeds)
@@ -116,6 +129,8 @@ def placed_measurements(
         known = {name: value for name, value in found.items() if pd.notna(value)}
         job, name, place = known.pop("job"), known.pop("config"), known.pop("at")
         stages = {stage: round(known.pop(stage), 1) for stage in _MEASURED_STAGES if stage in known}
+        times = {at: round(known.pop(n), 3) for n, at in _TIMED_STAGES.items() if n in known}
+        known |= {"stage_seconds": times} if times else {}
         stack = {package_of(n): job.given[n] for n in job.tool.releases if n in job.given}
         job = job.unless_given(settings_from_v1(job.framework, job.given))
         measurement = Measurement.of(job, **known, stages=stages, stack=stack, source=configs.name)
@@ -195,7 +210,19 @@ def _observed(row: Row) -> dict[str, Any]:
         "kv_cache_mib": kv_cache_gib and kv_cache_gib * 1024,
         "failure_stage": failure_stage and _STAGES.get(failure_stage, str(failure_stage)),
         **{stage: figure(f"{name}_mib") or None for name, stage in _STAGES.items()},
+        **{name: figure(name) or None for name in _TIMED_STAGES},
+        "step_seconds": figure("step_seconds") or figure("measured_step_seconds") or None,
     }
+
+
+def _seconds_from_rate(row: Row, job: Job, hardware: Hardware) -> float | None:
+    """A trainer's step, from its tokens a second over all GPUs, where its rows' length is known."""
+    column = "measured_tokens_per_second"
+    raw = cell(_by_key(row), column)
+    if raw is None or job.kind not in OFFLINE or not (rate := read_number(raw, column)):
+        return None
+    step = step_of(job, hardware)
+    return None if step.assumed else step.tokens / rate
 
 
 def _of_a_log(row: Row, hardware: Hardware, observed: Mapping[str, Any]) -> dict[str, Any]:
@@ -220,9 +247,13 @@ def _of_a_log(row: Row, hardware: Hardware, observed: Mapping[str, Any]) -> dict
 def _with_seeds(rows: pd.DataFrame, seeds: pd.DataFrame) -> pd.DataFrame:
     """Each row with its own outcome and peak where it has them, else with its seeds' worst.
 
-    Its stages are the mean over itself and the seeds that failed, or finished, as it did.
+    Its stages are the mean over itself and the seeds that failed, or finished, as it did, and its
+    times are their median.
     """
-    types = {"outcome": _BEST_TO_WORST, **dict.fromkeys(["peak_mib", *_MEASURED_STAGES], float)}
+    types = {
+        "outcome": _BEST_TO_WORST,
+        **dict.fromkeys(["peak_mib", *_MEASURED_STAGES, *_TIMES], float),
+    }
     own = rows.astype(types)
     joined = own[["config"]].join(seeds.astype(types).set_index("config"), on="config", how="inner")
     rows = own.fillna(joined[["outcome", "peak_mib"]].groupby(level=0).max())
@@ -232,4 +263,8 @@ def _with_seeds(rows: pd.DataFrame, seeds: pd.DataFrame) -> pd.DataFrame:
     both = pd.concat([own, joined])
     row_failed = (rows.outcome == "memory_failure").loc[both.index].to_numpy()
     alike = both[(both.outcome == "memory_failure").to_numpy() == row_failed].groupby(level=0)
-    return rows.assign(**alike[_MEASURED_STAGES].mean(), failure_stage=alike.failure_stage.first())
+    return rows.assign(
+        **alike[_MEASURED_STAGES].mean(),
+        **alike[_TIMES].median(),
+        failure_stage=alike.failure_stage.first(),
+    )

@@ -49,7 +49,7 @@ def fit_map(plan: Plan, predictor: Predictor) -> FitMap:
         job = _unpinned(pick).replace(**{across: column}, **({down: row} if down else {}))
         problems = planner.problems(job, plan.hardware)
         return Cell(
-            prediction=None if problems else predictor.predict(job, plan.hardware),
+            prediction=None if problems else predictor.predict_memory(job, plan.hardware),
             problem=problems[0] if problems else "",
             is_pick=place(pick) == (column, row),
             trials=[

@@ -7,9 +7,10 @@ import jinja2
 
 from vramplan.core import Plan, Prediction, VramplanError
 from vramplan.core.prediction import BASES
-from vramplan.core.units import format_chance, format_mib
+from vramplan.core.units import format_amount, format_chance, format_mib, format_seconds
 from vramplan.inputs import train_argv
 from vramplan.launch.command import command_of
+from vramplan.planner.totals import totals
 from vramplan.predictor import Predictor
 from vramplan.report.charts import stage_chart, time_chart
 from vramplan.report.fit_map import FitMap, fit_map
@@ -28,6 +29,7 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(mib=format_mib, chance=format_chance, tone=_tone, value=_value)
+    templates.filters.update(seconds=format_seconds, amount=format_amount)
     prediction = plan.best.prediction
     return templates.get_template("page.html").render(
         plan=plan,
@@ -36,6 +38,7 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
         bases=BASES,
         confirmed=plan.confirmed if _confirms_the_pick(plan) else None,
         stages=stage_chart(prediction, plan.hardware),
+        totals=totals(plan.tuned_job, plan.hardware, prediction, plan.price),
         map=_map_if_possible(plan),
         over_time=time_chart(plan),
         commands=_commands(plan, plan_name),

@@ -20,6 +20,7 @@ from vramplan.core import (
 from vramplan.core.carriage import with_margin
 from vramplan.core.versions import VersionUsed, package_of, versions
 from vramplan.planner import lengths
+from vramplan.planner.totals import Totals, totals
 from vramplan.planner.ways_out import GPU_COUNTS, blocker, with_gpu_count
 from vramplan.predictor import Predictor
 from vramplan.predictor.estimate import footprint
@@ -48,6 +49,8 @@ class Check:
     """The file's settings, with the user's own on top."""
     hardware: Hardware
     predictor: Predictor
+    price: float | None = None
+    """Of one GPU for an hour."""
 
     def __post_init__(self) -> None:
         self.hardware = with_margin(self.written, self.hardware)
@@ -64,6 +67,10 @@ class Check:
     @cached_property
     def prediction(self) -> Prediction:
         return self.predictor.predict(self.job, self.hardware)
+
+    @property
+    def totals(self) -> Totals | None:
+        return totals(self.job, self.hardware, self.prediction, self.price)
 
     @cached_property
     def problems(self) -> list[str]:
@@ -188,7 +195,7 @@ class Check:
         else:
             job = self._with_tunables_open()
         plan = planner.suggest(job.replace(**pinned), self.hardware, predictor=self.predictor)
-        plan.data = data
+        plan.data, plan.price = data, self.price
         return plan
 
     def _with_tunables_open(self) -> Job:

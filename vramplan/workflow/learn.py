@@ -73,7 +73,7 @@ def import_files(
 
 
 def verdicts(measurements: Sequence[Measurement]) -> list[Verdict]:
-    return screen(measurements, Predictor.load(learned=False).predict)
+    return screen(measurements, Predictor.load(learned=False).predict_memory)
 
 
 def _read(

@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from vramplan import Hardware, Job, suggest
+from vramplan import Hardware, Job, planner, suggest
 from vramplan.devices import local_hardware
 from vramplan.frameworks.builtin import layout
 from vramplan.frameworks.builtin import space as builtin
@@ -23,7 +23,7 @@ def test_along_the_ladder_memory_rises_and_time_falls(kind, is_cpu):
     assert len(ladder) > 3
     for lower, higher in pairwise(job.replace(**rung) for rung in ladder):
         assert peak_mib(lower, hardware) <= peak_mib(higher, hardware)
-        assert builtin.cost(lower, hardware) > builtin.cost(higher, hardware)
+        assert planner.cost(lower, hardware) > planner.cost(higher, hardware)
 
 
 def test_a_pinned_setting_is_left_alone():

@@ -5,7 +5,7 @@ from typing import Any
 
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.framework import Framework
-from vramplan.frameworks.builtin import engines, memory, rules, settings, space
+from vramplan.frameworks.builtin import engines, memory, rules, settings, space, timing
 
 
 class Builtin(Framework):
@@ -13,6 +13,7 @@ class Builtin(Framework):
     kinds = ("generate", "score", "precompute")
     settings = settings
     memory = memory
+    timing = timing
     rules = rules
     space = space
     start_up_seconds = 10

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vramplan.core import DTYPE_BYTES, MIB, Footprint, Hardware, Job, Tuning
 from vramplan.frameworks.builtin import layout
-from vramplan.memory import roofline, weights
+from vramplan.memory import weights
 from vramplan.memory.inference_release import batch_defaults
 
 _UTILIZATIONS = [percent / 100 for percent in (*range(10, 80, 5), *range(80, 96, 2))]
@@ -83,17 +83,6 @@ def batches(job: Job, hardware: Hardware, sequences: float) -> list[Tuning]:
     ]
     starting = (next((each for each in at if _starts(job, hardware, each)), None) for at in rungs)
     return list(filter(None, starting)) or [rungs[-1][-1]]
-
-
-def row_seconds(job: Job, hardware: Hardware) -> float:
-    """Of decoding on one replica."""
-    settings, server = job.settings, as_server(job)
-    new_tokens = settings.mean_response_length or settings.max_response_length
-    rows = settings.input_rows or 10**6
-    replica = hardware.replace(gpu_count=settings.devices_per_replica, nodes=None, devices=())
-    context_tokens = layout.own_prompt_tokens(settings) / settings.rollout_n + new_tokens
-    sequences = rows * settings.rollout_n
-    return roofline.rollout_seconds(server, replica, sequences, context_tokens, new_tokens) / rows
 
 
 def _starts(job: Job, hardware: Hardware, tuning: Tuning) -> bool:

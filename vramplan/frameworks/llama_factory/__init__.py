@@ -4,7 +4,15 @@ from typing import TYPE_CHECKING
 
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.versions import Releases
-from vramplan.frameworks.llama_factory import export, history, memory, rules, settings, space
+from vramplan.frameworks.llama_factory import (
+    export,
+    history,
+    memory,
+    rules,
+    settings,
+    space,
+    timing,
+)
 from vramplan.frameworks.trainer import batch, traits
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import terms
@@ -18,6 +26,7 @@ class LlamaFactory(Command):
     kinds = ("sft", "dpo", "rm")
     settings = settings
     memory = memory
+    timing = timing
     rules = rules
     space = space
     export = export

@@ -30,14 +30,29 @@ def uses_liger(job: Job) -> bool:
     return job.settings.use_liger_kernel and job.shape.model_type in _LIGER_MODELS
 
 
-def policy(job: Job, hardware: Hardware) -> Trainer:
+def as_stored(job: Job, hardware: Hardware) -> Job:
+    """The job with the type that most of its weights have in training."""
     settings = job.settings
     offloads = settings.activation_offload and settings.gradient_checkpointing
-    job = job.replace(dtype=_loaded_dtype(job, hardware), activation_offload=offloads)
+    is_cast = not (settings.freeze_trainable_layers or settings.lora_rank or settings.pure_bf16)
+    dtype = "float32" if is_cast else _loaded_dtype(job, hardware)
+    return job.replace(dtype=dtype, activation_offload=offloads)
+
+
+def habits(job: Job) -> Habits:
+    settings = job.settings
+    return Habits(
+        linear_experts=release(settings.transformers_version or "5.0") < (5, 0),
+        fused_kernels=uses_liger(job),
+        reentrant=settings.strategy != "fsdp2",
+        value_head=True,
+    )
+
+
+def policy(job: Job, hardware: Hardware) -> Trainer:
+    settings, job = job.settings, as_stored(job, hardware)
     if settings.freeze_trainable_layers:
         return _with_some_layers(job, hardware)
-    if not (settings.lora_rank or settings.pure_bf16):
-        job = job.replace(dtype="float32")
     trainer = _build(job, hardware)
     if settings.lora_rank:
         return _with_saved_modules(job, hardware, trainer)
@@ -88,13 +103,7 @@ def _loaded_dtype(job: Job, hardware: Hardware) -> str:
 
 def _build(job: Job, hardware: Hardware) -> Trainer:
     settings = job.settings
-    habits = Habits(
-        linear_experts=release(settings.transformers_version or "5.0") < (5, 0),
-        fused_kernels=uses_liger(job),
-        reentrant=settings.strategy != "fsdp2",
-        value_head=True,
-    )
-    trainer = build_trainer(job, hardware, habits)
+    trainer = build_trainer(job, hardware, habits(job))
     if job.kind != "rm" or not settings.strategy.startswith("fsdp"):
         return trainer
     # The value head's wrapper names no layers to wrap, so the whole model is one unit.

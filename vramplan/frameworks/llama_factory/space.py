@@ -2,9 +2,9 @@
 
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks.trainer import strategies
-from vramplan.frameworks.trainer.space import cost, side_ladders, why
+from vramplan.frameworks.trainer.space import handicap, side_ladders, why
 
-__all__ = ["cost", "ladders", "side_ladders", "why"]
+__all__ = ["handicap", "ladders", "side_ladders", "why"]
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:

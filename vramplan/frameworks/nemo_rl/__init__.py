@@ -2,7 +2,7 @@
 
 from vramplan.core import Hardware, Job
 from vramplan.core.versions import Releases
-from vramplan.frameworks.nemo_rl import export, layout, memory, rules, settings, space
+from vramplan.frameworks.nemo_rl import export, layout, memory, rules, settings, space, timing
 from vramplan.frameworks.trainer import traits
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference, megatron_layouts, terms
@@ -15,6 +15,7 @@ class NemoRl(Command):
     kinds = ("grpo", "ppo", "dpo", "rm", "sft")
     settings = settings
     memory = memory
+    timing = timing
     rules = rules
     space = space
     export = export

@@ -5,11 +5,12 @@ import math
 from vramplan.core import MIB, Hardware, Job, Tuning
 from vramplan.core.settings.declare import RL
 from vramplan.frameworks import axes
-from vramplan.frameworks.nemo_rl import generation, layout, memory
+from vramplan.frameworks.nemo_rl import generation, layout, memory, timing
 from vramplan.frameworks.nemo_rl.worker import partner_role, policy_role
-from vramplan.memory import megatron_layouts, roofline
-from vramplan.memory.lengths import mean_tokens, response_tokens
+from vramplan.memory import megatron_layouts
+from vramplan.memory.lengths import mean_tokens
 from vramplan.memory.passes import highest
+from vramplan.memory.timing.terms import nominal_seconds
 
 # Chosen: NeMo RL's own guide advises Megatron for large models and for mixtures of experts.
 _LARGE_MODEL_PARAMETERS = 20e9
@@ -18,7 +19,6 @@ _LOGPROB_CHUNK_TOKENS = 1024
 # Of Megatron's layouts, the fastest few whose tensors take at most each of these shares of a GPU.
 _FASTEST_LAYOUTS, _TENSOR_SHARES = 2, (0.8, 0.65, 0.5)
 _PARTNER_SHARE, _MOST_PARTNER_STAGES = 0.5, 8
-_WAKE_UP_SECONDS_PER_GIB = 0.2  # a guess, which only ranks
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
@@ -38,16 +38,8 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
     return []
 
 
-def cost(job: Job, hardware: Hardware) -> float:
-    settings = job.settings
-    seconds = _training_seconds(job, hardware)
-    if job.kind not in RL:
-        return seconds
-    pool, lengths = layout.generation_pool(job, hardware), (mean_tokens(job), response_tokens(job))
-    seconds += roofline.rollout_seconds(job, pool, layout.step_examples(job), *lengths)
-    weights_gib = roofline.engine_weights_mib(job, settings.rollout_tp_size) / 1024
-    seconds += weights_gib * _WAKE_UP_SECONDS_PER_GIB
-    return seconds * (1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization)
+def handicap(job: Job) -> float:
+    return axes.utilization_handicap(job)
 
 
 def why(job: Job, hardware: Hardware) -> str:
@@ -136,7 +128,8 @@ def _megatron_layouts(job: Job, hardware: Hardware) -> list[Tuning]:
             (tuning,) = axes.unpinned(job, [fixed | split | saving | packs])
             least = job.replace(**tuning).unless_given({"actor_micro_batch": 1})
             if layout.step_examples(job) % layout.parallel_layout(least, hardware).data == 0:
-                sized.append((_training_seconds(least, hardware), _share(least, hardware), tuning))
+                seconds = nominal_seconds(timing.training_phases(least, hardware))
+                sized.append((seconds, _share(least, hardware), tuning))
     sized.sort(key=lambda each: each[0])
     kept = [min(sized, key=lambda each: each[1])[2]] if sized else [fixed]
     for most in _TENSOR_SHARES:
@@ -199,20 +192,3 @@ def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
 
 def _item_tokens(job: Job) -> float:
     return mean_tokens(job) * (2 if job.kind in ("dpo", "rm") else 1)
-
-
-def _training_seconds(job: Job, hardware: Hardware) -> float:
-    """Of a step's passes in one data-parallel group, with those of the reference."""
-    settings, sizes = job.settings, layout.parallel_layout(job, hardware)
-    passes = layout.step_examples(job) / sizes.data / settings.actor_micro_batch
-    tokens = settings.actor_micro_batch * _item_tokens(job) / sizes.tensor / sizes.context
-    has_reference = job.kind == "dpo" or (job.kind in RL and settings.use_kl_reference)
-    seconds = 0.0
-    for trains in (True, False) if has_reference else (True,):
-        seconds += roofline.pass_seconds(job, hardware, tokens, trains=trains) / sizes.pipeline
-        if settings.strategy != "megatron":
-            gathers = (sizes.gpus > sizes.tensor) * roofline.gather_seconds(job)
-            gathers += settings.parameter_offload * roofline.gather_seconds(job, from_host=True)
-            seconds += gathers / sizes.tensor
-    pool = layout.training_pool(job, hardware)
-    return passes * seconds * megatron_layouts.slowdown(settings, pool, round(passes))

@@ -5,14 +5,10 @@ import math
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
-from vramplan.frameworks.trainer.recipe import colocates_vllm, needs_reference
-from vramplan.memory import roofline
-from vramplan.memory.lengths import mean_tokens, response_tokens
+from vramplan.frameworks.trainer.recipe import colocates_vllm
+from vramplan.memory.lengths import mean_tokens
 
 _REFERENCE_BATCHES = [2**power for power in range(9)]
-# Below this, a second pass over the data and its cache are not worth their upkeep.
-_PRECOMPUTE_MUST_GAIN = 0.02
-_WAKE_UP_SECONDS_PER_GIB = 0.2  # a guess, which only ranks
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
@@ -43,24 +39,10 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
     return [[{"precompute_ref_batch_size": size} for size in sizes if size <= most]]
 
 
-def cost(job: Job, hardware: Hardware) -> float:
-    settings = job.settings
-    examples = step_examples(job, hardware)
-    items = examples / hardware.gpu_count
-    seconds = items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=True)
-    if job.kind == "dpo" and settings.precompute_ref_log_probs:
-        size = settings.precompute_ref_batch_size or settings.actor_micro_batch
-        seconds += items * _item_seconds(job, hardware, size, trains=False)
-        seconds *= 1 + _PRECOMPUTE_MUST_GAIN
-    elif needs_reference(job):
-        seconds += items * _item_seconds(job, hardware, settings.actor_micro_batch, trains=False)
-    if colocates_vllm(job):
-        lengths = mean_tokens(job), response_tokens(job)
-        seconds += roofline.rollout_seconds(job, hardware, examples, *lengths)
-        weights_gib = roofline.engine_weights_mib(job, settings.rollout_tp_size) / 1024
-        seconds += settings.free_cache_engine * weights_gib * _WAKE_UP_SECONDS_PER_GIB
-        seconds *= 1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization
-    return seconds
+def handicap(job: Job) -> float:
+    """Precomputing has a cache to keep, and sharded weights complicate saving and generating."""
+    switches = job.settings.precompute_ref_log_probs + _shards_weights(job.settings.strategy)
+    return axes.utilization_handicap(job) + axes.SWITCH_HANDICAP * switches
 
 
 def why(job: Job, hardware: Hardware) -> str:
@@ -134,12 +116,3 @@ def _shards_weights(strategy: str) -> bool:
 
 def _item_tokens(job: Job) -> float:
     return mean_tokens(job) * (2 if job.kind in ("dpo", "rm") else 1)
-
-
-def _item_seconds(job: Job, hardware: Hardware, micro_batch: int, *, trains: bool) -> float:
-    settings = job.settings
-    seconds = roofline.pass_seconds(job, hardware, micro_batch * _item_tokens(job), trains=trains)
-    if hardware.gpu_count > 1 and _shards_weights(settings.strategy):
-        seconds += roofline.gather_seconds(job)
-    offloads = settings.parameter_offload + (trains and settings.optimizer_offload)
-    return (seconds + offloads * roofline.gather_seconds(job, from_host=True)) / micro_batch

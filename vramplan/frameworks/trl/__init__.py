@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.versions import Releases
 from vramplan.frameworks.trainer import batch, traits
-from vramplan.frameworks.trl import export, history, memory, rules, settings, space
+from vramplan.frameworks.trl import export, history, memory, rules, settings, space, timing
 from vramplan.frameworks.trl import releases as by_release
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference, terms
@@ -19,6 +19,7 @@ class Trl(Command):
     kinds = ("dpo", "rm", "sft", "grpo")
     settings = settings
     memory = memory
+    timing = timing
     rules = rules
     space = space
     export = export

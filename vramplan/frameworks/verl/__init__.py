@@ -23,6 +23,7 @@ class Verl(Command):
     side_kinds = ("sft",)
     settings = by_kind
     memory = by_kind
+    timing = by_kind
     rules = by_kind
     space = by_kind
     export = by_kind

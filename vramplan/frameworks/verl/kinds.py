@@ -5,16 +5,19 @@ from typing import Any
 
 from vramplan.core import Footprint, Hardware, Job
 from vramplan.core.settings import Key, Tuning, Value
-from vramplan.frameworks.verl import export, fitted, memory, rules, settings, space
+from vramplan.core.step import Step
+from vramplan.frameworks.verl import export, fitted, memory, rules, settings, space, timing
 from vramplan.frameworks.verl.sft import export as sft_export
 from vramplan.frameworks.verl.sft import memory as sft_memory
 from vramplan.frameworks.verl.sft import rules as sft_rules
 from vramplan.frameworks.verl.sft import settings as sft_settings
 from vramplan.frameworks.verl.sft import space as sft_space
+from vramplan.frameworks.verl.sft import timing as sft_timing
 from vramplan.frameworks.verl.sft.actor import as_actor
 
 MODEL_KEYS = (*export.MODEL_KEYS, *sft_export.MODEL_KEYS)
 arguments = export.arguments
+handicap = space.handicap
 
 
 def keys(kind: str) -> Mapping[str, Key]:
@@ -46,8 +49,8 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
     return [] if job.kind == "sft" else space.side_ladders(job, hardware, tuning)
 
 
-def cost(job: Job, hardware: Hardware) -> float:
-    return (sft_space.cost if job.kind == "sft" else space.cost)(job, hardware)
+def step(job: Job, hardware: Hardware) -> Step:
+    return (sft_timing.step if job.kind == "sft" else timing.step)(job, hardware)
 
 
 def why(job: Job, hardware: Hardware) -> str:

@@ -4,13 +4,17 @@ from collections.abc import Callable
 
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
-from vramplan.frameworks.verl import placement, tokens
+from vramplan.frameworks.verl import placement, timing, tokens
+from vramplan.frameworks.verl.behaviour import behaviour
 from vramplan.frameworks.verl.training import has_reference_model
 from vramplan.memory import megatron_layouts
 from vramplan.memory.lengths import cap_tokens
+from vramplan.memory.timing.terms import nominal_seconds
 
 # Of the usable memory. Far from the measured runs, a tight layout may not be approved.
 _ROOM_SHARES = (0.85, 0.75, 0.6)
+# Layouts are compared in passes of this size.
+_USUAL_PASS_TOKENS = 8192
 # Settings that only FSDP has, at the value that asks nothing of it.
 _OF_FSDP: Tuning = {
     "sequence_parallel_size": 1,
@@ -41,7 +45,9 @@ def layouts(job: Job, hardware: Hardware, least_mib: Callable[[Tuning], float]) 
     offered = axes.unpinned(job, (fixed | s | c for s in splits or [{}] for c in on_cpu))
     leanest = offloads(job)[-1]
 
-    offered.sort(key=lambda layout: slowdown(job.replace(**layout), hardware))
+    budget = max(_USUAL_PASS_TOKENS, cap_tokens(job))
+    filled = job.replace(use_dynamic_bsz=True, ppo_max_token_len_per_gpu=budget)
+    offered.sort(key=lambda layout: _update_seconds(filled.replace(**layout), hardware))
     sizes_mib: list[float] = []
     for layout in offered:
         sizes_mib.append(least_mib(layout | leanest))
@@ -60,9 +66,8 @@ def offloads(job: Job) -> list[Tuning]:
     return axes.unpinned(job, ({name: name in step for name in names} for step in steps))
 
 
-def slowdown(job: Job, hardware: Hardware) -> float:
-    """With the bubble of one sequence a pass, so that time falls along a ladder."""
-    settings = job.settings
+def _update_seconds(job: Job, hardware: Hardware) -> float:
+    settings, lengths = job.settings, tokens.step_lengths(job, hardware.gpu_count)
     trainers = placement.of_trainer(settings, hardware)
-    sequences = tokens.sequences_per_update(job) * tokens.group_gpus(settings) // trainers.gpu_count
-    return megatron_layouts.slowdown(settings, trainers, sequences)
+    actor = timing.trained_model(job.shape, settings, trainers, behaviour(job))
+    return nominal_seconds(timing.update(settings, lengths, actor))

@@ -3,7 +3,7 @@
 import math
 from itertools import groupby
 
-from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job, Settings, Tuning
+from vramplan.core import MIB, Hardware, Job, Tuning
 from vramplan.core.units import round_up
 from vramplan.frameworks import axes
 from vramplan.frameworks.verl import fsdp, megatron_space, memory, placement
@@ -14,7 +14,7 @@ from vramplan.frameworks.verl.tokens import (
     sequences_per_step,
     sequences_per_update,
 )
-from vramplan.memory import megatron_layouts, roofline
+from vramplan.memory import megatron_layouts
 from vramplan.memory.inference import splits_heads
 from vramplan.memory.lengths import cap_tokens, mean_tokens, response_tokens
 from vramplan.memory.weights import BF16
@@ -27,12 +27,7 @@ _MICRO_BATCHES = ("actor_micro_batch", "rollout_logprob_micro_batch", "ref_logpr
 _BUDGETS = ("ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu")
 _USUAL_MICRO_BATCH = 8
 _PASSES_FOR_EACH_STAGE = 4
-_ADAM_BYTES_PER_PARAMETER = 8
-# Parameter offload slowed five of six measured pairs by a fifth or more, and no measured run gained
-# from the memory that it frees. So on the roofline's word alone, it has to win clearly.
-_OFFLOAD_MUST_GAIN = 0.2
-# Guesses, which only rank. No run measured these, so each has to win clearly too.
-_SAVERS_MUST_GAIN = {"entropy_chunking": 0.1, "use_fused_kernels": 0.2, "activation_offload": 0.3}
+_SAVERS = ("entropy_chunking", "use_fused_kernels", "activation_offload")
 # They are tried where one sequence's logits and checkpoints take the first share of a GPU, and the
 # smallest pass with all that it needs takes the second.
 _SAVERS_FROM_SHARE, _TIGHT_SHARE = 0.03, 0.6
@@ -93,29 +88,9 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
     return [axes.unpinned(job, rungs)]
 
 
-def cost(job: Job, hardware: Hardware) -> float:
-    settings = job.settings
-    lengths = mean_tokens(job), response_tokens(job)
-    generators = placement.of_rollouts(settings, hardware)
-    rollout = roofline.rollout_seconds(job, generators, sequences_per_step(job), *lengths)
-    if is_megatron(settings):
-        slowdown = megatron_space.slowdown(job, hardware)
-    else:
-        slowdown = roofline.parallel_slowdown(settings.sequence_parallel_size)
-    hardware = placement.of_trainer(settings, hardware)
-    update_tokens, log_prob_tokens = _tokens_per_pass(job)
-    update = passes_seconds(job, hardware, update_tokens, trains=True)
-    log_prob = passes_seconds(job, hardware, log_prob_tokens, trains=False)
-    has_critic = job.kind == "ppo"
-    training = (1 + has_critic) * (update + log_prob) + settings.use_kl_reference * log_prob
-    seconds = rollout + slowdown * training + (1 + has_critic) * _offload_seconds(job, hardware)
-    seconds *= 1 + settings.parameter_offload * _OFFLOAD_MUST_GAIN
-    seconds *= 1 + savers_must_gain(settings)
-    return seconds * (1 + axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization)
-
-
-def savers_must_gain(settings: Settings) -> float:
-    return sum(gain for name, gain in _SAVERS_MUST_GAIN.items() if getattr(settings, name))
+def handicap(job: Job) -> float:
+    switches = sum(getattr(job.settings, name) for name in (*_SAVERS, "parameter_offload"))
+    return axes.utilization_handicap(job) + axes.SWITCH_HANDICAP * switches
 
 
 def why(job: Job, hardware: Hardware) -> str:
@@ -136,7 +111,7 @@ def why(job: Job, hardware: Hardware) -> str:
         offload = "the optimizer steps on the CPU, which is slow but leaves the GPU to the passes"
     if is_megatron(settings):
         batch = f"Megatron with {megatron_layouts.described(settings)} holds the state; {batch}"
-    if savers := [name for name in _SAVERS_MUST_GAIN if getattr(settings, name)]:
+    if savers := [name for name in _SAVERS if getattr(settings, name)]:
         batch += f"; {' with '.join(savers)} makes room for long sequences"
     name = "SGLang" if settings.rollout_engine == "sglang" else "vLLM"
     engine = f"one {name} engine on each GPU needs no collectives"
@@ -205,37 +180,3 @@ def _sizes(job: Job, hardware: Hardware, sequences: int) -> list[int]:
     if is_megatron(settings) and settings.train_pp_size > 1:
         largest = min(largest, share // (_PASSES_FOR_EACH_STAGE * settings.train_pp_size))
     return axes.batch_sizes(share, largest)
-
-
-def _tokens_per_pass(job: Job) -> tuple[float, float]:
-    """One GPU's tokens in a pass of the update, and in a log-prob pass."""
-    settings = job.settings
-    if settings.use_dynamic_bsz:
-        budget = settings.ppo_max_token_len_per_gpu
-        return budget, settings.log_prob_max_token_len_per_gpu or budget
-    tokens = mean_tokens(job) / sequence_split(settings)
-    log_prob_batch = settings.rollout_logprob_micro_batch or settings.actor_micro_batch
-    return settings.actor_micro_batch * tokens, log_prob_batch * tokens
-
-
-def passes_seconds(job: Job, hardware: Hardware, pass_tokens: float, *, trains: bool) -> float:
-    gpu_tokens = sequences_per_step(job) * mean_tokens(job) / hardware.gpu_count
-    # Tensor parallelism thins a pass. A pipeline's stage takes more, each with fewer layers.
-    pass_tokens = min(pass_tokens / job.settings.train_tp_size, gpu_tokens)
-    seconds = roofline.pass_seconds(job, hardware, pass_tokens, trains=trains)
-    return gpu_tokens / pass_tokens * seconds
-
-
-def _offload_seconds(job: Job, hardware: Hardware) -> float:
-    settings, shape = job.settings, job.shape
-    trained = (
-        shape.lora_parameters(settings.lora_rank, settings.lora_target_modules) or shape.parameters
-    )
-    weight_bytes = shape.parameters * DTYPE_BYTES.get(settings.dtype, 2)
-    # Weights travel for each of a step's three passes, the optimizer's state for one.
-    optimizer_bytes = trained * _ADAM_BYTES_PER_PARAMETER / 3
-    moved_bytes = settings.optimizer_offload * optimizer_bytes
-    moved_bytes += settings.parameter_offload * weight_bytes
-    if is_megatron(settings):  # The reference's 16-bit weights travel for one pass.
-        moved_bytes += bool(settings.ref_parameter_offload) * shape.parameters * BF16 / 3
-    return roofline.offload_seconds(moved_bytes / hardware.gpu_count)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import Measurement
-from vramplan.frameworks.vllm import export, memory, rules, settings, space
+from vramplan.frameworks.vllm import export, memory, rules, settings, space, timing
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import inference
 
@@ -16,6 +16,7 @@ class Vllm(Command):
     kinds = ("serve",)
     settings = settings
     memory = memory
+    timing = timing
     rules = rules
     space = space
     export = export

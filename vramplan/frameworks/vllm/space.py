@@ -2,7 +2,6 @@
 
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
-from vramplan.memory import roofline
 from vramplan.memory.inference_release import Release, batch_defaults
 
 _UTILIZATIONS = [percent / 100 for percent in (*range(10, 70, 5), *range(70, 96))]
@@ -10,8 +9,6 @@ _UTILIZATIONS = [percent / 100 for percent in (*range(10, 70, 5), *range(70, 96)
 _SEQUENCE_LIMITS = (1024, 256, 64)
 # A hybrid model must have a block of state for each sequence.
 _HYBRID_SEQUENCE_LIMITS = (1024, 512, 256, 128, 64, 32, 16)
-_USUAL_REQUEST_TOKENS = 2048
-_QUEUED_REQUESTS = 10**6
 
 
 def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
@@ -33,13 +30,9 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
     return []
 
 
-def cost(job: Job, hardware: Hardware) -> float:
-    """Time for a long queue. A larger pool wins a tie: it holds prefixes and long requests."""
-    settings = job.settings
-    usual_tokens = (settings.mean_prompt_length or 0) + (settings.mean_response_length or 0)
-    tokens = usual_tokens or min(_USUAL_REQUEST_TOKENS, settings.max_model_len or 10**9)
-    seconds = roofline.rollout_seconds(job, hardware, _QUEUED_REQUESTS, tokens, 1)
-    return seconds * (1 - axes.UTILIZATION_TIE_BREAK * settings.vllm_gpu_memory_utilization)
+def handicap(job: Job) -> float:
+    """A larger pool wins a tie: it holds prefixes and long requests."""
+    return -axes.utilization_handicap(job)
 
 
 def why(job: Job, hardware: Hardware) -> str:

@@ -8,7 +8,7 @@ from vramplan.frameworks.verl.settings import is_megatron
 from vramplan.frameworks.verl.sft import memory
 from vramplan.frameworks.verl.sft.actor import as_actor
 from vramplan.frameworks.verl.tokens import group_gpus, sequence_split, step_lengths
-from vramplan.memory import megatron_layouts, roofline
+from vramplan.memory import megatron_layouts
 from vramplan.memory.lengths import cap_tokens, mean_tokens
 
 
@@ -39,19 +39,6 @@ def ladders(job: Job, hardware: Hardware) -> list[list[Tuning]]:
     return [
         [choice | rung for rung in _rungs(job.replace(**choice), hardware)] for choice in choices
     ]
-
-
-def cost(job: Job, hardware: Hardware) -> float:
-    settings, actor = job.settings, as_actor(job)
-    if is_megatron(settings):
-        slowdown = megatron_space.slowdown(actor, hardware)
-    else:
-        slowdown = roofline.parallel_slowdown(settings.sequence_parallel_size)
-    pass_tokens = settings.actor_micro_batch * mean_tokens(actor) / sequence_split(settings)
-    if settings.use_dynamic_bsz:
-        pass_tokens = settings.ppo_max_token_len_per_gpu
-    seconds = slowdown * space.passes_seconds(actor, hardware, pass_tokens, trains=True)
-    return seconds * (1 + space.savers_must_gain(settings))
 
 
 def why(job: Job, hardware: Hardware) -> str:

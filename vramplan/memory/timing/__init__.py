@@ -1,0 +1,1 @@
+"""The physics of time: arithmetic, memory traffic, launches and communication, as named terms."""

@@ -1,0 +1,1 @@
+"""Predicting a step's time: its terms, scaled by the fit and the user's measurements."""
