@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from vramplan.prober import probe
     from vramplan.workflow.generate import generate
     from vramplan.workflow.run import run
+    from vramplan.workflow.tune import tune
 
 __all__ = [
     "CannotJudgeError",
@@ -47,6 +48,7 @@ __all__ = [
     "probe",
     "run",
     "suggest",
+    "tune",
 ]
 
 # The others are in `core`.
@@ -57,6 +59,7 @@ _MODULES = {
     "probe": "prober",
     "run": "workflow.run",
     "suggest": "planner",
+    "tune": "workflow.tune",
 }
 
 if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a misspelt name.

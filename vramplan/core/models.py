@@ -2,8 +2,11 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -16,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 # Part of the cache's path: raise it when `ModelShape` or its derivation changes.
 SHAPE_CACHE_VERSION = 4
+_SIZES = {"vocab_size": "vocab_size", "hidden_size": "hidden_size", "layers": "num_hidden_layers"}
 
 
 @cache
@@ -37,6 +41,26 @@ def load_shape(model: str, trust_remote_code: bool = False) -> ModelShape:
         if name.lower() == model.lower():
             return shape
     return _shape_from_config(model, _download_config(model), trust_remote_code)
+
+
+def model_of_config(name: str, config: Mapping[str, Any]) -> str:
+    """The name, if it gives a model of these sizes; else a folder in the cache with the config.
+
+    A script may build its model in code, or add tokens to one.
+    """
+    text = config.get("text_config") or config
+    with suppress(InputError):
+        shape = load_shape(name) if name else None
+        if shape and all(text.get(key) in (None, getattr(shape, n)) for n, key in _SIZES.items()):
+            return name
+    stored = dict(config)
+    if (stored.get("quantization_config") or {}).get("quant_method") == "bitsandbytes":
+        del stored["quantization_config"]  # It is the script's doing, and a setting of the job.
+    content = msgspec.json.encode(stored, order="sorted")
+    folder = user_cache_dir() / "models" / hashlib.sha256(content).hexdigest()[:16]
+    with atomic_path(folder / "config.json") as temporary:
+        temporary.write_bytes(content)
+    return str(folder)
 
 
 def config_file(model: str) -> Path:

@@ -78,6 +78,17 @@ class Supervised:
                     self._signal_group(signal.SIGKILL)  # the keeper may not have tidied up
         return self._keeper.returncode
 
+    def pids(self) -> list[int]:
+        return [process.pid for process in descendants(self._root)]
+
+    def cpu_seconds(self) -> float:
+        """What the processes that are alive now have computed for."""
+        seconds = 0.0
+        for process in descendants(self._root):
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:2])
+        return seconds
+
     def send_signal(self, number: int) -> None:
         """Signal the command's process group, as a terminal or a scheduler would."""
         if self.poll() is None:

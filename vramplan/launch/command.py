@@ -4,15 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from vramplan.core import Hardware, InputError, Job, Measurement, Tuning
 from vramplan.core.framework import Framework, frameworks
+from vramplan.core.versions import package_of
 
 if TYPE_CHECKING:
     from vramplan.launch.launches import Entry, Launch
     from vramplan.launch.reading import Reading
     from vramplan.launch.shell.syntax import Span
+
+
+class TimedStep(NamedTuple):
+    job: Job
+    """With the batch and the lengths that the step had."""
+    seconds: float
+    tokens: float | None = None
+    """Over all devices."""
+
+
+class Timing(NamedTuple):
+    job: Job
+    """With the lengths that the timed steps have."""
+    passes: int
+    """In one of its steps, on one device."""
+    step_tokens: float
+    """Over all devices, on average."""
+    cycle_steps: int = 1
+    """Steps that share one round of generation."""
 
 
 class ExportPart(Protocol):
@@ -63,6 +83,31 @@ class TrialPart(Protocol):
     def doubt(self, job: Job, log: Path, scratch: Path) -> str | None:
         """Why the log does not prove that the overrides took effect and steps ran, if so."""
 
+    def timed(self, job: Job, hardware: Hardware, log: Path, scratch: Path) -> TimedStep | None:
+        """A finished trial's last step, where its log or its output times it."""
+
+
+class LivePart(Protocol):
+    """A framework's `live.py`: its trainer as a running script has it. See `vramplan.steering`."""
+
+    @property
+    def ARGUMENTS(self) -> tuple[str, ...]:
+        """The settings that `tune` chooses."""
+
+    def read(self, script: Mapping[str, Any], pinned: Mapping[str, Any]) -> Reading:
+        """The job of a script's description. Its `kept` are what cannot be set in the process."""
+
+    def fields(self, job: Job, hardware: Hardware, names: frozenset[str]) -> dict[str, Any]:
+        """The trainer's fields for those of the job's settings."""
+
+    def trial_fields(
+        self, job: Job, hardware: Hardware, scratch: Path, names: frozenset[str]
+    ) -> tuple[dict[str, Any], int | None]:
+        """What a trial changes on top, and the length that its rows are to be given."""
+
+    def timing(self, job: Job, hardware: Hardware, script: Mapping[str, Any]) -> Timing:
+        """How a trial's timed steps stand to the job's."""
+
 
 @runtime_checkable
 class Command(Framework, Protocol):
@@ -110,6 +155,22 @@ class Command(Framework, Protocol):
     ) -> Sequence[Measurement]:
         """What its log teaches. The other arguments supply, or overrule, what the log says."""
         return ()
+
+
+@runtime_checkable
+class Steerable(Command, Protocol):
+    """One whose settings can be applied inside the process of a user's own script."""
+
+    def live(self) -> LivePart: ...
+
+    @property
+    def packages(self) -> list[str]:
+        return [package_of(setting) for setting in self.releases]
+
+
+def live_command() -> Steerable:
+    """The framework that a script's Trainer is planned as."""
+    return next(each for each in frameworks() if isinstance(each, Steerable))
 
 
 def commands() -> Iterator[Command]:

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from pathlib import Path
 
 from vramplan.core import InputError, Job
 from vramplan.launch.command import command_of
@@ -25,7 +26,8 @@ _YAML = re.compile(r"^(?!--config=).*\.ya?ml$")
 
 def trace_command(command: Sequence[str], env: Mapping[str, str] = os.environ) -> Trace:
     """Follows a command in the environment in which it would really run."""
-    return trace(SourceText(shlex.join(command), "the command"), env)
+    here = {**env, "PWD": str(Path.cwd())}  # `os.chdir` leaves the variable as it was.
+    return trace(SourceText(shlex.join(command), "the command"), here)
 
 
 def receivers(command: Sequence[str], job: Job, env: Mapping[str, str]) -> Sequence[Launch]:

@@ -46,6 +46,18 @@ def test_a_trial_counts_only_with_its_steps_at_full_length(tmp_path, state, doub
     assert doubt in found if doubt else found is None
 
 
+def test_the_second_step_is_timed(tmp_path):
+    output = tmp_path / trial.config(JOB, Hardware("L4"), tmp_path)["output_dir"]
+    output.mkdir()
+    logged = [
+        {"loss": 2.0, "train_runtime": 9.0, "num_input_tokens_seen": 400},
+        {"loss": 1.0, "train_runtime": 11.0, "num_input_tokens_seen": 800},
+        {"train_loss": 1.5, "train_runtime": 11.5, "num_input_tokens_seen": 800},
+    ]
+    (output / "trainer_state.json").write_text(json.dumps({"log_history": logged}))
+    assert trial.timed(JOB, Hardware("L4"), tmp_path / "log", tmp_path)[1:] == (2.0, 400)
+
+
 def test_overrides_are_not_appended_to_flags():
     assert forwarding.refusal(["llamafactory-cli", "train", "own.yaml"]) is None
     assert "only after a YAML" in forwarding.refusal(["lmf", "train", "--stage", "sft"])

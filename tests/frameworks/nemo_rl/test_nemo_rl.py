@@ -63,6 +63,11 @@ def test_a_trial_is_short_padded_and_writes_only_to_scratch(tmp_path):
     log.write_text(steps[0])
     assert "does not show" in launching.trial_doubt(job, log, scratch)
 
+    log.write_text("  • Total step time: 9.00s\n  • Total step time: 1.50s\n", encoding="utf-8")
+    step = job.tool.trial().timed(job, H100S, log, scratch)
+    pairs = config.policy.train_global_batch_size
+    assert (step.job.settings.train_batch_size, *step[1:]) == (pairs, 1.5, pairs * 2 * 1024)
+
 
 @pytest.mark.parametrize(
     "expression",

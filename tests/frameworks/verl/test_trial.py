@@ -74,3 +74,16 @@ def test_another_number_of_steps_proves_nothing(tmp_path, steps, doubt):
     log = tmp_path / "log"
     log.write_text("".join(f"step:{n + 1} - training/global_step:2 - a:1\n" for n in range(steps)))
     assert doubt in launching.trial_doubt(JOB, log, tmp_path)
+
+
+def test_the_last_step_is_timed_with_the_batch_that_it_had(tmp_path):
+    metrics = (
+        "perf/total_num_tokens:{} - perf/time_per_step:np.float64({}) - prompt_length/mean:80.5"
+    )
+    log = tmp_path / "log"
+    log.write_text(f"step:1 - {metrics.format(9, 99.0)}\nstep:2 - {metrics.format(3000, 12.5)}\n")
+    step = trial.timed(JOB, A100S, log)
+    assert (step.seconds, step.tokens) == (12.5, 3000)
+    assert (step.job.settings.train_batch_size, step.job.settings.mean_prompt_length) == (16, 80.5)
+    log.write_text("step:2 - a:1\n")
+    assert trial.timed(JOB, A100S, log) is None

@@ -9,6 +9,7 @@ from typing import Any
 
 from vramplan.core import CannotJudgeError, Hardware, Job
 from vramplan.frameworks.trainer import batch, recipe
+from vramplan.launch.command import TimedStep
 
 STEPS = 2
 """The optimizer's state is made in the first step, so only the second holds everything."""
@@ -22,6 +23,7 @@ _UNSET = (
     *("eval_dataset", "tokenized_path", "max_samples", "interleave_probs"),
     *("resume_from_checkpoint", "early_stopping_steps"),
 )
+_TOTALS = ("train_runtime", "num_input_tokens_seen")
 # Packed pretraining rows are a token short of `cutoff_len`, and a template may drop a few.
 _FULL_ENOUGH = 0.95
 
@@ -72,6 +74,22 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
             "itself."
         )
     return None
+
+
+def timed(job: Job, hardware: Hardware, log: Path, scratch: Path) -> TimedStep | None:
+    """Each step's entry has the tokens and the time since training began."""
+    state = json.loads((scratch / _OUTPUT_FOLDER / "trainer_state.json").read_bytes())
+    steps = [each for each in state.get("log_history", ()) if {"loss", *_TOTALS} <= each.keys()]
+    if len(steps) != STEPS:
+        return None
+    seconds, tokens = (steps[-1][name] - steps[-2][name] for name in _TOTALS)
+    passes = min(2, batch.accumulation_steps(job, hardware))
+    short = job.replace(
+        train_batch_size=passes * job.settings.actor_micro_batch * hardware.gpu_count,
+        gradient_accumulation_steps=passes,
+        mean_length=recipe.sequence_tokens(job),
+    )
+    return TimedStep(short, seconds, tokens) if seconds > 0 else None
 
 
 def _write_rows(job: Job, folder: Path, passes: int) -> None:

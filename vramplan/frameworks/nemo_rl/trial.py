@@ -8,6 +8,7 @@ from vramplan.core import Hardware, Job
 from vramplan.core.settings.declare import RL
 from vramplan.frameworks.nemo_rl import layout
 from vramplan.frameworks.nemo_rl.settings import PADDING, Parts
+from vramplan.launch.command import TimedStep
 from vramplan.launch.logs.stream import matching_lines
 
 STEPS = 2
@@ -15,6 +16,7 @@ STEPS = 2
 _TRACKERS = ("wandb", "tensorboard", "mlflow", "swanlab")
 _LOG_FOLDER = "nemo-logs"
 _STEP_LINE = re.compile(r"=+ Step (\d{1,9})/(\d{1,9}) =")
+_STEP_TIME = re.compile(r"Total step time: (\d{1,9}\.\d\d)s")
 
 
 def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
@@ -52,3 +54,19 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
     if started is None or int(started[2]) != STEPS or finished < STEPS:
         return f"The log does not show a run of {STEPS} steps that finished them."
     return None
+
+
+def timed(job: Job, hardware: Hardware, log: Path, scratch: Path) -> TimedStep | None:
+    times = list(filter(None, map(_STEP_TIME.search, matching_lines(log, ["Total step time"]))))
+    if not times or not (seconds := float(times[-1][1])):
+        return None
+    if job.kind in RL:
+        return TimedStep(job, seconds)
+    examples = config(job, hardware, scratch)["policy.train_global_batch_size"]
+    length = job.settings.max_length
+    short = job.replace(train_batch_size=examples, mean_length=length, longest_length=length)
+    if job.applies("gradient_accumulation_steps"):
+        one_pass = job.settings.actor_micro_batch * layout.parallel_layout(job, hardware).data
+        short = short.replace(gradient_accumulation_steps=examples // one_pass)
+    tokens = examples * (1 if job.kind == "sft" else 2) * length
+    return TimedStep(short, seconds, tokens)

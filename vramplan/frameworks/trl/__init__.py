@@ -7,14 +7,14 @@ from vramplan.core.versions import Releases
 from vramplan.frameworks.trainer import batch, traits
 from vramplan.frameworks.trl import export, history, memory, rules, settings, space, timing
 from vramplan.frameworks.trl import releases as by_release
-from vramplan.launch.command import Command, ReadPart, TrialPart
+from vramplan.launch.command import LivePart, ReadPart, Steerable, TrialPart
 from vramplan.memory import inference, terms
 
 if TYPE_CHECKING:
     from vramplan.launch.launches import Launch
 
 
-class Trl(Command):
+class Trl(Steerable):
     name = "trl"
     kinds = ("dpo", "rm", "sft", "grpo")
     settings = settings
@@ -51,6 +51,11 @@ class Trl(Command):
         from vramplan.frameworks.trl import trial
 
         return trial
+
+    def live(self) -> LivePart:
+        from vramplan.frameworks.trl import live
+
+        return live
 
     def takes(self, program: "Launch") -> bool:
         from vramplan.frameworks.trl import programs

@@ -95,7 +95,7 @@ def read(
     transformers = inferred.get("transformers_version", [usual])[0]
     is_second = transformers >= _FSDP2_BY_DEFAULT_SINCE and trl >= (1, 0)
     layout = read_layout(fields, 2 if is_second else 1, fields.flag("use_peft"))
-    found = _settings(fields, kind, trl)
+    found = settings_of(fields, kind, trl)
     settings = found.settings | layout.settings | versions
     if launch and not launch.kind and kind == "sft" and not programs.has_trls_own(values):
         # Its trainer may well be transformers' own, whose loss needs far more than TRL's.
@@ -178,7 +178,7 @@ def _load(path: Path | None) -> dict[str, Any]:
     return {str(key): value for key, value in loaded.items()}
 
 
-def _settings(fields: Fields, kind: str, trl: Minor) -> keys.Found:
+def settings_of(fields: Fields, kind: str, trl: Minor) -> keys.Found:
     loading = fields.mapping("model_init_kwargs").values
     values = fields.values | loading
     if "dtype" in values:

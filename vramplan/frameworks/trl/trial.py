@@ -19,20 +19,14 @@ _TOKENS_SEEN = re.compile(r"'num_input_tokens_seen': '?(\d{1,18})")
 
 def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
     """What a trial changes. Its effective batch is cut: two passes already accumulate."""
-    without_side_effects = {
-        "output_dir": str(scratch / _OUTPUT_FOLDER),
+    few_steps = without_side_effects(scratch) | {
         "max_steps": STEPS,
         "logging_strategy": "steps",
         "logging_steps": 1,
-        "save_strategy": "no",
-        "eval_strategy": "no",
-        "eval_on_start": False,
-        "load_best_model_at_end": False,
         "report_to": "none",
-        "push_to_hub": False,
     }
     if job.kind == "grpo":
-        return in_release(job, without_side_effects | _longest_completions(job))
+        return in_release(job, few_steps | longest_completions(job))
     length = recipe.sequence_tokens(job)
     longest_rows = {
         "gradient_accumulation_steps": min(2, batch.accumulation_steps(job, hardware)),
@@ -40,10 +34,21 @@ def config(job: Job, hardware: Hardware, scratch: Path) -> dict[str, Any]:
         "pad_to_multiple_of": length,
         "include_num_input_tokens_seen": True,
     }
-    return in_release(job, without_side_effects | longest_rows)
+    return in_release(job, few_steps | longest_rows)
 
 
-def _longest_completions(job: Job) -> dict[str, Any]:
+def without_side_effects(scratch: Path) -> dict[str, Any]:
+    return {
+        "output_dir": str(scratch / _OUTPUT_FOLDER),
+        "save_strategy": "no",
+        "eval_strategy": "no",
+        "eval_on_start": False,
+        "load_best_model_at_end": False,
+        "push_to_hub": False,
+    }
+
+
+def longest_completions(job: Job) -> dict[str, Any]:
     """Fields that force full lengths. TRL pads prompts and completions to the same multiple."""
     prompt, completion = recipe.prompt_tokens(job), job.settings.max_response_length
     never_stop = {"min_tokens" if job.settings.use_vllm else "min_new_tokens": completion}
@@ -69,7 +74,7 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
             "If the config sets resume_from_checkpoint, take it out: no flag can."
         )
     if job.kind == "grpo":
-        is_forced = "generation_kwargs" in in_release(job, _longest_completions(job))
+        is_forced = "generation_kwargs" in in_release(job, longest_completions(job))
         return None if is_forced else "This release of TRL cannot force completions to their cap."
     rows = job.settings.actor_micro_batch * (1 if job.kind == "sft" else 2)
     length = recipe.sequence_tokens(job)
@@ -83,3 +88,7 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
             "too few rows, or this release of TRL cannot pad them."
         )
     return None
+
+
+def timed(job: Job, hardware: Hardware, log: Path, scratch: Path) -> None:
+    """Its steps are timed inside the process, where that can be reached."""

@@ -1,6 +1,7 @@
 """A few steps of the user's own verl command, and the proof that they were ours."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,17 @@ from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.verl import export
 from vramplan.frameworks.verl.settings import ROLLOUT
 from vramplan.frameworks.verl.tokens import sequence_split, step_lengths
+from vramplan.launch.command import TimedStep
 from vramplan.launch.hydra import override
 from vramplan.launch.hydra_config import flattened
-from vramplan.launch.logs.stream import finished_steps
+from vramplan.launch.logs.stream import finished_steps, matching_lines
 
 STEPS = 2
 """The second step is the first that runs with optimizer state and after a trained weight sync."""
 
 # The legacy trainer splits a step's samples evenly over this many agent workers.
 _AGENT_WORKERS = 8
+_METRIC = re.compile(r"([\w/]{1,80}):(?:np\.\w{1,9}\()?(\d{1,18}(?:\.\d{1,30})?)(?![\de.])")
 _NO_SIDE_EFFECTS = {
     "trainer.logger": ["console"],
     "trainer.resume_mode": "disable",
@@ -76,6 +79,19 @@ def doubt_of_run(job: Job, log: Path, scratch: Path, planned: dict[str, Any]) ->
         return f"it ended after {steps} of {STEPS} steps"
     record = scratch / "hydra" / ".hydra" / "config.yaml"
     return _overruled(job, load_yaml(record), planned) if record.is_file() else None
+
+
+def timed(job: Job, hardware: Hardware, log: Path) -> TimedStep | None:
+    lines = list(matching_lines(log, ["perf/time_per_step:"]))
+    metrics = {name: float(value) for line in lines[-1:] for name, value in _METRIC.findall(line)}
+    if not metrics.get("perf/time_per_step"):
+        return None
+    short = job.replace(
+        train_batch_size=config(job, hardware, log.parent)["data.train_batch_size"],
+        mean_prompt_length=metrics.get("prompt_length/mean", job.settings.mean_prompt_length),
+        mean_response_length=_forced_response_tokens(job, hardware),
+    )
+    return TimedStep(short, metrics["perf/time_per_step"], metrics.get("perf/total_num_tokens"))
 
 
 def _overruled(job: Job, composed: Any, planned: dict[str, Any]) -> str | None:

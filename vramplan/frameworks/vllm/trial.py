@@ -24,3 +24,7 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
     if not any(_TRIAL_NAME in line for line in lines):
         return 'the log does not show the trial\'s flags; end the `vllm serve` command with "$@"'
     return None
+
+
+def timed(job: Job, hardware: Hardware, log: Path, scratch: Path) -> None:
+    """The server gets no request."""
