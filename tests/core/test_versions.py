@@ -103,6 +103,12 @@ def test_the_samples_of_format_2_open():
     assert fitted.terms["training"]["residual"] == 50
 
 
+def test_the_plan_of_format_3_opens_with_its_speeds():
+    plan = Plan.load(SAMPLES / "plan-v3.yaml")
+    assert plan.from_script
+    assert (plan.trials[0].rate, plan.trials[0].run_seconds) == (4352.7, 3664.0)
+
+
 def test_an_old_table_of_results_keeps_its_meaning_and_is_not_learned_twice(cli, tmp_path):
     table = tmp_path / "runs.csv"
     table.write_text(

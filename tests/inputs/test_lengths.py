@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from vramplan import InputError, Job
-from vramplan.inputs import longest_requests, measure_lengths
+from vramplan.inputs import measure_lengths, trial_requests
 
 # The tiny tokenizer has a token for each byte; its template adds these around a message.
 USER_TOKENS = len("<user\n>\n")
@@ -37,7 +37,7 @@ def test_the_sample_is_fair_on_a_sorted_file_and_the_longest_row_is_found(tiny_m
     )
     assert measured["longest_prompt_length"] == system_tokens + PROMPT_TOKENS + 900
     assert measured["shared_prefix_length"] == system_tokens + len("<user\n")
-    assert [request.row for request in longest_requests(job, path, 1)] == [12_345]
+    assert [request.row for request in trial_requests(job, path, 1)[0]] == [12_345]
 
 
 @pytest.mark.parametrize("kind", ["grpo", "ppo"])

@@ -103,6 +103,11 @@ def test_an_out_of_memory_that_hangs_is_a_memory_failure(cli, space):
     assert not psutil.pid_exists(space.launches[0]["pids"][0])
 
 
+def test_a_trial_is_not_failed_by_its_own_output(cli, space):
+    result = cli("probe", space.path, "--json", "--", *space.command("chatty"))
+    assert (result.status, outcomes(result)) == (0, ["within_margin"])
+
+
 def test_another_error_stops_the_probe_shows_the_log_and_teaches_nothing(cli, space):
     result = cli("probe", space.path, "--json", "--", *space.command("crash"))
     assert (result.status, outcomes(result)) == (1, ["error"])

@@ -33,7 +33,9 @@ def test_a_tiny_job_is_probed_when_asked_and_then_not_again(cli, plan, tmp_path,
     [trial] = result.json["trials"]
     assert (result.status, trial["outcome"]) == (0, "within_margin")
     assert trial["peak_mib"] == pytest.approx(plan.best.prediction.peak_mib, rel=0.25)
-    assert [each.kind for each in store.load()] == ["generate"]
+    [measurement] = store.load()
+    assert measurement.kind == "generate"
+    assert measurement.tokens_per_second == pytest.approx(trial["tokens_per_second"], rel=0.01)
 
     plan = vramplan.Plan.load(path)
     with caplog.at_level(logging.INFO, "vramplan"):
@@ -50,7 +52,7 @@ def test_the_longest_row_is_found_at_the_end_and_the_cap_is_real(tmp_path, tiny_
     plan = make_plan(tmp_path, "precompute", tiny_model, [short] * 3000, max_length=2048)
     long = {"prompt": "Why?", "chosen": "a" * 2000, "rejected": "b" * 2000}
     plan.data.write_text(f"{plan.data.read_text()}{json.dumps(long)}\n")
-    [request, *_] = inputs.longest_requests(plan.tuned_job, plan.data, 2)
+    [request, *_], _ = inputs.trial_requests(plan.tuned_job, plan.data, 2)
     assert request.row == 3000
 
     plan.hardware = plan.hardware.replace(memory_mib=150)
@@ -74,7 +76,7 @@ def find_rows_for_ever(job, data, count):
 def test_a_budget_too_short_to_find_the_rows_confirms_nothing_and_the_run_goes_on(
     plan, caplog, monkeypatch, budget_runs_once
 ):
-    monkeypatch.setattr(inputs, "longest_requests", find_rows_for_ever)
+    monkeypatch.setattr(inputs, "trial_requests", find_rows_for_ever)
     budget_runs_once(plan.data.with_name("searching").exists)
     prober.probe_before_run(plan, rows=20, budget=2)
     assert ([trial.outcome for trial in plan.trials], plan.confirmed) == (["timeout"], None)

@@ -1,11 +1,15 @@
 """The search itself, against machines whose true memory differs from the prediction."""
 
+import math
+
 import pytest
 
 from vramplan import Hardware, Job, Measurement, Predictor, planner
 from vramplan.prober.budget import Budget
 from vramplan.prober.observation import Observation
 from vramplan.prober.search import TrialSearch
+from vramplan.prober.speed import Speed
+from vramplan.prober.study import Study
 from vramplan.runner.records import finished_label
 
 HARDWARE = Hardware("A100-40GB", 1)
@@ -71,3 +75,64 @@ def test_it_starts_no_trial_that_the_rest_of_the_budget_cannot_hold():
     tried = list(search.run(lambda _: Observation("above_margin", 400.0), Budget(300)))
     assert len(tried) == 1
     assert "cannot hold another trial" in search.stop_reason
+
+
+def timed_machine(seconds_of, trial_seconds=10.0):
+    """One that holds everything, and whose whole run takes `seconds_of` a tuning."""
+
+    def attempt(tuned):
+        speed = Speed(None, seconds_of(tuned), 0.02)
+        return Observation("within_margin", trial_seconds, 20_000.0, speed=speed)
+
+    return attempt
+
+
+def wasted_on_padding(tuned):
+    """Against the prediction, a micro-batch two steps under the largest is the fastest."""
+    pick = planner.suggest(JOB, HARDWARE).best.tuned["actor_micro_batch"]
+    return 10_000 * (1 + 0.08 * math.log2(4 * tuned["actor_micro_batch"] / pick) ** 2)
+
+
+def test_the_measured_speed_overrules_the_prediction():
+    search = new_search()
+    tried = [tuned for tuned, _ in search.run(timed_machine(wasted_on_padding), Budget())]
+    assert wasted_on_padding(tried[0]) > 1.3 * 10_000
+    assert wasted_on_padding(search.best) == 10_000
+    assert len(tried) < len(TUNINGS)
+
+
+def test_no_trial_costs_more_than_it_may_save():
+    search = new_search()
+    assert len(list(search.run(timed_machine(wasted_on_padding, 5000.0), Budget()))) == 1
+    assert "would not pay" in search.stop_reason
+
+
+def test_the_study_has_named_parameters_the_speed_and_the_memory_constraint():
+    search = new_search()
+    search.recall(TUNINGS[0], Observation("memory_failure", 1.0))
+    search.queue(TUNINGS[1])
+    search.queue(TUNINGS[3])
+    list(search.run(timed_machine(wasted_on_padding), Budget(attempts=2)))
+    failed, *fitted = search.study.trials
+    assert [set(each.params) for each in (failed, *fitted)] == [{"actor_micro_batch"}] * 3
+    assert [max(each.constraints.values()) > 0 for each in (failed, *fitted)] == [
+        True,
+        False,
+        False,
+    ]
+    assert max(each.value for each in fitted) == 1 / wasted_on_padding(search.best)
+
+
+def test_the_sampler_stays_among_the_allowed_and_leans_to_what_was_fast():
+    tunings = [{"size": 2**n, "twice": 2 ** (n + 1), "on": on} for n in range(12) for on in (0, 1)]
+    study = Study(tunings)
+    assert study.names == ["size", "on"]
+    for index in (0, 5, 10, 13, 18, 21):
+        study.tell(study.enqueued(index), speed=index, share_over_limit=-0.1)
+    allowed, picks = [1, 2, 3, 19, 20, 22], []
+    for _ in range(20):
+        trial, index = study.sampled(allowed)
+        study.drop(trial)
+        picks.append(index)
+    assert set(picks) <= set(allowed)
+    assert sum(index > 18 for index in picks) > 15

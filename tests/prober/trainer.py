@@ -40,6 +40,9 @@ if options.behaviour == "crash":
     sys.exit("\x1b[31mKeyError: [bold]'chosen'\x1b[0m")
 if options.behaviour == "oom":
     print("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", end="")
+if options.behaviour == "chatty":
+    print("Prompt: I get 'CUDA out of memory. Tried to allocate 2.00 GiB'. Why?")
+    sys.stdout.writelines([f"{'x' * 49}\n" * 1000] * 2000)  # 100 MB
 while options.behaviour == "flood":
     print("x" * 100_000)
 if options.behaviour in ("stubborn", "checkpoint", "oom") or Path(f"hang-at-{pairs}").exists():

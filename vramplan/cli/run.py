@@ -163,7 +163,7 @@ def command(
     """Execute a plan; or plan, probe and run a built-in job in one go.
 
     A generate, score or precompute plan runs on its own data. Any other plan launches your
-    COMMAND with the plan's overrides appended. Each built-in job has its own help, such as
+    COMMAND with the plan's settings. Each built-in job has its own help, such as
     `vramplan run score --help`.
 
     \b

@@ -48,6 +48,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     """That step by stage, where a table gives it."""
     tokens_per_second: float | None = None
     """One worker's steady speed in a built-in job: tokens generated, or else all input tokens."""
+    timed_settings: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
+    """The batch and lengths of the timed steps, where they are not those of `settings`."""
     stack: dict[str, str] = {}
     """Software versions, kept apart from the card."""
     source: str = ""

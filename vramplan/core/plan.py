@@ -18,7 +18,7 @@ from vramplan.core.paths import is_hub_id, whole_path
 from vramplan.core.prediction import Prediction
 from vramplan.core.settings import Tuning
 
-PLAN_VERSION = 2
+PLAN_VERSION = 3
 MAX_TIMELINE_POINTS = 120
 """For each device. Writers thin a timeline to this, so a plan stays far under its size limit."""
 
@@ -51,7 +51,11 @@ class Trial(_Record, kw_only=True):
     context: str = ""
     """A digest of the job, hardware, software, input and command that it holds for."""
     rate: float | None = None
-    """Tokens a second, where the trial measured it."""
+    """Steady tokens a second over all devices, where the trial measured it."""
+    run_seconds: float | None = None
+    """What the whole job would take at the trial's speed."""
+    speed_error: float | None = None
+    """One standard deviation of those two, as a share."""
     message: str = ""
 
 
@@ -95,6 +99,8 @@ class Plan:
     last_run: RunRecord | None = None
     timeline: Timeline | None = None
     """Of the latest run, or of the trial that confirmed."""
+    from_script: bool = False
+    """Whether its job was read inside a script, which then gets no flags even if it takes some."""
 
     @property
     def best(self) -> Candidate:
@@ -202,6 +208,7 @@ class _PlanFile(_Record, kw_only=True):
     trials: list[Trial] = []
     last_run: RunRecord | None = None
     timeline: Timeline | None = None
+    from_script: bool = False
 
 
 _STORED_AS_THEY_ARE = [

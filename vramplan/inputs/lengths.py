@@ -82,19 +82,20 @@ def lengths_of(job: Job, tables: list[Table], *, warns: bool) -> dict[str, Any]:
     return {name: value for name, value in measured.items() if value and job.applies(name)}
 
 
-def longest_requests(job: Job, path: str | Path, count: int) -> list[Request]:
-    """The longest usable rows, longest first.
+def trial_requests(job: Job, path: str | Path, count: int) -> tuple[list[Request], list[Request]]:
+    """The `count` longest usable rows, longest first, and a fair sample.
 
     The whole input is searched, by size; only the largest rows and the sample are tokenised.
     """
     tables = list(open_inputs(job, path).values())
-    surveys = (_survey(table, max(LARGEST_ROWS, 2 * count)) for table in tables)
+    surveys = [_survey(table, max(LARGEST_ROWS, 2 * count)) for table in tables]
     rows = [row for sample, largest in surveys for row in sample + largest]
     encoded = [request for _, request in encode_rows(job, rows)]
     usable = [request for request in encoded if not isinstance(request, RowError)]
     if not usable and isinstance(encoded[0], RowError):
         raise _nothing_usable(tables[0], rows[0], rows[0].error or encoded[0].message)
-    return heapq.nlargest(count, usable, key=length_tokens)
+    sample = [each for each in encoded[: len(surveys[0][0])] if not isinstance(each, RowError)]
+    return heapq.nlargest(count, usable, key=length_tokens), sample
 
 
 def _survey(table: Table, largest_count: int) -> tuple[list[Row], list[Row]]:

@@ -47,7 +47,7 @@ class Adoption:
 
 def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Predictor) -> Adoption:
     """Take the command's values into the plan, and judge the plan again with them."""
-    tool, pinned = command_of(plan.job), _pinned(plan)
+    tool, pinned = command_of(plan.job), pinned_job(plan)
     if (reading := inspect(pinned, command, hardware)) is None:
         # Without a key of its own, a setting is written with a value that nobody gave.
         keyless = [name for name, key in pinned.keys.items() if not (key.names or key.values)]
@@ -62,9 +62,9 @@ def adopt(plan: Plan, command: Sequence[str], hardware: Hardware, predictor: Pre
     if unknown:
         message = "Not known from the command, left to it, and predicted as planned: %s."
         logger.warning(message, ", ".join(sorted(unknown)))
-    job = _merged(plan, _commands_job(pinned, reading, hardware, not unknown), reading)
+    job = _merged(plan, commands_job(pinned, reading, hardware, not unknown), reading)
     if job.to_dict() != plan.base_job.to_dict():
-        _judge_again(plan, job, hardware, predictor)
+        judge_again(plan, job, hardware, predictor)
     withheld = _withheld(pinned, {*reading.stated, *unknown}, fills_in=not unknown)
     may_name_model = reading.model or {"model", "arguments", "its defaults"} & set(unknown)
     withheld.update(tool.export.MODEL_KEYS if may_name_model else ())
@@ -80,7 +80,7 @@ def _with_own_engine(reading: Reading, planned: Job) -> Reading:
     return reading
 
 
-def _pinned(plan: Plan) -> Job:
+def pinned_job(plan: Plan) -> Job:
     """The user's settings, and the derived ones that those or stored log-probs dictate."""
     fixed = ["train_batch_size"] if plan.job.given.keys() >= BATCH_FACTORS else []
     fixed += ["ref_logps_given", "max_length"] if plan.derived.get("ref_logps_given") else []
@@ -104,7 +104,7 @@ def _withheld(pinned: Job, stated: Collection[str], fills_in: bool) -> set[str]:
     return theirs - ours
 
 
-def _commands_job(pinned: Job, reading: Reading, hardware: Hardware, fills_in: bool) -> Job:
+def commands_job(pinned: Job, reading: Reading, hardware: Hardware, fills_in: bool) -> Job:
     """The command's own job, with the pinned settings that it is silent on. Conflicts stop here."""
     own = reading.job(pinned.model)
     known = reading.stated - reading.unresolved.keys()
@@ -137,6 +137,8 @@ def _value(job: Job, name: str) -> object:
     value = getattr(job.settings, name)
     if name == "critic_model":
         return value or job.model
+    if name == "dtype":
+        return job.shape.dtype if value == "auto" else value
     return sorted(value or ["all-linear"]) if name == "lora_target_modules" else value
 
 
@@ -159,7 +161,7 @@ def _merged(plan: Plan, theirs: Job, reading: Reading) -> Job:
     return job
 
 
-def _judge_again(plan: Plan, job: Job, hardware: Hardware, predictor: Predictor) -> None:
+def judge_again(plan: Plan, job: Job, hardware: Hardware, predictor: Predictor) -> None:
     """Plans again, unless the best candidate still runs, and fits or needs what it did."""
     before, after, best = plan.base_job.to_dict(), job.to_dict(), plan.best
     if changed := [name for name in job.keys if before.get(name) != after.get(name)]:

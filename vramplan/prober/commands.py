@@ -7,6 +7,7 @@ from vramplan.core import Hardware, InputError, Plan
 from vramplan.devices import Monitor
 from vramplan.launch.command import command_of
 from vramplan.launch.forwarding import refusal, trace_command
+from vramplan.prober.ways import Way, way_of
 
 # Each hands the job to a scheduler or a daemon: the program, then words that must follow it.
 _DETACHING = (
@@ -29,17 +30,25 @@ _DETACHING = (
 _WRAPPERS = ("env", "nohup", "nice", "time", "exec", "sudo", "command", "setsid")
 
 
-def check_command(plan: Plan, command: Sequence[str]) -> None:
-    """Raise InputError rather than start a job that could be neither steered nor stopped."""
+def check_command(plan: Plan, command: Sequence[str]) -> Way:
+    """How its settings reach it. Raises InputError if it could be neither steered nor stopped."""
     job = plan.job
     command_of(job)
-    if isinstance(command, str):
-        raise InputError("Give the command as a list of arguments: ['bash', 'train.sh'].")
     if not command:
         raise InputError(
             f"{job.kind} runs in {job.framework}, so it needs your own command after two dashes: "
             "`vramplan probe plan.yaml -- bash train.sh`."
         )
+    check_stoppable(command)
+    way = way_of(plan, command)
+    if way is not Way.INSIDE and (reason := refusal(command)):
+        raise InputError(reason)
+    return way
+
+
+def check_stoppable(command: Sequence[str]) -> None:
+    if isinstance(command, str):
+        raise InputError("Give the command as a list of arguments: ['bash', 'train.sh'].")
     if launcher := _detaching_launcher(command):
         raise InputError(
             f"`{launcher}` starts the job somewhere that vramplan can neither measure nor stop. "
@@ -51,8 +60,6 @@ def check_command(plan: Plan, command: Sequence[str]) -> None:
             f"Cannot start {command[0]}: there is no such program, or it is not executable. "
             "For a script, write `-- bash train.sh`."
         )
-    if reason := refusal(command):
-        raise InputError(reason)
 
 
 def trainers_in_tree(hardware: Hardware) -> int:

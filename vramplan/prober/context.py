@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from vramplan import devices
-from vramplan.core import Hardware, Plan
+from vramplan.core import DoesNotFitError, Hardware, Plan
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +60,18 @@ def is_confirmed_here(plan: Plan, command: Sequence[str] | None = None) -> bool:
         "; ".join(changes) or "its settings, memory limit, input or command changed",
     )
     return False
+
+
+def check_confirmation(plan: Plan, command: Sequence[str]) -> None:
+    """Before a command's real run: warn of settings that are not confirmed, or refuse them."""
+    if is_confirmed_here(plan, command):
+        return
+    if plan.best.prediction.label == "memory_failure":
+        raise DoesNotFitError(
+            f"This plan is expected to run out of memory on {plan.hardware}. `vramplan check` "
+            "names a change that fits, and `vramplan probe` tries it as it is."
+        )
+    logger.warning("These settings are not confirmed here. `vramplan probe` confirms them.")
 
 
 def _fingerprint(path: Path) -> list[str]:

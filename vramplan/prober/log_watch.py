@@ -1,46 +1,71 @@
-"""Reading a command's output as it grows, in bounded memory."""
+"""Reading a command's output as it grows, in bounded memory and as fast as it can be written."""
 
-import codecs
-import io
-from collections import deque
+import re
 from collections.abc import Callable
 
 import click
 
-from vramplan.launch.logs import is_memory_failure
+from vramplan.launch.logs.failures import (
+    CONSEQUENCE,
+    EXCEPTION,
+    MEMORY_FAILURES,
+    is_memory_failure,
+    match_failure,
+)
+from vramplan.launch.logs.stream import clean, lines_with
 
-CHUNK_BYTES = 2**16
-MAX_LINE_CHARS = 4096
+CHUNK_BYTES = 2**22
+TAIL_BYTES = 2**16
 TAIL_LINES = 20
 SHOWN_LINE_CHARS = 300
 
+_PHRASES = {wording.phrase for wording in MEMORY_FAILURES}
+# An error's name opens the line, or follows the prefix of a logger: "ERROR 01-02 [core.py:9] ".
+_RAISED = re.compile(r"(?:[^\"']{0,120}\] )?[\w.]{0,120}(?:Error|Exception)\b")
+
 
 class LogWatch:
-    """A log's reader, which notices an out-of-memory line and a server's word that it is up."""
+    """A log's reader, which notices an out-of-memory line and a server's word that it is up.
+
+    Such a line proves nothing alone: a printed sample may quote one.
+    """
 
     def __init__(self, is_ready: Callable[[str], bool] | None = None) -> None:
         self._is_ready = is_ready
-        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._decoder = io.IncrementalNewlineDecoder(utf8, translate=True)
-        self._open_line = ""
-        self._last_lines: deque[str] = deque(maxlen=TAIL_LINES)
+        self._end = b""
         self.memory_line: str | None = None
+        self.is_raised = False
+        """Whether the error opens that line, as a quoted one seldom does."""
         self.ready = False
 
     def feed(self, chunk: bytes) -> None:
         """Take more output. An unended line counts too: a process may hang before it ends it."""
-        lines = (self._open_line + self._decoder.decode(chunk)).split("\n")
-        self._open_line = lines[-1][-MAX_LINE_CHARS:]
-        self._last_lines.extend(line for line in lines[:-1] if line.strip())
-        for line in lines:
-            if self.memory_line is None and is_memory_failure(line):
+        block = self._end.rpartition(b"\n")[2][-4 * SHOWN_LINE_CHARS :] + chunk
+        self._end = (self._end + chunk[-TAIL_BYTES:])[-TAIL_BYTES:]
+        if self._is_ready and not self.ready:
+            self.ready = any(map(self._is_ready, _lines(block)))
+        for start, end in [] if self.is_raised else lines_with(block, _PHRASES):
+            line = clean(block[start:end])
+            if not self.is_raised and (found := match_failure(line, MEMORY_FAILURES)):
                 self.memory_line = _printable(line)
-            if self._is_ready is not None and self._is_ready(line):
-                self.ready = True
+                self.is_raised = found[1].start() == 0 or bool(_RAISED.match(line))
+
+    @property
+    def ended_for_memory(self) -> bool:
+        """Of a process that failed: whether it was for memory, and not for a later error."""
+        if self.memory_line is None or self.is_raised:
+            return self.is_raised
+        errors = [each for each in _lines(self._end) if EXCEPTION.search(each)]
+        causes = [each for each in errors if not CONSEQUENCE.search(each)]
+        return not causes or is_memory_failure(causes[-1])
 
     def tail(self) -> str:
-        lines = [*self._last_lines, self._open_line]
-        return "\n".join(f"  {_printable(line)}" for line in lines if line.strip())
+        lines = [line for line in _lines(self._end) if line.strip()][-TAIL_LINES:]
+        return "\n".join(f"  {_printable(line)}" for line in lines)
+
+
+def _lines(block: bytes) -> list[str]:
+    return re.split(r"[\r\n]", block.decode(errors="replace"))
 
 
 def _printable(line: str) -> str:

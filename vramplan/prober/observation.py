@@ -1,13 +1,20 @@
 """What one trial showed: how its process ended, and the outcome that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
+
+import msgspec
 
 from vramplan.core import Hardware, Job, Label, Measurement, format_mib
 from vramplan.core.plan import Outcome, Timeline
 from vramplan.prober.log_watch import LogWatch
+from vramplan.prober.speed import Speed
 from vramplan.runner.records import finished_label, measured_here
 
+_OF_A_TIMED_STEP = (
+    *("train_batch_size", "gradient_accumulation_steps"),
+    *("mean_length", "longest_length", "mean_prompt_length", "mean_response_length"),
+)
 LABELS: tuple[Label, ...] = get_args(Label)
 """The outcomes that say something about memory. A timeout or another error does not."""
 
@@ -22,12 +29,27 @@ class Observation:
     measurement: Measurement | None = None
     """What the predictor should learn from it, if anything."""
     timeline: Timeline | None = None
+    speed: Speed | None = None
+
+    def timed(self, speed: Speed, job: Job, **learned: float) -> "Observation":
+        """With the speed of `job`, which `learned` gives by the fields of a measurement."""
+        if self.measurement is None or self.outcome == "memory_failure":
+            return self
+        held = self.measurement.job().to_dict()
+        other = {n: v for n, v in job.given.items() if n in _OF_A_TIMED_STEP and v != held.get(n)}
+        rounded = {name: float(f"{value:.4g}") for name, value in learned.items()}
+        measurement = msgspec.structs.replace(
+            self.measurement, timed_settings=other or msgspec.UNSET, **rounded
+        )
+        return replace(self, speed=speed, measurement=measurement)
 
     def summary(self) -> str:
         """A line for the log. An error's message is left out: it is shown when the probe ends."""
         peak = f", peak {format_mib(self.peak_mib)}" if self.peak_mib else ""
         message = "" if self.outcome == "error" else self.message
-        return f"{self.outcome} after {self.seconds:.0f} s{peak}. {message}".strip()
+        rate = self.speed and self.speed.tokens_per_second
+        speed = f", {rate:,.0f} tokens/s" if rate else ""
+        return f"{self.outcome} after {self.seconds:.0f} s{peak}{speed}. {message}".strip()
 
 
 @dataclass
@@ -38,7 +60,6 @@ class Ending:
     peak_mib: float
     timeline: Timeline
     out_of_memory: bool
-    """Whether memory ran out, whatever the exit code: a script may hide a crash behind `| tee`."""
     log: LogWatch
     result: Any = None  # of a supervised function that got that far
 

@@ -6,12 +6,14 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import IO, TextIO
+from pathlib import Path
+from typing import IO, NamedTuple, TextIO
 
-from vramplan.core import DoesNotFitError, Hardware, Label
+from vramplan.core import Hardware, Label
 from vramplan.core.measurement import now
 from vramplan.core.plan import Plan, RunRecord
 from vramplan.devices import trainer_env
@@ -20,8 +22,10 @@ from vramplan.devices.process import Supervised
 from vramplan.predictor import Predictor
 from vramplan.prober.adoption import adopt
 from vramplan.prober.commands import check_command, trainer_monitor, trainers_in_tree
-from vramplan.prober.context import hardware_here, is_confirmed_here
+from vramplan.prober.context import check_confirmation, hardware_here
 from vramplan.prober.log_watch import CHUNK_BYTES, LogWatch
+from vramplan.prober.run_steering import RunSteering
+from vramplan.prober.ways import Way
 from vramplan.runner.records import finished_label, record_run
 
 logger = logging.getLogger(__name__)
@@ -31,43 +35,45 @@ LEAST_SHARE_OF_PREDICTED = 0.5
 """The share of its prediction under which a command did something else than the planned job."""
 
 
-def launch(plan: Plan, command: Sequence[str]) -> tuple[int, float, float | None]:
-    """Run the command to its end, never stopping it; return its status, seconds and peak MiB.
+class Launched(NamedTuple):
+    exit_status: int
+    """128 + N after signal N, as in a shell."""
+    seconds: float
+    peak_mib: float | None
+    """None on a card that cannot be read from outside the trainer."""
+    settings_arrived: bool | None
+    """Whether its Trainer had them. None where no Trainer was expected to say."""
 
-    The status is 128 + N after signal N, as in a shell. There is no peak on a card that cannot
-    be read from outside the trainer.
-    """
-    check_command(plan, command)
-    hardware = hardware_here(plan)
-    adoption = adopt(plan, command, hardware, Predictor.load())
-    _check_confirmation(plan, command)
-    arguments = adoption.arguments(plan.tuned_job, hardware)
+
+def launch(plan: Plan, command: Sequence[str]) -> Launched:
+    """Run the command to its end. Once it trains, it is never stopped."""
+    way, hardware = check_command(plan, command), hardware_here(plan)
+    arguments = command
+    if way is not Way.INSIDE:
+        adoption = adopt(plan, command, hardware, Predictor.load())
+        check_confirmation(plan, command)
+        arguments = adoption.arguments(plan.tuned_job, hardware)
     started = time.monotonic()
-    with trainer_monitor(hardware, enforce=False) as monitor:
-        env = {"PYTHONUNBUFFERED": "1", **trainer_env(hardware)}
+    with (
+        tempfile.TemporaryDirectory(prefix="vramplan-", ignore_cleanup_errors=True) as scratch,
+        trainer_monitor(hardware, enforce=False) as monitor,
+    ):
+        steering = RunSteering(plan, command, hardware, way, Path(scratch))
+        env = {"PYTHONUNBUFFERED": "1", **trainer_env(hardware), **steering.env}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with Supervised(arguments, env=env, **pipes) as process, _forwarding_signals(process):
             monitor.watch(0, process.pid)
-            exit_code, out_of_memory = _relay_until_exit(process)
+            exit_code, out_of_memory = _relay_until_exit(process, steering)
+        arrived = steering.conclude(exit_code)
     status = exit_code if exit_code >= 0 else SIGNALLED_STATUS - exit_code
     seconds = round(time.monotonic() - started, 2)
     sampled_mib = round(monitor.peak_mib / trainers_in_tree(hardware), 1)
     peak_mib = sampled_mib if monitor.sees_devices else None
     plan.timeline = monitor.timeline if monitor.sees_devices else None
     plan.last_run = RunRecord(peak_mib=peak_mib, seconds=seconds, exit_status=status, created=now())
-    _learn(plan, hardware, plan.last_run, out_of_memory)
-    return status, seconds, peak_mib
-
-
-def _check_confirmation(plan: Plan, command: Sequence[str]) -> None:
-    if is_confirmed_here(plan, command):
-        return
-    if plan.best.prediction.label == "memory_failure":
-        raise DoesNotFitError(
-            f"This plan is expected to run out of memory on {plan.hardware}. `vramplan check` "
-            "names a change that fits, and `vramplan probe` tries it as it is."
-        )
-    logger.warning("These settings are not confirmed here. `vramplan probe` confirms them.")
+    if steering.ran_the_plan:
+        _learn(plan, hardware, plan.last_run, out_of_memory)
+    return Launched(status, seconds, peak_mib, arrived)
 
 
 @contextlib.contextmanager
@@ -86,7 +92,7 @@ def _forwarding_signals(process: Supervised) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _relay_until_exit(process: Supervised) -> tuple[int, bool]:
+def _relay_until_exit(process: Supervised, steering: RunSteering) -> tuple[int, bool]:
     """The exit code, and whether the output told of running out of memory."""
     logs = LogWatch(), LogWatch()
     relays = [
@@ -95,11 +101,11 @@ def _relay_until_exit(process: Supervised) -> tuple[int, bool]:
     ]
     for relay in relays:
         relay.start()
-    while (exit_code := process.wait(1.0)) is None:
-        pass
+    while (exit_code := process.wait(steering.poll_seconds)) is None:
+        steering.attend(process)
     for relay in relays:
         relay.join()
-    return exit_code, any(log.memory_line for log in logs)
+    return exit_code, any(log.is_raised or (exit_code and log.ended_for_memory) for log in logs)
 
 
 def _relay(source: IO[bytes], target: TextIO, log: LogWatch) -> None:

@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
@@ -11,15 +12,19 @@ from vramplan import devices, planner
 from vramplan.core import InputError, Job, Tuning, store
 from vramplan.core.measurement import now
 from vramplan.core.plan import Candidate, Confirmation, Plan, Trial
+from vramplan.launch.command import Steerable
 from vramplan.predictor import Predictor
-from vramplan.prober.adoption import adopt
+from vramplan.prober.adoption import Adoption, adopt
 from vramplan.prober.budget import Budget, warn_if_too_short
 from vramplan.prober.command_trials import CommandTrials
 from vramplan.prober.commands import check_command
 from vramplan.prober.context import context_digest, hardware_here
 from vramplan.prober.engine_trials import EngineTrials
 from vramplan.prober.observation import LABELS, Observation
+from vramplan.prober.script_trials import ScriptTrials
 from vramplan.prober.search import TrialSearch
+from vramplan.prober.speed import ONE_STEP_ERROR, Speed
+from vramplan.prober.ways import Way
 
 logger = logging.getLogger(__name__)
 
@@ -34,21 +39,15 @@ class Probe:
     """A plan bound to this machine. It resumes the `earlier` trials, and adds its own `trials`."""
 
     def __init__(self, plan: Plan, budget: Budget, command: Sequence[str] = ()) -> None:
-        if command or not plan.job.tool.runs_here:
-            check_command(plan, command)
-        hardware, predictor = hardware_here(plan), Predictor.load()
+        way = check_command(plan, command) if command or not plan.job.tool.runs_here else None
+        hardware, self._predictor = hardware_here(plan), Predictor.load()
         if hardware.card.name != plan.hardware.card.name:
             logger.warning(f"The plan was made for {plan.hardware}; it is probed for {hardware}.")
-        self._try_job: Callable[[Job, Path], Observation] = (
-            CommandTrials(adopt(plan, command, hardware, predictor), hardware, predictor, budget)
-            if command
-            else EngineTrials(plan, hardware, budget)
-        )
         self._plan, self._hardware, self._budget = plan, hardware, budget
-        self._context = context_digest(plan, hardware, command)
-        self.earlier = [trial for trial in plan.trials if trial.context == self._context]
+        self._command, self._way = command, way
+        self._try_job = self._trials_of_its_kind()
         self.trials: list[Trial] = []
-        self.search = self._resumed_search(predictor)
+        self._resume()
 
     @property
     def confirmed(self) -> bool:
@@ -60,14 +59,45 @@ class Probe:
 
     def run(self, save: Callable[[], None] = lambda: None) -> "Probe":
         """Try candidates until the search stops. `save` is called whenever the plan changes."""
-        if self.confirmed:
-            self._update_plan()
-        save()  # A plan that cannot be written is better found before a launch.
-        for tuned, observation in self.search.run(self._attempt, self._budget):
-            self._record(tuned, observation)
-            save()
-            logger.info("  %s", observation.summary())
+        with ExitStack() as launches:
+            if isinstance(trials := self._try_job, ScriptTrials) and self._must_read_script():
+                save()
+                logger.info("Starting the script, to read its job.")
+                launches.callback(trials.close)
+                trials.read_script()
+                self._resume()
+            if self.earlier:
+                logger.info("Resuming after %d earlier trial(s).", len(self.earlier))
+            if self.confirmed:
+                self._update_plan()
+            save()  # A plan that cannot be written is better found before a launch.
+            for tuned, observation in self.search.run(self._attempt, self._budget):
+                self._record(tuned, observation)
+                save()
+                logger.info("  %s", observation.summary())
         return self
+
+    def _trials_of_its_kind(self) -> Callable[[Job, Path], Observation]:
+        plan, hardware, command = self._plan, self._hardware, self._command
+        if self._way is None:
+            return EngineTrials(plan, hardware, self._budget)
+        is_inside = self._way is Way.INSIDE
+        adoption = (
+            Adoption(command, ()) if is_inside else adopt(plan, command, hardware, self._predictor)
+        )
+        by_flags = CommandTrials(adoption, hardware, self._predictor, self._budget)
+        is_steerable = isinstance(plan.job.tool, Steerable)
+        return ScriptTrials(plan, by_flags, self._way) if is_steerable else by_flags
+
+    def _must_read_script(self) -> bool:
+        """Its job shows only once it runs. That launch goes on as the first trial."""
+        has_work = not self.confirmed or self.search.peek() is not None
+        return self._way is Way.INSIDE and has_work and self._budget.attempts != 0
+
+    def _resume(self) -> None:
+        self._context = context_digest(self._plan, self._hardware, self._command)
+        self.earlier = [trial for trial in self._plan.trials if trial.context == self._context]
+        self.search = self._resumed_search(self._predictor)
 
     def _attempt(self, tuned: Tuning) -> Observation:
         if not self.trials:
@@ -86,6 +116,10 @@ class Probe:
             context=self._context,
             message=observation.message,
         )
+        if speed := observation.speed:
+            trial.rate = speed.tokens_per_second and round(speed.tokens_per_second, 1)
+            trial.run_seconds = float(f"{speed.run_seconds:.4g}")
+            trial.speed_error = round(speed.error, 3)
         self.trials.append(trial)
         without_log = msgspec.structs.replace(trial, message=trial.message.partition("\n")[0])
         self._plan.trials = [*self._plan.trials, without_log][-MAX_TRIALS:]
@@ -114,9 +148,8 @@ class Probe:
         if judged:
             search = TrialSearch(job, hardware, tunings, predictor)
             for trial in judged:
-                search.recall(trial.tuned, trial.outcome)
+                search.recall(trial.tuned, _as_observed(trial))
             if search.best is not None or search.peek() is not None:
-                logger.info("Resuming after %d earlier trial(s).", len(judged))
                 return search
         search = TrialSearch(job, hardware, tunings, predictor)
         if listed and hardware.card.name == self._plan.hardware.card.name:
@@ -167,3 +200,10 @@ class Probe:
             if not planner.problems(plan.job_with(tuned), self._hardware):
                 valid.append(msgspec.structs.replace(each, tuned=tuned))
         return valid
+
+
+def _as_observed(trial: Trial) -> Observation:
+    speed = None
+    if trial.run_seconds:
+        speed = Speed(trial.rate, trial.run_seconds, trial.speed_error or ONE_STEP_ERROR)
+    return Observation(trial.outcome, trial.seconds, trial.peak_mib, speed=speed)

@@ -55,6 +55,8 @@ class RunResult:
     truncated: int | None = None
     """The completions that were cut off at their cap."""
     engine: str | None = None
+    settings_arrived: bool | None = None
+    """Whether the script's Trainer had the plan's settings when it began to train."""
 
 
 def run(
@@ -99,8 +101,8 @@ def _launch(plan: Plan, command: Sequence[str]) -> RunResult:
 
     from vramplan.prober.real_run import launch
 
-    exit_status, seconds, peak_mib = launch(plan, command)
-    return RunResult(exit_status, seconds, peak_mib, plan.best.prediction.peak_mib)
+    launched = launch(plan, command)
+    return RunResult(**launched._asdict(), predicted_peak_mib=plan.best.prediction.peak_mib)
 
 
 def run_batch(

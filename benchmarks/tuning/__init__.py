@@ -1,0 +1,74 @@
+"""`vramplan probe` against a grid that times every setting, on generation and on TRL's training.
+
+The grid knows nothing of the probe: each cell is a fresh process that does a fixed piece of the
+job to its end. Its rounds are interleaved, so that a drift of the machine meets all cells alike.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean, stdev
+
+from benchmarks.harness import MissingInputError, Options, Result
+from benchmarks.tuning.workloads import Generation, Training, Workload
+from vramplan import Plan, planner
+from vramplan.core.paths import user_cache_dir
+from vramplan.devices.process import Supervised
+
+ROUNDS = 3
+CUT_OFF = 2.0
+"""A cell is stopped at this many times the pick's time, and not repeated."""
+BUDGET = "10m"
+
+
+def measure(options: Options) -> Iterator[Result]:
+    if options.workloads is None:
+        raise MissingInputError("the tuning benchmark needs --workloads")
+    for kind in (Generation, Training):
+        yield from compare(kind(options), options)
+
+
+def compare(workload: Workload, options: Options) -> Iterator[Result]:
+    plan, probe_seconds = tune(workload, options.scratch)
+    pick = plan.best.tuned
+    grid = [pick, *(each for each in planner.tunings(plan.base_job, plan.hardware) if each != pick)]
+    started, seconds = time.monotonic(), [[] for _ in grid]
+    for turn in range(1 if options.quick else ROUNDS):
+        for tuned, own in zip(grid, seconds, strict=True):
+            if len(own) == turn:
+                limit = CUT_OFF * seconds[0][0] if seconds[0] else float("inf")
+                own += filter(None, [workload.work_seconds(plan.job_with(tuned), limit)])
+    grid_seconds = time.monotonic() - started
+    for tuned, own in zip(grid, seconds, strict=True):
+        print(
+            f"{workload.name}, {tuned}: {[round(s, 2) for s in own] or 'stopped'}", file=sys.stderr
+        )
+    means = [fmean(own) if own else CUT_OFF * seconds[0][0] for own in seconds]
+    errors = [stdev(own) / fmean(own) / len(own) ** 0.5 for own in seconds if len(own) > 1]
+    figures = (
+        ("time", means[0] / min(means), "x best", 1.05),
+        ("cost", probe_seconds / grid_seconds, "x grid", 0.25),
+        ("trials", len(plan.trials), f"of {len(grid)}", None),
+        ("slowest setting", max(means) / min(means), "x best", None),
+        ("error of a cell", fmean(errors or [0]), "share", None),
+    )
+    for name, value, unit, target in figures:
+        yield Result(f"tuning {workload.name}: {name}", (value,), unit, target, False)
+
+
+def tune(workload: Workload, scratch: Path) -> tuple[Plan, float]:
+    """In a new home, which has learned nothing but the model's shape."""
+    home, path = Path(tempfile.mkdtemp(dir=scratch)), scratch / f"{workload.name}.yaml"
+    user_cache_dir().mkdir(parents=True, exist_ok=True)
+    (home / "cache").symlink_to(user_cache_dir())
+    started = time.monotonic()
+    for arguments in workload.tuning_commands(path, ["--budget", BUDGET]):
+        command = [sys.executable, "-m", "vramplan", *map(str, arguments)]
+        env = {"VRAMPLAN_HOME": str(home)}
+        with Supervised(command, env=env, stdout=subprocess.DEVNULL) as process:
+            if process.wait():
+                raise RuntimeError(f"`vramplan {arguments[0]}` failed.")
+    return Plan.load(path), time.monotonic() - started
