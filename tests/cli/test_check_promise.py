@@ -58,6 +58,12 @@ def test_the_diff_of_a_file_saved_on_windows_applies(check, text, name):
     assert check(None, *A100, name=name).status == 0
 
 
+def test_a_blank_before_an_assignments_sign_does_not_pass(check):
+    done = check(FITTING.replace("PROMPT_TOKENS=512", "PROMPT_TOKENS=512\nSEED = 1", 1), *A100)
+    assert done.status == 1
+    assert "takes `SEED` for a command" in done.json["problems"][0]
+
+
 def test_crlf_alone_does_not_pass(check):
     assert check(FITTING.replace("\n", "\r\n"), *A100).status == 1
 

@@ -46,9 +46,7 @@ def command(
     from vramplan.predictor import Predictor
     from vramplan.predictor.batch import predict_table
 
-    # A CSV may gain its predictions in place, since its rows and columns pass through.
-    if not (overwrite and out == table and out.suffix == ".csv"):
-        refuse_existing(out, overwrite)
+    refuse_existing(out, overwrite, holds_all_of=table if table.suffix == ".csv" else None)
     rows = open_table(table)
     card = card and find_card(card).name
     predictor = Predictor.fit(train) if train else Predictor.load()

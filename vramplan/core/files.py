@@ -29,9 +29,15 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text
 
 
-def refuse_existing(path: Path, overwrite: bool) -> None:
-    """Refuse an output that exists, unless it may be replaced; and always one that is an input."""
-    guard.will_replace(path)
+def refuse_existing(path: Path, overwrite: bool, holds_all_of: Path | None = None) -> None:
+    """Refuse an output that exists, unless it may be replaced; and always one that is an input.
+
+    The input `holds_all_of` passes into the output whole, so it alone may be updated in place.
+    """
+    if not (
+        holds_all_of and path.exists() and holds_all_of.exists() and path.samefile(holds_all_of)
+    ):
+        guard.will_replace(path)
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or replace it with --overwrite.")
 

@@ -19,6 +19,7 @@ from vramplan.launch.other_tools import refuse_their_commands
 from vramplan.launch.reading import Reading
 from vramplan.launch.shell.faults import faults
 from vramplan.launch.shell.slurm import Allocation, read_allocation
+from vramplan.launch.shell.syntax import SourceText
 from vramplan.launch.shell.trace import Call, Trace, read_source, trace
 from vramplan.launch.shell.unknowns import first_unknown, is_known
 
@@ -29,7 +30,12 @@ def read_script(
     path: Path, env: Mapping[str, str], versions: Mapping[str, str] = {}
 ) -> tuple[Reading, Launch]:
     """The job, and the command that starts it. Of several jobs, the last kind is the one read."""
-    source = read_source(path)
+    return read_text_of_script(read_source(path), env, versions)
+
+
+def read_text_of_script(
+    source: SourceText, env: Mapping[str, str], versions: Mapping[str, str]
+) -> tuple[Reading, Launch]:
     allocation = read_allocation(source.text)
     traced = trace(source, allocation.variables() | dict(env))
     refuse_their_commands(traced.calls)
@@ -37,24 +43,34 @@ def read_script(
     if all(launch.kind == "serve" for launch in launches):
         launches += find_own_programs(traced.calls)
     if not launches:
-        raise _nothing_launched(path, traced)
+        raise _nothing_launched(source.name, traced)
     main = main_launches(launches)[-1]
     alike = [
         replace(launch, versions=versions) for launch in launches if launch.entry == main.entry
     ]
     if len(alike) > MAX_LAUNCHES:
-        raise InputError(f"{path} starts over {MAX_LAUNCHES} jobs. Check one of them on its own.")
+        raise InputError(
+            f"{source.name} starts over {MAX_LAUNCHES} jobs. Check one of them on its own."
+        )
     read = [(launch, main.tool.reader().read_launch(launch, env)) for launch in alike]
     # One command may start several kinds of job, where its config says which.
     kind = read[-1][1].kind
     first = next(launch for launch, each in read if each.kind == kind)
     reading = agreed([each for _, each in read if each.kind == kind])
-    notes = [*reading.notes, *dict.fromkeys(traced.notes)]
     others = {each.entry: each for each in launches if each.entry != main.entry}
     others |= {each.kind: launch for launch, each in read if each.kind != kind}
-    notes += [
-        f"The script also starts {name}; that and its memory were not judged." for name in others
-    ]
+    reading = replace(
+        reading,
+        notes=[*_too_few_visible(reading, main), *reading.notes, *dict.fromkeys(traced.notes)],
+        problems=[*faults(source, traced), *reading.problems],
+    )
+    return _with_allocation(_with_others(reading, main, others, traced), allocation), first
+
+
+def _with_others(
+    reading: Reading, main: Launch, others: Mapping[str, Launch], traced: Trace
+) -> Reading:
+    """Other jobs, and servers that may share the GPUs, withhold approval."""
     servers = {name: each.call for name, each in others.items() if each.kind == "serve"}
     servers |= {
         f"SGLang server at {call.command.span}": call
@@ -62,13 +78,12 @@ def read_script(
     }
     unjudged = [name for name in others if name not in servers]
     unjudged += [name for name, call in servers.items() if _may_share_gpus(call, main.call)]
-    reading = replace(
+    notes = [f"The script also starts {n}; that and its memory were not judged." for n in others]
+    return replace(
         reading,
-        notes=[*_too_few_visible(reading, main), *notes],
-        problems=[*faults(source, traced), *reading.problems],
+        notes=reading.notes + notes,
         unmodelled=[*reading.unmodelled, *(f"the script's {name}" for name in unjudged)],
     )
-    return _with_allocation(reading, allocation), first
 
 
 def _serves_sglang(call: Call) -> bool:
@@ -79,18 +94,13 @@ def _may_share_gpus(server: Call, trainer: Call) -> bool:
     """Whether nothing sends the server to other GPUs, or to another node."""
     if {"srun", "ssh"}.intersection(server.texts):
         return False
-    ours, theirs = _devices(trainer), _devices(server)
+    ours, theirs = trainer.devices, server.devices
     return not (ours and theirs and ours.isdisjoint(theirs))
-
-
-def _devices(call: Call) -> set[str]:
-    """Empty where the script does not choose them."""
-    return set(filter(None, (call.visible_devices or "").split(",")))
 
 
 def _too_few_visible(reading: Reading, launch: Launch) -> list[str]:
     """A note, since a Ray cluster that is already up has its own view of the GPUs."""
-    visible, per_node = _devices(launch.call), (reading.gpu_count or 0) // (reading.nodes or 1)
+    visible, per_node = launch.call.devices, (reading.gpu_count or 0) // (reading.nodes or 1)
     if not visible or len(visible) >= per_node or not all(map(is_known, visible)):
         return []
     return [
@@ -98,7 +108,7 @@ def _too_few_visible(reading: Reading, launch: Launch) -> list[str]:
     ]
 
 
-def _nothing_launched(path: Path, traced: Trace) -> VramplanError:
+def _nothing_launched(name: str, traced: Trace) -> VramplanError:
     for call in traced.calls:
         words = call.texts
         module = words[words.index("-m") + 1] if "-m" in words[:-1] else ""
@@ -111,7 +121,7 @@ def _nothing_launched(path: Path, traced: Trace) -> VramplanError:
                 f"{call.command.span}: the module is not known: {first_unknown(module)}."
             )
     return InputError(
-        f"{path} starts nothing that vramplan knows: "
+        f"{name} starts nothing that vramplan knows: "
         f"{'; '.join(tool.entry_points for tool in commands())}. For a program of your own, check "
         "its YAML, or describe the job to `vramplan suggest`."
         + "".join(f"\n{note}" for note in dict.fromkeys(traced.notes))

@@ -57,6 +57,7 @@ class NemoConfig:
         self._env = env
         self._written: dict[str, str] = {}
         self._tree = self._load(path, []) if path else OmegaConf.create()
+        self._of_yaml = OmegaConf.to_container(self._tree)
         for key, value in overrides.items():
             if key.count(".") >= MAX_YAML_DEPTH:
                 raise InputError(f"An override is nested deeper than {MAX_YAML_DEPTH} levels.")
@@ -83,8 +84,8 @@ class NemoConfig:
         return default if value is None else value
 
     def lacks(self, key: str) -> bool:
-        """Whether the key is surely absent, which one that holds null is not."""
-        value: Any = self._plain
+        """Whether the YAML itself surely lacks the key, which one that holds null does not."""
+        value: Any = self._of_yaml
         for name in key.split("."):
             if not isinstance(value, dict):
                 return False

@@ -78,16 +78,13 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     is_example_script = launch.entry.endswith(f"run_{algorithm}.py")
     if path is example and not (example.is_file() and is_example_script):
         raise InputError(f"{launch.span} names no YAML. Add the --config that NeMo RL should use.")
-    reading = read(
-        path,
-        {**launch.call.variables, **env},
-        values,
-        algorithm,
-        has_media="vlm" in Path(launch.entry).name,
-    )
+    env = {**launch.call.variables, **env}
+    config = NemoConfig(path, env, values)
+    has_media = "vlm" in Path(launch.entry).name
+    reading = _read_composed(config, path, env, algorithm, has_media)
     names = _DECISIVE | dict(spelling.spellings(reading.kind, "nemo-rl"))
     unknown = {names[key]: f"{key}: {why}" for key, why in doubts.items() if key in names}
-    problems = [*reading.problems, *_refused_overrides(launch, NemoConfig(path, env, {}))]
+    problems = [*reading.problems, *_refused_overrides(launch, config)]
     return replace(reading, unresolved=reading.unresolved | unknown, problems=problems)
 
 
@@ -113,7 +110,12 @@ def read(
     has_media: bool = False,
 ) -> Reading:
     """The job of a YAML under `overrides`, which a launch script passes after it."""
-    config = NemoConfig(path, env, overrides)
+    return _read_composed(NemoConfig(path, env, overrides), path, env, algorithm, has_media)
+
+
+def _read_composed(
+    config: NemoConfig, path: Path, env: Mapping[str, str], algorithm: str | None, has_media: bool
+) -> Reading:
     try:
         reading = _reading(config, _parts(config, algorithm or _algorithm(config, path)), has_media)
     except UnresolvedError as error:

@@ -132,8 +132,8 @@ def left_open(
 
 
 def visible_gpus(launch: Launch) -> int | None:
-    devices = launch.call.visible_devices
-    return len(devices.split(",")) if devices and is_known(devices) else None
+    devices = launch.call.devices
+    return len(devices) if devices and all(map(is_known, devices)) else None
 
 
 def misspelt(key: str, known: Iterable[str]) -> str | None:

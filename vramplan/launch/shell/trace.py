@@ -51,6 +51,11 @@ class Call:
     def texts(self) -> list[str]:
         return [argument.text for argument in self.arguments]
 
+    @property
+    def devices(self) -> set[str]:
+        """The entries of CUDA_VISIBLE_DEVICES; none where the script does not choose them."""
+        return set(filter(None, (self.visible_devices or "").split(",")))
+
 
 @dataclass
 class Trace:
