@@ -1,12 +1,18 @@
 """`vramplan explain`: why a run failed, from its log."""
 
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import click
 
-from vramplan.cli import render
-from vramplan.cli.options import PATH, json_option
-from vramplan.launch.logs import Diagnosis, diagnose
+from vramplan.cli import checking, options, render
+from vramplan.cli.options import PATH, PlanningOptions, json_option
+from vramplan.core import VramplanError
+from vramplan.launch.logs import Diagnosis, read_log
+from vramplan.workflow import explain
+from vramplan.workflow.check import Check
+from vramplan.workflow.check_input import CheckedFile
 
 _STAGES = {
     "startup": "start-up",
@@ -25,22 +31,49 @@ _VERBS = {"lower": "Lower", "raise": "Raise", "on": "Turn on", "off": "Turn off"
 
 @click.command("explain")
 @click.argument("log", type=PATH)
+@click.option("--script", type=PATH, help="The job's launch script, YAML or plan.")
+@options.planning_options
+@checking.env_option
 @json_option
-def command(log: Path, as_json: bool) -> None:
+def command(log: Path, script: Path | None, env: list[str], as_json: bool, **shared: Any) -> None:
     """Say where a run failed, why, and what to change.
 
     LOG is the output of a trainer, vLLM or SGLang, of any size: plain, gzipped, or - for standard
-    input.
+    input. Where it holds the job's config, as verl's does, or with --script, the planner gives
+    the smallest fix. The other options are `check`'s; the log often gives the card's size.
 
     \b
-    Example:
+    Examples:
       vramplan explain slurm-81234.out
+      vramplan explain train.log --script train.sh
     """
-    diagnosis = diagnose(log)
+    given = PlanningOptions.take(shared)
+    diagnosis, text = read_log(log)
+    file = script and checking.read(script, options.read_assignments(env, "--env"), given)
+    check, fix, notes = None, None, []
+    try:
+        if diagnosis.memory and (file := file or explain.job_in_log(log, text)):
+            check = _check(file, given, text)
+            diagnosis = replace(diagnosis, changes=explain.still_open(diagnosis.changes, check.job))
+            fix = None if diagnosis.is_of_host else explain.fix_after(diagnosis, check)
+            notes = explain.notes(diagnosis, check)
+    except VramplanError as error:
+        notes = [f"No fix was planned. {error}"]
     if as_json:
-        render.print_json(diagnosis)
-    else:
-        _print(diagnosis)
+        planned = checking.fix_fields(fix) if fix else {}
+        return render.print_json(asdict(diagnosis) | planned | {"notes": notes})
+    _print(diagnosis)
+    render.print_list("Notes", notes)
+    if check and fix:
+        checking.print_fix(fix, has_problems=bool(check.problems))
+    return None
+
+
+def _check(file: CheckedFile, given: PlanningOptions, log: str) -> Check:
+    names_card = given.cards or given.devices or file.plan or file.reading.card
+    if not names_card and (card := explain.card_in_log(log)):
+        given = replace(given, cards=(card,))
+    return checking.checks_of(file, given)[0][0]
 
 
 def _print(diagnosis: Diagnosis) -> None:

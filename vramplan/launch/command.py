@@ -12,7 +12,7 @@ from vramplan.core.versions import package_of
 
 if TYPE_CHECKING:
     from vramplan.launch.launches import Entry, Launch
-    from vramplan.launch.reading import Reading
+    from vramplan.launch.reading import LoggedCommand, Reading
     from vramplan.launch.shell.syntax import Span
 
 
@@ -149,6 +149,10 @@ class Command(Framework, Protocol):
     def is_ready(self, line: str) -> bool:
         """Whether a line of the log says that a server is up."""
         return False
+
+    def command_in_log(self, log: str) -> LoggedCommand | None:
+        """The job that a log prints, if it is this framework's."""
+        return None
 
     def measurements_from_log(
         self, path: Path, card: str | None, model: str | None, settings: Mapping[str, Any]

@@ -3,11 +3,18 @@
 import math
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vramplan.core import Hardware, Job
 from vramplan.core.versions import release, version_of
 from vramplan.launch.command import command_of
+
+
+class LoggedCommand(NamedTuple):
+    """A command that would start the job of a log."""
+
+    words: list[str]
+    versions: dict[str, str] = {}  # noqa: RUF012 (never changed)
 
 
 @dataclass(frozen=True, kw_only=True)

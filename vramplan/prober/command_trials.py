@@ -20,9 +20,6 @@ from vramplan.prober.supervision import supervise
 
 logger = logging.getLogger(__name__)
 
-_HOST_FAILURES = ("host_oom", "host_allocation")
-_SMALL_POOL_FAILURES = ("empty_kv_pool", "context_too_long")
-
 
 @dataclass
 class CommandTrials:
@@ -86,12 +83,9 @@ class CommandTrials:
     def out_of_memory(self, ending: Ending, job: Job, log: Path) -> Observation:
         """The failure as its log explains it, since not each is a device's peak."""
         diagnosis = logs.diagnose(log)
-        if diagnosis.kind in _HOST_FAILURES and not self.hardware.is_cpu:
+        if diagnosis.is_of_host and not self.hardware.is_cpu:
             return ending.error(diagnosis.cause)
-        kv_cache_mib = 0.0 if diagnosis.kind in _SMALL_POOL_FAILURES else None
-        stage = diagnosis.stage if diagnosis.memory else None
-        observed = {"failure_stage": stage, "kv_cache_mib": kv_cache_mib}
-        return ending.measured(_short(job), self.hardware, 0.0, **observed)
+        return ending.measured(_short(job), self.hardware, 0.0, **diagnosis.observed)
 
     def _speed(self, job: Job, step: TimedStep) -> Speed:
         """The trial's step is a small one, so the predictor scales it to the job's."""

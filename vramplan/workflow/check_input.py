@@ -29,6 +29,8 @@ class CheckedFile:
     reading: Reading
     launch: Launch | None = None
     plan: Plan | None = None
+    is_editable: bool = True
+    """A log is not."""
 
     def require(self, supplied: Collection[str]) -> None:
         """Refuse a file that leaves values open which the user has not supplied, naming each."""
@@ -49,6 +51,8 @@ class CheckedFile:
         self, before: tuple[Job, Hardware], after: tuple[Job, Hardware], added: Collection[str]
     ) -> str:
         """The edit from one to the other. `added` are settings to write even where equal."""
+        if not self.is_editable:
+            return ""
         if self.plan:
             return self._yaml_diff(_plan_changes(before, after))
         job = after[0]

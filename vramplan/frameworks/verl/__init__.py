@@ -15,6 +15,7 @@ from vramplan.memory.lengths import cap_tokens
 
 if TYPE_CHECKING:
     from vramplan.launch.launches import Launch
+    from vramplan.launch.reading import LoggedCommand
 
 
 class Verl(Command):
@@ -57,6 +58,11 @@ class Verl(Command):
         from vramplan.frameworks.verl import trials
 
         return trials
+
+    def command_in_log(self, log: str) -> "LoggedCommand | None":
+        from vramplan.frameworks.verl import logs
+
+        return logs.command_in(log)
 
     def takes(self, program: "Launch") -> bool:
         """A program of any name that is given the overrides of verl's config."""

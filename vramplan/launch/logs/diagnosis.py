@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 from vramplan.launch.command import commands
 from vramplan.launch.logs import failures, findings
@@ -14,6 +15,8 @@ from vramplan.launch.logs.stream import blocks, clean, last_step, lines_with
 
 CONTEXT_BYTES = 2**15
 """Around a failure; enough for its traceback, with other ranks' lines between."""
+HEAD_BYTES = 2**20
+"""Enough for a printed config."""
 _EVIDENCE_CHARACTERS = 400
 _ERROR_PHRASES = ("Error", "Exception", "Killed", "SIGKILL", "code 137", "exitcode", "signal 9")
 _AT_STARTUP = (
@@ -42,6 +45,19 @@ class Diagnosis:
     """Training steps that verl finished before it."""
     framework: str | None = None
 
+    @property
+    def is_of_host(self) -> bool:
+        return self.kind in ("host_oom", "host_allocation")
+
+    @property
+    def observed(self) -> dict[str, Any]:
+        """What it adds to the measurement of a memory failure."""
+        has_no_pool = self.kind in ("empty_kv_pool", "context_too_long")
+        return {
+            "failure_stage": self.stage if self.memory else None,
+            "kv_cache_mib": 0.0 if has_no_pool else None,
+        }
+
 
 @dataclass(frozen=True)
 class _Excerpt:
@@ -67,17 +83,22 @@ class _Excerpt:
 
 
 def diagnose(path: Path) -> Diagnosis:
-    """The first failure of memory, since the rest follow from it; else the last other error.
+    return read_log(path)[0]
 
-    An early traceback is often harmless: a reward function that fails on one sample prints one.
+
+def read_log(path: Path) -> tuple[Diagnosis, str]:
+    """The diagnosis, and the text of the log's start and of what surrounds the failure.
+
+    It is of the first failure of memory, since the rest follow from it; else of the last other
+    error. An early traceback is often harmless, such as a reward function's on one sample.
     """
     head, before, line, steps = b"", b"", 1, 0
     known = last_error = mention = None
     for data, following in pairwise(chain(blocks(path), [b""])):
         block = _Excerpt(data, before, following[:CONTEXT_BYTES], line, steps)
-        head = head or data[: 8 * CONTEXT_BYTES]
+        head = head or data[:HEAD_BYTES]
         if place := _first(block, MEMORY_FAILURES):
-            return _explain(place, head, memory=True)
+            return _explain(place, head, memory=True), _text(place, head)
         known = known or _first(block, OTHER_FAILURES)
         mention = mention or _first(block, UNKNOWN_MEMORY)
         error = _last_error(block)
@@ -95,8 +116,12 @@ def diagnose(path: Path) -> Diagnosis:
     ):
         place = mention
     if place is None:
-        return Diagnosis(kind="none", memory=False, cause=CAUSES["none"], steps=steps)
-    return _explain(place, head, memory=False)
+        return Diagnosis(kind="none", memory=False, cause=CAUSES["none"], steps=steps), ""
+    return _explain(place, head, memory=False), _text(place, head)
+
+
+def _text(place: _Excerpt, head: bytes) -> str:
+    return b"\n".join([head, place.before + place.data + place.after]).decode(errors="replace")
 
 
 def _echoes(error: _Excerpt, earlier: _Excerpt) -> bool:
