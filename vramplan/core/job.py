@@ -15,6 +15,8 @@ from vramplan.core.settings import DECLARATIONS, Key, Settings, Value
 from vramplan.core.settings.declare import KINDS
 from vramplan.core.shape import ModelShape
 
+_DECLARED = Settings()
+
 
 class Job:
     """`Job("grpo", model="Qwen/Qwen2.5-7B-Instruct", lora_rank=64)`.
@@ -41,7 +43,7 @@ class Job:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings(**self._values())
+        return _DECLARED.changed(**self._values())
 
     @property
     def tool(self) -> Framework:

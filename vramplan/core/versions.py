@@ -28,6 +28,7 @@ class VersionUsed(msgspec.Struct, frozen=True):
     source: Literal["user", "file", "installed", "known"]
 
 
+@cache
 def package_of(setting: str) -> str:
     """`nemo-rl` for `nemo_rl_version`."""
     return setting.removesuffix("_version").replace("_", "-")

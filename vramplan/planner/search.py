@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache, cached_property
+from itertools import takewhile
 from operator import attrgetter
 
 from vramplan.core import Hardware, InputError, Job, Prediction, Tuning
@@ -178,7 +179,8 @@ class Search:
             return option
         shares = (round(option.tuning[name] + percent / 100, 2) for percent in range(1, 5))
         raised = [_Option(self, option.tuning | {name: share}) for share in shares]
-        safe = [each for each in raised if each.cost < option.cost and each.is_likely(LIKELY_FIT)]
+        faster = takewhile(lambda each: each.cost < option.cost, raised)
+        safe = [each for each in faster if each.is_likely(LIKELY_FIT)]
         return min([option, *safe], key=attrgetter("cost_with_risk"))
 
     def _raise_side_batches(self, option: _Option) -> _Option:

@@ -33,6 +33,12 @@ class Settings(
     Its bases only declare: generating their methods too would slow every start.
     """
 
+    def changed(self, **values: Any) -> "Settings":
+        """As `dataclasses.replace`, which is too slow for a search with this many fields."""
+        copy = object.__new__(Settings)
+        vars(copy).update(vars(self), **values)
+        return copy
+
 
 DECLARATIONS = {
     field.name: Declaration(field.name, cast(Value, field.default), **field.metadata)

@@ -1,6 +1,5 @@
 """What a training engine of verl holds on its fullest GPU, without any inference engine."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vramplan.core import Job, ModelShape, Settings, Terms
@@ -35,7 +34,7 @@ def critic_of(job: Job) -> tuple[ModelShape, Settings] | None:
         "fsdp_size": None,
         "offload_policy": False,
     }
-    settings = replace(job.settings, **of_critic(job.settings), **own)
+    settings = job.settings.changed(**of_critic(job.settings), **own)
     name = settings.critic_model
     is_same = name in (None, job.model)
     return job.shape if is_same else load_shape(name, settings.trust_remote_code), settings

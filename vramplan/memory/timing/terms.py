@@ -95,7 +95,8 @@ def phase_seconds(phase: Phase, factors: Mapping[str, float], is_cpu: bool = Fal
             host += factors[name] * seconds
         else:
             device += factors[name] * seconds
-    return phase.repeats * (host + device if is_cpu else overlapped(host, device))
+    overlaps = host and device and not is_cpu
+    return phase.repeats * (overlapped(host, device) if overlaps else host + device)
 
 
 def nominal_seconds(phases: Iterable[Phase]) -> float:
