@@ -20,6 +20,7 @@ from benchmarks.table import Row, failed_row, format_table, overall_score, row_o
 MODULES = (
     "accuracy",
     "fine_tuning",
+    "timing",
     "learning",
     "replay",
     "recipes",

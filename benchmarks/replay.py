@@ -1,6 +1,7 @@
 """The probe's own search, with RLVRAMBench's recorded GPU runs as its trials.
 
 A trial reveals what a real probe would see of one run: its outcome, peak and failing stage.
+A pick is judged by its recorded time, which no search sees.
 """
 
 import csv
@@ -9,6 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 
 import optuna
@@ -109,6 +111,10 @@ def runs_by_config() -> dict[str, list[Run]]:
     return runs
 
 
+def step_times(runs: list[Run]) -> list[float]:
+    return [float(run["step_seconds"]) for run in runs if run["step_seconds"]]
+
+
 def tuning_of(measurement: Measurement) -> Tuning:
     return {name: measurement.settings[name] for name in TUNABLE}
 
@@ -196,17 +202,51 @@ def plain_optuna(count: int, fits: Fits, seed: int) -> None:
 
 @dataclass(frozen=True)
 class Ending:
-    best: bool
+    confirmed: Tuning | None
     unusable: bool
     attempts: int
 
     @classmethod
     def of(cls, group: Group, confirmed: Tuning | None, attempts: int) -> "Ending":
-        if confirmed is None:
-            return cls(False, False, attempts)
-        usable = group.setting(confirmed).usable
-        lowest_cost = min(group.cost(each.tuned) for each in group.settings if each.usable)
-        return cls(usable and group.cost(confirmed) <= lowest_cost, not usable, attempts)
+        unusable = confirmed is not None and not group.setting(confirmed).usable
+        return cls(confirmed, unusable, attempts)
+
+
+def timed_groups(groups: list[Group]) -> list[Group]:
+    """Those with a choice of timed settings, without the usable ones whose time is unpublished."""
+
+    def is_timed(setting: Setting) -> bool:
+        return len(step_times(setting.runs)) >= DRAWS
+
+    return [
+        replace(group, settings=[s for s in group.settings if is_timed(s) or not s.usable])
+        for group in groups
+        if sum(each.usable and is_timed(each) for each in group.settings) > 1
+    ]
+
+
+def slowdown(group: Group, pick: Tuning | None, draw: int) -> float:
+    """The pick's time in that draw over the fastest usable one's. A miss counts as the slowest."""
+    usable = [each for each in group.settings if each.usable]
+    seconds = [step_times(each.runs)[draw] for each in usable]
+    picked = (own for own, each in zip(seconds, usable, strict=True) if each.tuned == pick)
+    return next(picked, max(seconds)) / min(seconds)
+
+
+def pick_by_other_seeds(group: Group, draw: int) -> Tuning:
+    """What one would choose who had run every setting, and knew which are usable."""
+
+    def mean_of_others(setting: Setting) -> float:
+        seconds = step_times(setting.runs)
+        return fmean(seconds[:draw] + seconds[draw + 1 :])
+
+    return min((each for each in group.settings if each.usable), key=mean_of_others).tuned
+
+
+def predicted_pick(group: Group, predictor: Predictor) -> Tuning | None:
+    """Without any trial: the fastest that is approved."""
+    jobs = ((each.tuned, group.job.replace(**each.tuned)) for each in group.settings)
+    return next((t for t, job in jobs if predictor.predict(job, group.hardware).approved), None)
 
 
 def replay_ours(group: Group, predictor: Predictor, draw: int) -> Ending:
@@ -248,42 +288,63 @@ def published_replay(
         yield Result(f"{name}: unusable refused", (right,), "share", 1.0 if is_target else None)
 
 
-def edge_cost(job: Job, hardware: Hardware) -> float:
+def edge_cost(job: Job, hardware: Hardware, predictor: Predictor) -> float:
     """As if a tenth more for vLLM saved 5% of a step, which puts the best at memory's very edge.
 
-    The planner gives utilization no credit, so its best setting mostly has room to spare.
+    In these small steps a higher utilization gains nothing, so the best mostly has room to spare.
     """
-    return planner.cost(job, hardware) * (1 - 0.5 * job.settings.vllm_gpu_memory_utilization)
+    share = job.settings.vllm_gpu_memory_utilization
+    return planner.cost(job, hardware, predictor) * (1 - 0.5 * share)
 
 
-def group_replay(
-    groups: list[Group], left_out: dict[str, Predictor], ranking: Ranking
-) -> Iterator[Result]:
-    groups = [group.ranked_by(ranking) for group in groups]
-    title = "replay" if ranking is planner.cost else "replay at the edge"
-    endings = {
-        "probe": [
-            replay_ours(group, left_out[group.job.model], draw)
-            for group in groups
-            for draw in range(DRAWS)
-        ]
-    }
+def ranked(groups: list[Group], left_out: dict[str, Predictor], cost: Callable) -> list[Group]:
+    """By a time that has not seen the group's model either."""
+    return [group.ranked_by(partial(cost, predictor=left_out[group.job.model])) for group in groups]
+
+
+def endings_of(group: Group, predictor: Predictor) -> dict[str, list[Ending]]:
+    endings = {"probe": [replay_ours(group, predictor, draw) for draw in range(DRAWS)]}
     for policy in (bisection, random_order, plain_optuna):
-        endings[policy.__name__] = [
-            replay_peer(group, policy, seed) for group in groups for seed in range(PEER_SEEDS)
-        ]
-    for name, each in endings.items():
-        best, unusable = fmean(one.best for one in each), fmean(one.unusable for one in each)
+        endings[policy.__name__] = [replay_peer(group, policy, seed) for seed in range(PEER_SEEDS)]
+    return endings
+
+
+def speed_replay(groups: list[Group], left_out: dict[str, Predictor]) -> Iterator[Result]:
+    """Every pick is scored in every draw."""
+    slowdowns = defaultdict(list)
+    for group in ranked(timed_groups(groups), left_out, planner.cost):
+        predictor = left_out[group.job.model]
+        picks = {
+            name: [e.confirmed for e in own] for name, own in endings_of(group, predictor).items()
+        }
+        picks["no trial"] = [predicted_pick(group, predictor)]
+        for draw in range(DRAWS):
+            for name, own in (picks | {"other seeds": [pick_by_other_seeds(group, draw)]}).items():
+                slowdowns[name] += [slowdown(group, pick, draw) for pick in own]
+    print(f"replay: {len(timed_groups(groups))} groups have times", file=sys.stderr)
+    for name, own in slowdowns.items():
+        most = fmean(slowdowns["other seeds"]) if name in ("probe", "no trial") else None
+        yield Result(f"replay: time over the fastest, {name}", (fmean(own),), "ratio", most, False)
+
+
+def safety_replay(
+    groups: list[Group], left_out: dict[str, Predictor], cost: Callable
+) -> Iterator[Result]:
+    title = "replay" if cost is planner.cost else "replay at the edge"
+    by_group = [
+        endings_of(each, left_out[each.job.model]) for each in ranked(groups, left_out, cost)
+    ]
+    for name in by_group[0]:
+        own = [ending for endings in by_group for ending in endings[name]]
+        unusable, none = fmean(e.unusable for e in own), fmean(e.confirmed is None for e in own)
         print(
-            f"{title}, {len(groups)} groups, {name}: best {best:.1%}, unusable {unusable:.1%}, "
-            f"{fmean(one.attempts for one in each):.2f} attempts",
+            f"{title}, {len(groups)} groups, {name}: unusable {unusable:.1%}, none {none:.1%}, "
+            f"{fmean(each.attempts for each in own):.2f} attempts",
             file=sys.stderr,
         )
-        has_target = name == "probe" and ranking is planner.cost
-        yield Result(f"{title}: best in 2, {name}", (best,), "share", 0.9 if has_target else None)
         if name == "probe":
-            safe = (1 - unusable,)
-            yield Result(f"{title}: never unusable", safe, "share", 1.0 if has_target else None)
+            least = 1.0 if cost is planner.cost else None
+            yield Result(f"{title}: never unusable", (1 - unusable,), "share", least)
 
 
 def measure(options: Options) -> Iterator[Result]:
@@ -295,5 +356,6 @@ def measure(options: Options) -> Iterator[Result]:
         for model in dict.fromkeys(group.job.model for group in groups)
     }
     yield from published_replay(measurements, left_out)
-    yield from group_replay(groups, left_out, planner.cost)
-    yield from group_replay(groups, left_out, edge_cost)
+    yield from speed_replay(groups, left_out)
+    yield from safety_replay(groups, left_out, planner.cost)
+    yield from safety_replay(groups, left_out, edge_cost)
