@@ -2,10 +2,13 @@
 
 import pytest
 
-from vramplan import Hardware, Job
+from vramplan import Hardware, Job, Measurement, Predictor
+from vramplan.core import store
 from vramplan.core.work import Completions, PromptRequest
 from vramplan.launch.command import Timing
 from vramplan.prober import engine_timing, speed, step_timing
+from vramplan.prober.observation import Observation
+from vramplan.prober.speed import Speed
 
 JOB = Job("sft", "Qwen/Qwen2.5-0.5B-Instruct", total_training_steps=100)
 TWO_GPUS = Hardware("A100-40GB", 2)
@@ -48,6 +51,19 @@ def test_noisy_steps_are_timed_for_longer():
     assert step_timing.is_enough(report(*steady), timing, start_up_seconds=30)
     assert not step_timing.is_enough(report(*noisy), timing, start_up_seconds=30)
     assert step_timing.is_enough(report(*noisy * 3), timing, start_up_seconds=30)
+
+
+def test_a_step_of_a_smaller_batch_teaches_the_time_of_that_batch():
+    job = JOB.replace(train_batch_size=64, actor_micro_batch=4, mean_length=300)
+    short, before = job.replace(train_batch_size=8), Predictor.load()
+    seconds = 3 * before.predict(short, TWO_GPUS).step_seconds
+    ran = Observation(
+        "within_margin", 1, measurement=Measurement.of(job, TWO_GPUS, "within_margin")
+    )
+    timed = ran.timed(Speed(None, 1, 0.1), short, step_seconds=seconds)
+    store.append(timed.measurement)
+    after = Predictor.load().predict(job, TWO_GPUS).step_seconds
+    assert after == pytest.approx(3 * before.predict(job, TWO_GPUS).step_seconds, rel=0.05)
 
 
 class Engine:

@@ -77,6 +77,10 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
             **observed,
         )
 
+    def timed_job(self) -> Job:
+        """The job that its speed is of."""
+        return self.job().replace(**self.timed_settings or {})
+
     def job(self) -> Job:
         job = Job(self.kind, self.model, self.framework, shape=self.shape, **self.settings)
         if self.version > 1:

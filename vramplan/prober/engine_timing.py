@@ -13,7 +13,7 @@ from vramplan.prober.speed import Sample
 _LEAST_DECODE_STEPS = 8
 
 
-class _Step(NamedTuple):
+class _EngineStep(NamedTuple):
     seconds: float
     read_tokens: int
     """Passed through the model, and not generated."""
@@ -36,7 +36,7 @@ def time_rows(
 ) -> RowSpeed | None:
     """Work on the sample for about `seconds`, and never past the monotonic `deadline`."""
     sizes = {each.row: _input_tokens(each) for each in sample}
-    waiting, steps = list(sample)[::-1], list[_Step]()
+    waiting, steps = list(sample)[::-1], list[_EngineStep]()
     enough = time.monotonic() + seconds
     while waiting or not engine.idle:
         now = time.monotonic()
@@ -49,7 +49,7 @@ def time_rows(
         finished = sum(sizes[result.row] for result in engine.step())
         generated = engine.generated_tokens - before[1]
         read = engine.model_tokens - before[0] - generated
-        steps.append(_Step(time.monotonic() - now, read, generated, finished))
+        steps.append(_EngineStep(time.monotonic() - now, read, generated, finished))
     if job.kind == "generate":
         prompt_tokens = fmean([len(parts_of(each)[0]) for each in sample] or [0])
         return _of_generation(job, steps, prompt_tokens - job.settings.shared_prefix_length)
@@ -61,21 +61,21 @@ def _input_tokens(request: Request) -> int:
     return sum(len(prompt) + len(answer) for answer in answers)
 
 
-def _tells(job: Job, steps: list[_Step]) -> bool:
+def _tells(job: Job, steps: list[_EngineStep]) -> bool:
     if job.kind != "generate":
         return len(_finishing(steps, "finished_tokens")) >= speed.LEAST_SAMPLES
     finished = len(_finishing(steps, "generated_tokens"))
     return len(_decoding(steps)) >= _LEAST_DECODE_STEPS or finished > job.settings.max_num_seqs
 
 
-def _decoding(steps: list[_Step]) -> list[Sample]:
+def _decoding(steps: list[_EngineStep]) -> list[Sample]:
     """The steps that only decoded, with most of the batch at work."""
     pure = [each for each in steps if each.generated_tokens > 0 and not each.read_tokens]
     fullest = max((each.generated_tokens for each in pure), default=0)
     return [(s.seconds, s.generated_tokens) for s in pure if s.generated_tokens > fullest / 2]
 
 
-def _finishing(steps: list[_Step], field: str) -> list[Sample]:
+def _finishing(steps: list[_EngineStep], field: str) -> list[Sample]:
     """Each step that counted some tokens, with the time of those before it that counted none."""
     samples, seconds = [], 0.0
     for step in steps:
@@ -86,7 +86,7 @@ def _finishing(steps: list[_Step], field: str) -> list[Sample]:
     return samples
 
 
-def _of_generation(job: Job, steps: list[_Step], prompt_tokens: float) -> RowSpeed | None:
+def _of_generation(job: Job, steps: list[_EngineStep], prompt_tokens: float) -> RowSpeed | None:
     """A short window is mostly prefill, so the two rates are put together as a whole row has them.
 
     vLLM counts a sequence's tokens only as it ends, so it is timed over all that it finished.

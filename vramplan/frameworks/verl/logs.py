@@ -53,7 +53,12 @@ def _command_of(values: dict[str, Any]) -> LoggedCommand:
     tree = "rl_megatron" if is_megatron else "rl"
     version = history.nearest_release(tree, values)
     base = history.defaults(tree, version)
-    own = {key: value for key, value in values.items() if history.is_tracked(key) and value != {}}
+    copied = tuple(f"{key}." for key, value in base.items() if "${" in str(value))  # Whole groups.
+    own = {
+        key: value
+        for key, value in values.items()
+        if history.is_tracked(key) and value != {} and not key.startswith(copied)
+    }
     leaders = {key: value for key, value in own.items() if "${" not in str(base.get(key))}
     followers = interpolated({**base, **leaders})
     changed = {

@@ -88,7 +88,7 @@ def _run(measurement: Measurement) -> _TimedRun | None:
     has_speed = measurement.step_seconds or measurement.tokens_per_second
     if not has_speed or card.backend == "cpu" or not card.has_known_speed:
         return None
-    job, hardware = measurement.job(), measurement.hardware.build()
+    job, hardware = measurement.timed_job(), measurement.hardware.build()
     step = step_of(job, hardware)
     seconds = measured_seconds(measurement, step)
     if seconds is None or step.assumed or step.background:

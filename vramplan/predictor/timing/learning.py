@@ -103,7 +103,7 @@ def _bears_on(measurement: Measurement, job: Job, hardware: Hardware) -> bool:
 
 def _timed(measurement: Measurement, scale: Scale) -> _Timed | None:
     try:
-        job, hardware = measurement.job(), measurement.hardware.build()
+        job, hardware = measurement.timed_job(), measurement.hardware.build()
         step = step_of(job, hardware)
     except VramplanError:  # Learning the memory reports such a row.
         return None
