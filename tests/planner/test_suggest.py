@@ -114,3 +114,12 @@ def test_a_batch_that_cannot_split_is_refused_but_a_default_one_is_rounded():
 def test_data_loader_workers_follow_the_targets_cores(cpus, workers):
     plan = vramplan.suggest(Job("sft", "Qwen/Qwen3-0.6B"), FOUR_A100.replace(cpus=cpus))
     assert plan.settings.get("dataloader_num_workers") == workers
+
+
+def test_rows_of_varying_length_get_the_micro_batch_before_padding_outweighs_it():
+    job = Job("sft", "Qwen/Qwen3-1.7B", train_batch_size=256, max_length=2048, mean_length=300)
+    plan, predictor = vramplan.suggest(job, Hardware("H200", 2)), Predictor.load()
+    everything = [plan.job_with(each) for each in planner.tunings(plan.base_job, plan.hardware)]
+    approved = [each for each in everything if predictor.predict(each, plan.hardware).approved]
+    assert plan.tuned_job.settings == approved[0].settings
+    assert plan.settings["actor_micro_batch"] < max(e.settings.actor_micro_batch for e in approved)

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 MAX_CPU_WORKERS = 256  # Chosen, to catch a mistyped count.
 CPU_WORKERS = re.compile(r"cpu(?: ?: ?([0-9]{1,6}))?")
 GPU_INDEX = re.compile(r"(?:cuda:|gpu:)?([0-9]{1,6})")
-# Rough figures for one core. Like a card's figures they only rank settings.
+# Rough figures for one core. A measured speed corrects the times that follow from them.
 CORE_TFLOPS = 0.05
 CORE_BANDWIDTH_GB_S = 10
 

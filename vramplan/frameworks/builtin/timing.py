@@ -55,6 +55,11 @@ def _generation(job: Job, engine: decoding.Engine, workers: int) -> Step:
     share = workers / settings.input_rows if settings.input_rows else 1
     decodes = decoding.generation("decode", engine, requests)
     prefill = decoding.prefill("prefill", engine, rows * prompt, prompt)
+    # All sequences attend to the prefix together, so it costs arithmetic and hardly any reading.
+    keys = model_work(job.shape).keys_read(settings.shared_prefix_length)
+    flops = 4 * job.shape.attention_heads * job.shape.head_dim * keys / engine.tensor
+    of_prefix = {"attention": flops / engine.rates.attention_flops}
+    decodes += (Phase("decode", rows * samples * response, of_prefix),)
     assumed = {
         "mean_prompt_length": _unknown_prompt(job),
         "mean_response_length": AssumedLength(response, cap),
@@ -73,7 +78,7 @@ def _unknown_prompt(job: Job) -> AssumedLength:
 
 
 def _scoring(job: Job, engine: decoding.Engine, workers: int) -> Step:
-    """A prefix of all rows counts among the input's tokens, though it passes the model once."""
+    """The input's tokens count a prompt with each answer, though it passes the model once."""
     settings, tokens = job.settings, layout.row_tokens(job)
     longest = layout.longest_sequence_tokens(job)
     sequence = settings.mean_length or longest / 2
@@ -84,6 +89,6 @@ def _scoring(job: Job, engine: decoding.Engine, workers: int) -> Step:
         terms = terms | {"matmul": terms["matmul"] + flops / engine.rates.flops}
     return Step(
         [Phase(stage, repeats, terms)],
-        tokens=settings.shared_prefix_length + tokens,
+        tokens=sequence * (settings.mean_answers if job.kind == "score" else 2),
         assumed={} if settings.mean_length else {"mean_length": AssumedLength(sequence, longest)},
     )
