@@ -78,18 +78,10 @@ def test_what_is_no_price_is_refused(cli, typed):
     assert "is not a price" in result.json["error"]
 
 
-@pytest.mark.parametrize(
-    ("more", "said"),
-    [
-        ("--price 1 --price 2 --price 3", "--price once, or once for each --gpu"),
-        ("--gpus 2 --gpus 4 --gpus 8", "--gpus once, or once for each --gpu"),
-        ("--gpus auto --gpus 4", "auto holds for every card"),
-    ],
-)
-def test_counts_and_prices_that_do_not_pair_with_the_cards_are_refused(cli, more, said):
-    result = cli(*SFT, "--gpu", "H200", "--gpu", "L40S", *more.split())
+def test_prices_that_do_not_pair_with_the_cards_are_refused(cli):
+    result = cli(*ON_H200, "--price", "1", "--price", "2")
     assert result.status == 2
-    assert said in result.stderr
+    assert "--price once, or once for each --gpu" in result.stderr
 
 
 def test_check_counts_the_files_own_steps(cli, tmp_path):

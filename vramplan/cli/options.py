@@ -230,13 +230,11 @@ class PlanningOptions:
         given["cards"] = tuple(card for listed in cards for card in listed.split(","))
         counts = given.pop("gpus")
         counts = [assigned.pop("gpu_count")] if "gpu_count" in assigned else counts
-        counts = counts if len(given["cards"]) > 1 else counts[-1:]
-        for option, values in (("--gpus", counts), ("--price", given["prices"])):
-            if len(values) not in (0, 1, len(given["cards"])):
-                raise InputError(f"Give {option} once, or once for each --gpu.")
         numbers = [_gpu_count(each) for each in counts]
-        if None in numbers and any(numbers):
-            raise InputError("--gpus auto holds for every card. Give it alone, or give numbers.")
+        if len(numbers) != len(given["cards"]) or None in numbers:
+            numbers = numbers[-1:]  # As with any option that is repeated, the last holds.
+        if len(given["prices"]) not in (0, 1, len(given["cards"])):
+            raise InputError("Give --price once, or once for each --gpu.")
         return cls(
             **given,
             gpu_count=numbers[-1] if numbers else None,

@@ -89,8 +89,6 @@ class Plan:
     derived: dict[str, Any] = field(default_factory=dict)
     """Fixed settings that planning worked out: measured lengths, the effective batch."""
     data: Path | None = None
-    price: float | None = None
-    """Of one GPU for an hour."""
     notes: list[str] = field(default_factory=list)
     ways_out: list[str] = field(default_factory=list)
     """Where nothing fits: what would."""
@@ -101,6 +99,8 @@ class Plan:
     """Of the latest run, or of the trial that confirmed."""
     from_script: bool = False
     """Whether its job was read inside a script, which then gets no flags even if it takes some."""
+    price: float | None = None
+    """Of one GPU for an hour."""
 
     @property
     def best(self) -> Candidate:

@@ -40,8 +40,11 @@ def side_ladders(job: Job, hardware: Hardware, tuning: Tuning) -> list[list[Tuni
 
 
 def handicap(job: Job) -> float:
-    """Precomputing has a cache to keep, and sharded weights complicate saving and generating."""
-    switches = job.settings.precompute_ref_log_probs + _shards_weights(job.settings.strategy)
+    """Sharded weights complicate saving and generating. Precomputing has a cache to keep, which
+    pays for itself where it does away with a second model."""
+    settings = job.settings
+    is_needless = settings.precompute_ref_log_probs and settings.lora_rank > 0
+    switches = is_needless + _shards_weights(settings.strategy)
     return axes.utilization_handicap(job) + axes.SWITCH_HANDICAP * switches
 
 
