@@ -29,6 +29,11 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text
 
 
+def is_file(path: Path) -> bool:
+    """Whether `path` is a file. `Path.is_file` raises for a long name or a closed folder."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
 def refuse_existing(path: Path, overwrite: bool, holds_all_of: Path | None = None) -> None:
     """Refuse an output that exists, unless it may be replaced; and always one that is an input.
 

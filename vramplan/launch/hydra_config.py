@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import InputError
-from vramplan.core.files import read_text
+from vramplan.core.files import is_file, read_text
 from vramplan.core.yaml_files import load_yaml
-from vramplan.launch.shell.trace import is_file
 
 MAX_FILES = 200
 _MAX_HOPS = 20

@@ -36,6 +36,11 @@ class Found:
         self.settings |= settings
         self.stated |= settings.keys()
 
+    def refuse_unresolved(self) -> None:
+        """For a config, in which a value that cannot be read is a mistake and not an unknown."""
+        if self.unresolved:
+            raise InputError(next(iter(self.unresolved.values())))
+
 
 def read(
     kind: str,

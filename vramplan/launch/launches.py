@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vramplan.core import InputError
+from vramplan.core.files import is_file
 from vramplan.launch.command import Command, ReadPart, commands
 from vramplan.launch.shell.state import Argument
 from vramplan.launch.shell.syntax import Span
-from vramplan.launch.shell.trace import Call, is_file
+from vramplan.launch.shell.trace import Call
 from vramplan.launch.shell.unknowns import first_unknown, is_known, is_unset, without_marks
 
 # These take a trainer's name as text, without starting it.

@@ -85,8 +85,3 @@ class Reading:
         least = self.least_versions.items()
         newer = {name: v for name, v in least if release(v) > release(version_of(job, name))}
         return job.replace(**newer)
-
-
-def whole_context(job: Job, hardware: Hardware) -> dict[str, Any]:
-    """vLLM's default length of a request, as `late_defaults`."""
-    return {"max_model_len": job.shape.max_positions}

@@ -10,11 +10,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from vramplan.core import InputError, Plan
-from vramplan.core.files import read_text
+from vramplan.core.files import is_file, read_text
 from vramplan.launch.command import Steerable
 from vramplan.launch.forwarding import trace_command
 from vramplan.launch.launches import find_launches, only_mentions
-from vramplan.launch.shell.trace import Call, is_file
+from vramplan.launch.shell.trace import Call
 
 _MAX_SOURCE_BYTES = 2**22
 _BUILD_NO_TRAINER = {*sys.stdlib_module_names, "numpy", "psutil", "torch", "yaml"}

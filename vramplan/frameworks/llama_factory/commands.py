@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 
 from vramplan.core import InputError
+from vramplan.core.files import is_file
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.llama_factory import history
 from vramplan.frameworks.trainer import fields as shared
 from vramplan.launch.launches import Entry, Launch, split_flags
-from vramplan.launch.shell.trace import is_file
 from vramplan.launch.shell.unknowns import first_unknown, is_known, is_unset, without_marks
 
 _CLI = re.compile(r"(?:^|/)(?:llamafactory-cli|lmf|llamafactory[./]cli(?:\.py)?)$")

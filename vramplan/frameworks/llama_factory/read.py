@@ -174,8 +174,7 @@ def _settings(fields: Fields, kind: str) -> keys.Found:
         "quantization_bit": fields.get("quantization_method", "bnb") not in ("bnb", "bitsandbytes"),
     }
     found = keys.read(kind, _NAME, lambda key: None if is_idle.get(key) else fields.get(key), {})
-    if found.unresolved:
-        raise InputError(next(iter(found.unresolved.values())))
+    found.refuse_unresolved()
     settings = found.settings
     if any(map(fields.flag, ("enable_liger_kernel", "use_liger_kernel"))):
         settings["use_liger_kernel"] = True

@@ -18,9 +18,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, __version__, errors
 
 from vramplan.core import InputError
-from vramplan.core.files import read_text
+from vramplan.core.files import is_file, read_text
 from vramplan.core.yaml_files import MAX_YAML_DEPTH, load_yaml
-from vramplan.launch.shell.trace import is_file
 
 MAX_FILES = 16
 MAX_REFERENCES = 200

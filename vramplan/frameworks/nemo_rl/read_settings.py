@@ -80,8 +80,7 @@ class ConfigSettings(keys.Found):
         if values[steps := f"{self._kind}.max_num_steps"] == -1:  # No limit but the epochs.
             del values[steps]
         found = keys.read(self._kind, "nemo-rl", values.get, {}, lambda key: shown.get(key, key))
-        if found.unresolved:
-            raise InputError(next(iter(found.unresolved.values())))
+        found.refuse_unresolved()
         self.settings |= {name: v for name, v in found.settings.items() if name not in idle}
         self.stated |= found.stated
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core.errors import InputError
-from vramplan.core.files import read_text
+from vramplan.core.files import is_file, read_text
 from vramplan.core.settings import declare
 from vramplan.launch.hydra import parse_value
 from vramplan.launch.launches import Flag, Launch, split_flags
-from vramplan.launch.shell.trace import is_file
 from vramplan.launch.shell.unknowns import is_known
 
 LAUNCHER_FLAGS = (

@@ -22,7 +22,7 @@ from vramplan.frameworks.trl.settings import COMMANDS, NEW_FIELDS_TRANSFORMERS, 
 from vramplan.launch import keys
 from vramplan.launch.edits import flag_edit
 from vramplan.launch.launches import Entry, Launch, split_flags
-from vramplan.launch.reading import Reading, whole_context
+from vramplan.launch.reading import Reading
 from vramplan.launch.shell.syntax import Span
 
 _KIND_OF_COMMAND = {command: kind for kind, command in COMMANDS.items()}
@@ -191,8 +191,7 @@ def settings_of(fields: Fields, kind: str, trl: Minor) -> keys.Found:
         "per_device_eval_batch_size": not fields.evaluates,
     }
     found = keys.read(kind, "trl", lambda key: None if is_idle.get(key) else values.get(key), {})
-    if found.unresolved:
-        raise InputError(next(iter(found.unresolved.values())))
+    found.refuse_unresolved()
     settings = found.settings
     for key in ("gradient_checkpointing", "activation_checkpointing"):
         if fields.get(key) is not None:
@@ -243,7 +242,7 @@ def _late_defaults(job: Job, hardware: Hardware, script_dtype: str | None) -> di
     if script_dtype and not history.script_ignores_dtype(job.kind, trl):
         defaults["dtype"] = script_dtype
     if job.settings.use_vllm and trl > history.CUTS_PROMPTS_UNTIL:
-        defaults |= whole_context(job, hardware)
+        defaults["max_model_len"] = job.shape.max_positions
     if not (hardware.card.bf16 or hardware.is_cpu or job.settings.fp16):
         defaults["bf16"] = trl >= (0, 19)
     return defaults

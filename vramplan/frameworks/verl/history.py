@@ -69,7 +69,7 @@ def every_key() -> frozenset[str]:
 
 
 def with_groups(keys: Collection[str]) -> frozenset[str]:
-    from vramplan.launch.hydra_config import groups_of  # It brings the shell's reader.
+    from vramplan.launch.hydra_config import groups_of  # It imports PyYAML, which is slow.
 
     return frozenset({*keys, *groups_of(keys)})
 

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vramplan.core import CannotJudgeError, InputError
-from vramplan.core.files import read_text
+from vramplan.core.files import is_file, read_text
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.verl.history import CONFIG_FOLDER
 from vramplan.frameworks.verl.settings import ACTOR, ROLLOUT
 from vramplan.launch.hydra_config import HydraConfig, compose_config, find_config
 from vramplan.launch.launches import Launch
-from vramplan.launch.shell.trace import is_file
 from vramplan.launch.shell.unknowns import first_unknown, is_known, without_marks
 
 _OWN_GPUS = {

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from vramplan.core import InputError
-from vramplan.core.files import read_text
+from vramplan.core.files import is_file, read_text
 from vramplan.launch.shell import syntax
 from vramplan.launch.shell.arithmetic import evaluate
 from vramplan.launch.shell.conditions import Truth, decide
@@ -70,11 +70,6 @@ def read_source(path: Path) -> SourceText:
     if not is_known(text):
         raise InputError(f"{path} is not a text file; give a launch script or a YAML file.")
     return SourceText(text, str(path), path)
-
-
-def is_file(path: Path) -> bool:
-    """Whether `path` is a file. `Path.is_file` raises for a long name or a closed folder."""
-    return os.path.isfile(path)  # noqa: PTH113
 
 
 def _is_shell_script(path: Path) -> bool:
