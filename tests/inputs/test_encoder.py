@@ -14,15 +14,9 @@ from transformers import AutoTokenizer
 from tests.tiny import tiny_tokenizer
 from vramplan import InputError, Job, RunError
 from vramplan.core.work import PromptRequest
-from vramplan.inputs import (
-    check_columns,
-    encode_rows,
-    fingerprint,
-    make_encoder,
-    open_table,
-    processes,
-    rows_of,
-)
+from vramplan.inputs import encode_rows, fingerprint, open_table, processes, rows_of
+from vramplan.inputs.encoder import Encoder
+from vramplan.inputs.job_input import check_columns
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +42,7 @@ def model_with(tiny_model, tmp_path):
 
 def encoded(model, value, **settings):
     """The text that the model would see, or the row's error."""
-    result = make_encoder(Job("generate", model, **settings)).encode(rows_of([value])[0])
+    result = Encoder(Job("generate", model, **settings)).encode(rows_of([value])[0])
     is_request = isinstance(result, PromptRequest)
     return tiny_tokenizer().decode(result.token_ids) if is_request else result.message
 
@@ -58,7 +52,7 @@ def test_ids_are_those_of_transformers_with_the_system_message_verbatim(real_mod
     expected = AutoTokenizer.from_pretrained(real_model).apply_chat_template(
         [{"role": "system", "content": system}, USER], add_generation_prompt=True
     )["input_ids"]
-    encoder = make_encoder(Job("generate", real_model, system=system))
+    encoder = Encoder(Job("generate", real_model, system=system))
     own_system = [{"role": "system", "content": "replaced"}, USER]
     values = ["Why?", [USER], {"QUESTION": "Why?", "prompt": None}, {"Messages": own_system}]
     assert [encoder.encode(row).token_ids for row in rows_of(values)] == [expected] * 4

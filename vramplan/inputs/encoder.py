@@ -53,11 +53,8 @@ class Encoder:
         return [self.encode(row) for row in rows]
 
     def _prompt(self, row: int, fields: Fields) -> PromptRequest:
-        tokenizer, settings, limit = (
-            load_tokenizer(self.source),
-            self._settings,
-            self._max_positions,
-        )
+        tokenizer = load_tokenizer(self.source)
+        settings, limit = self._settings, self._max_positions
         messages = _question(fields, self.layout.column, settings.system)
         options = examples.template_options_of(fields)
         options |= json.loads(settings.chat_template_kwargs or "{}")
@@ -134,10 +131,6 @@ class Encoder:
             )
 
 
-def make_encoder(job: Job) -> Encoder:
-    return Encoder(job)
-
-
 def pair_doubts(
     tokenizer: Any, fields: Fields, pair: examples.Pair, request: PairRequest
 ) -> Iterator[str]:
@@ -197,7 +190,7 @@ def encode_rows(
     job: Job, rows: Iterable[Row], num_workers: int | None = None
 ) -> Iterator[tuple[Row, Encoded]]:
     """Each row with its request or error, in order; each worker runs one chunk of rows ahead."""
-    encode_all = make_encoder(job).encode_all
+    encode_all = Encoder(job).encode_all
     for chunk, encoded in with_tokenizer(job, encode_all, chunks_of(rows), num_workers):
         yield from zip(chunk, encoded, strict=True)
 

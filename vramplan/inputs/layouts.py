@@ -56,9 +56,8 @@ class RowLayout(msgspec.Struct, frozen=True, kw_only=True):
         talk = {*CONVERSATION_NAMES, "completion", column_key(self.column or "")}
         fields |= {name: as_messages(fields[name]) for name in fields if column_key(name) in talk}
         if isinstance(fields.get("system"), list):
-            fields["system"] = as_messages({"role": "system", "content": fields["system"]})[0][
-                "content"
-            ]
+            (message,) = as_messages({"role": "system", "content": fields["system"]})
+            fields["system"] = message["content"]
         return _with_answers_as_messages(fields, self.column)
 
     def filled(self, row: Mapping[str, Any]) -> str:

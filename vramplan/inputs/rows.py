@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-MAX_ROW_CHARACTERS = 16_000_000  # These three are our choice, and stated in docs/inputs.md.
+MAX_ROW_CHARACTERS = 16_000_000  # These three are chosen.
 MAX_ROW_NESTING = 32
 MAX_COLUMNS = 10_000
 

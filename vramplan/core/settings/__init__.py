@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, cast
 
 from vramplan.core.settings.builtin import BuiltinSettings
-from vramplan.core.settings.common import DTYPE_BYTES, LONG_RUN_STEPS, CommonSettings
+from vramplan.core.settings.common import DTYPE_BYTES, CommonSettings
 from vramplan.core.settings.declare import Declaration, Key, Value
 from vramplan.core.settings.parallel import ParallelSettings
 from vramplan.core.settings.placement import PlacementSettings
@@ -12,7 +12,7 @@ from vramplan.core.settings.rl import RlSettings
 from vramplan.core.settings.serving import ServingSettings
 from vramplan.core.settings.trainer import TrainerSettings
 
-__all__ = ["DECLARATIONS", "DTYPE_BYTES", "LONG_RUN_STEPS", "Key", "Settings", "Tuning", "Value"]
+__all__ = ["DECLARATIONS", "DTYPE_BYTES", "Key", "Settings", "Tuning", "Value"]
 
 Tuning = dict[str, Any]
 """A choice of values for some tunable settings."""

@@ -18,8 +18,6 @@ from vramplan.core.settings.declare import (
     whole,
 )
 
-LONG_RUN_STEPS = 500
-
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16"}
 dtype_name = choice(*DTYPE_BYTES, "auto", also=_DTYPE_ALIASES | {"half": "float16"})
@@ -117,9 +115,7 @@ class CommonSettings:
     actor_micro_batch: int = _tuned(
         4, whole(), "Sequences (pairs for DPO and RM) in one training pass on one GPU."
     )
-    total_training_steps: int = _training(
-        LONG_RUN_STEPS, whole(), "Training steps; peaks grow over a run."
-    )
+    total_training_steps: int = _training(500, whole(), "Training steps; peaks grow over a run.")
     lora_rank: int = _training(0, whole(0), "LoRA rank; 0 trains every weight.")
     lora_target_modules: tuple[str, ...] | None = _training(
         None, names, "Modules that get an adapter. Default: all linear layers."

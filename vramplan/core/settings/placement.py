@@ -46,12 +46,8 @@ class PlacementSettings:
         None, whole(), "Longest request that it must hold. Default: the model's context."
     )
 
-    distills: bool = _keyed(
-        False, flag, "Learn a teacher's logits on the policy's own samples.", jobs={"grpo"}
-    )
-    teacher_model: str | None = _keyed(
-        None, text, "The teacher. Default: the policy's model.", jobs={"grpo"}
-    )
+    distills: bool = _taught(False, flag, "Learn a teacher's logits on the policy's own samples.")
+    teacher_model: str | None = _taught(None, text, "The teacher. Default: the policy's model.")
     teacher_gpus: int = _taught(0, whole(0), "Of all GPUs, those that only serve the teacher.")
     teacher_tp_size: int = _taught(1, _size, "GPUs that share one engine of the teacher.")
     teacher_gpu_memory_utilization: float = _taught(0.5, _share, "Of each GPU, that one's share.")

@@ -24,7 +24,7 @@ from vramplan.inputs.source import InputFile
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # ASCII's unit separator.
 """The delimiter of a file of one column, whose commas are all text."""
-_HEADER_SEARCH_LINES = 50  # Our choice, in docs/inputs.md.
+_HEADER_SEARCH_LINES = 50  # Chosen.
 _MAX_HEADER_CHARACTERS = 1_000_000  # Chosen: 100 for each of MAX_COLUMNS.
 _MAX_PYTHON_LITERAL_CHARACTERS = 1_000_000  # Chosen: `literal_eval` builds a whole syntax tree.
 _TURNS = re.compile(r"\s*\[?\s*\{")
