@@ -56,6 +56,6 @@ def test_use_peft_means_what_it_does_in_trl(settings, rank):
     ],
 )
 def test_a_broken_rule_is_named(kind, framework, count, settings, said):
-    job = pin_batch(Job(kind, QWEN, framework, **settings), gpus(count))
-    (problem,) = problems(job, gpus(count))
+    job = Job(kind, QWEN, framework, **settings)
+    (problem,) = problems(job.tool.with_fixed_batch(job, gpus(count)), gpus(count))
     assert said in problem

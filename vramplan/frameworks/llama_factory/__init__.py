@@ -14,6 +14,7 @@ from vramplan.frameworks.llama_factory import (
     timing,
 )
 from vramplan.frameworks.trainer import batch, traits
+from vramplan.frameworks.trainer.defaults import TORCH_RELEASES
 from vramplan.launch.command import Command, ReadPart, TrialPart
 from vramplan.memory import terms
 
@@ -32,7 +33,7 @@ class LlamaFactory(Command):
     export = export
     releases = {
         "llamafactory_version": Releases(known=history.KNOWN, oldest="0.8", newest="0.9"),
-        "torch_version": Releases(known="2.13.0", oldest="2.0", newest="2.14"),
+        "torch_version": TORCH_RELEASES,
     }
     priors = terms.TRAINER_PRIORS
     scatter = traits.SCATTER

@@ -15,7 +15,7 @@ from vramplan.frameworks.llama_factory.commands import recognise
 from vramplan.frameworks.llama_factory.settings import ATTENTION, LORA_RANK
 from vramplan.frameworks.trainer import fields as shared
 from vramplan.frameworks.trainer.fields import Fields
-from vramplan.frameworks.trainer.read_sharding import launcher_notes, read_layout
+from vramplan.frameworks.trainer.read_sharding import BATCH_FACTORS, launcher_notes, read_layout
 from vramplan.frameworks.trainer.unmodelled import Unmodelled
 from vramplan.launch import edits, keys
 from vramplan.launch.launches import Launch
@@ -25,8 +25,6 @@ from vramplan.launch.shell.syntax import Span
 __all__ = ["edit", "read_config", "read_launch", "recognise"]
 
 _NAME = "llama-factory"
-_OF_SHARDING = {"strategy", "parameter_offload", "optimizer_offload"}
-_BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
 # Fields that are no key of a setting, each with what is open while its value is not known.
 _DECIDING = {
     "stage": "stage",
@@ -139,16 +137,14 @@ def _read(fields: Fields) -> Reading:
         f"From {', '.join(proof)}, the file is taken to be for LLaMA-Factory {version}, the newest "
         "release with its keys. For another: --set llamafactory_version=VERSION."
     )
-    is_sharded = "configured_sharding" in settings
-    kept = _OF_SHARDING if is_sharded else set()
     model = fields.get("model_name_or_path")
     return Reading(
         framework=_NAME,
         kind=kind,
         model=str(model) if model else None,
         settings=settings,
-        stated=found.stated | (layout.settings.keys() if is_sharded else set()),
-        kept=kept | _BATCH_FACTORS if layout.fixes_batch else kept,
+        stated=found.stated | layout.stated,
+        kept=layout.kept,
         least_versions=versions,
         gpu_count=layout.gpu_count or fields.count("ray_num_workers"),
         nodes=layout.nodes,
@@ -187,7 +183,7 @@ def _settings(fields: Fields, kind: str) -> keys.Found:
         settings["packing"] = packs or fields.flag("neat_packing")
     if evaluates:
         settings.setdefault("per_device_eval_batch_size", 8)
-    if found.stated & _BATCH_FACTORS:
+    if found.stated & BATCH_FACTORS:
         found.stated.add("train_batch_size")
     return found
 

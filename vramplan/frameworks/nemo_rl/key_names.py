@@ -6,9 +6,9 @@ They are those of its config classes and of its examples, in 0.7.0 and after it.
 from vramplan.core import spelling
 from vramplan.frameworks.nemo_rl.config import NemoConfig
 from vramplan.frameworks.nemo_rl.settings import DTENSOR, MEGATRON, VLLM, VLLM_ARGUMENTS, Parts
+from vramplan.frameworks.trainer import own_keys
 from vramplan.frameworks.trainer.fields import misspelt
 
-_MOST_NAMED = 10
 # Beside the keys of our settings.
 _OTHERS = {
     "policy": """
@@ -73,5 +73,5 @@ def unknown(config: NemoConfig, parts: Parts) -> tuple[list[str], list[str]]:
                 slips.append(f"{section}.{name} is no key of NeMo RL. Did you mean {meant}?")
             else:
                 foreign.append(f"{section}.{name}")
-    listing = ", ".join(foreign[:_MOST_NAMED]) + "..." * (len(foreign) > _MOST_NAMED)
-    return slips[:_MOST_NAMED], [f"Not known to vramplan, and ignored: {listing}."] * bool(foreign)
+    note = f"Not known to vramplan, and ignored: {own_keys.listing(foreign)}."
+    return slips[: own_keys.MOST_NAMED], [note] * bool(foreign)

@@ -60,7 +60,7 @@ def row_tokens(job: Job) -> int:
 
 def pass_tokens(job: Job, examples: int) -> int:
     """Of a pass over that many examples, of which a pair is two rows."""
-    return examples * (2 if job.kind in ("dpo", "rm") else 1) * row_tokens(job)
+    return examples * recipe.example_rows(job) * row_tokens(job)
 
 
 def training_tokens(job: Job, hardware: Hardware) -> int:

@@ -101,16 +101,9 @@ def _refused_overrides(launch: Launch, config: NemoConfig) -> Iterator[str]:
             )
 
 
-def read(
-    path: Path,
-    env: Mapping[str, str],
-    overrides: Mapping[str, Any] = {},
-    algorithm: str | None = None,
-    *,
-    has_media: bool = False,
-) -> Reading:
-    """The job of a YAML under `overrides`, which a launch script passes after it."""
-    return _read_composed(NemoConfig(path, env, overrides), path, env, algorithm, has_media)
+def read(path: Path, env: Mapping[str, str]) -> Reading:
+    """The job of a YAML alone."""
+    return _read_composed(NemoConfig(path, env, {}), path, env, None, has_media=False)
 
 
 def _read_composed(

@@ -8,6 +8,7 @@ from vramplan.core import Hardware, Job
 from vramplan.core.settings.declare import RL
 from vramplan.frameworks.nemo_rl import layout
 from vramplan.frameworks.nemo_rl.settings import PADDING, Parts
+from vramplan.frameworks.trainer import recipe
 from vramplan.launch.command import TimedStep
 from vramplan.launch.logs.stream import matching_lines
 
@@ -65,8 +66,4 @@ def timed(job: Job, hardware: Hardware, log: Path, scratch: Path) -> TimedStep |
     examples = config(job, hardware, scratch)["policy.train_global_batch_size"]
     length = job.settings.max_length
     short = job.replace(train_batch_size=examples, mean_length=length, longest_length=length)
-    if job.applies("gradient_accumulation_steps"):
-        one_pass = job.settings.actor_micro_batch * layout.parallel_layout(job, hardware).data
-        short = short.replace(gradient_accumulation_steps=examples // one_pass)
-    tokens = examples * (1 if job.kind == "sft" else 2) * length
-    return TimedStep(short, seconds, tokens)
+    return TimedStep(short, seconds, examples * recipe.example_rows(job) * length)

@@ -1,12 +1,10 @@
-"""The batch of a TRL or NeMo RL job, however it was given.
+"""The batch of a TRL or LLaMA-Factory job, however it was given.
 
-An example is a pair for DPO and RM, a sequence for SFT and a completion for GRPO. TRL has no key
-for the effective batch: it is micro-batch x accumulation x GPUs, 8 x 1 x GPUs by default.
+An example is a pair for DPO and RM, a sequence for SFT and a completion for GRPO. They have no
+key for the effective batch: it is micro-batch x accumulation x GPUs, 8 x 1 x GPUs by default.
 """
 
 from vramplan.core import Hardware, Job
-from vramplan.core.units import round_up
-from vramplan.frameworks.axes import batch_multiple
 
 
 def step_examples(job: Job, hardware: Hardware) -> int:
@@ -38,21 +36,15 @@ def generated_completions(job: Job, hardware: Hardware) -> int:
 
 
 def pin_batch(job: Job, hardware: Hardware) -> Job:
-    """The same job in terms that stay true when the micro-batch or the GPU count changes.
-
-    A default batch is rounded up to split over the GPUs.
-    """
-    if (default := job.settings.train_batch_size) and "train_batch_size" not in job.given:
-        job = job.replace(train_batch_size=round_up(default, batch_multiple(job, hardware)))
+    """The same job in terms that stay true when the micro-batch or the GPU count changes."""
     examples = step_examples(job, hardware)
     if job.kind != "grpo":
         return job.replace(train_batch_size=examples)
     generated = generated_completions(job, hardware)
     prompts, leftover = divmod(generated, job.settings.rollout_n)
-    if job.applies("steps_per_generation"):
-        uneven_batch = generated if leftover else None
-        job = job.replace(steps_per_generation=None, generation_batch_size=uneven_batch)
     return job.replace(
+        steps_per_generation=None,
+        generation_batch_size=generated if leftover else None,
         train_batch_size=None if leftover else prompts,
         completions_per_step=examples if leftover or examples != generated else None,
     )

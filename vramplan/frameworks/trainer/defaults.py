@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from vramplan.core.settings import Value
-from vramplan.core.versions import installed, release
+from vramplan.core.versions import Releases, installed, release
 
+TORCH_RELEASES = Releases(known="2.13.0", oldest="2.0", newest="2.14")
 _FUSED_SINCE = {"torch": "2.8.0", "transformers": "4.54.0"}
 
 

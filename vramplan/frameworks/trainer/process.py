@@ -63,8 +63,9 @@ def host_mib(job: Job, hardware: Hardware, process_bytes: float) -> float:
 
 def colocated_engine(job: Job, hardware: Hardware) -> vllm.EngineShare:
     """The trainer's vLLM. Adapters are merged before they are sent, so it serves none."""
-    request_tokens = job.settings.max_model_len or recipe.sequence_tokens(job)
-    job = job.replace(max_model_len=request_tokens, quantization=recipe.quantization(job))
+    job = job.replace(
+        max_model_len=recipe.request_tokens(job), quantization=recipe.quantization(job)
+    )
     return vllm.engine(job, hardware)
 
 

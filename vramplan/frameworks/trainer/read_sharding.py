@@ -12,6 +12,7 @@ from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.trainer.fields import Fields
 from vramplan.frameworks.trainer.unmodelled import UNBOUNDED, Unmodelled
 
+BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
 # The configs that TRL ships for `--accelerate_config NAME`, and their process counts.
 _BUNDLED = {
     "single_gpu": ("ddp", 1),
@@ -50,6 +51,16 @@ class Layout:
     unresolved: dict[str, str] = field(default_factory=dict)
     fixes_batch: bool = False
     """Whether a DeepSpeed config has numbers for it, which transformers' must then equal."""
+
+    @property
+    def stated(self) -> set[str]:
+        return set(self.settings) if "configured_sharding" in self.settings else set()
+
+    @property
+    def kept(self) -> set[str]:
+        """The settings that no appended argument can undo."""
+        sharding = set(_REPLICATED) if "configured_sharding" in self.settings else set()
+        return sharding | BATCH_FACTORS if self.fixes_batch else sharding
 
 
 def read_layout(fields: Fields, fsdp_version: int, has_adapter: bool) -> Layout:

@@ -1,4 +1,4 @@
-"""What TRL and NeMo RL make of a job's settings."""
+"""What TRL, LLaMA-Factory and NeMo RL make of a job's settings."""
 
 from vramplan.core import Hardware, Job
 from vramplan.core.units import round_up
@@ -58,6 +58,11 @@ def sequence_tokens(job: Job) -> int:
     return prompt_tokens(job) + settings.max_response_length
 
 
+def request_tokens(job: Job) -> int:
+    """The longest request that GRPO's vLLM must hold."""
+    return job.settings.max_model_len or sequence_tokens(job)
+
+
 def lengths_may_vary(job: Job) -> bool:
     """Whether passes may differ in size, as they do unless the rows are packed or all full."""
     settings = job.settings
@@ -65,9 +70,14 @@ def lengths_may_vary(job: Job) -> bool:
     return not (settings.packing or settings.train_mb_tokens or is_full)
 
 
+def example_rows(job: Job) -> int:
+    """A pair is two rows."""
+    return 2 if job.kind in ("dpo", "rm") else 1
+
+
 def pass_tokens(job: Job, examples: int) -> int:
-    """The tokens of a pass over that many examples. A pair is two rows."""
-    return examples * (2 if job.kind in ("dpo", "rm") else 1) * sequence_tokens(job)
+    """The tokens of a pass over that many examples."""
+    return examples * example_rows(job) * sequence_tokens(job)
 
 
 def training_tokens(job: Job) -> int:

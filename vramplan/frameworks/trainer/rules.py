@@ -1,10 +1,10 @@
-"""The rules that TRL and NeMo RL both keep."""
+"""The rules that TRL and LLaMA-Factory both keep."""
 
 from collections.abc import Iterator
 
 from vramplan.core import Hardware, Job
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
-from vramplan.frameworks.trainer.recipe import colocates_vllm, quantization, sequence_tokens
+from vramplan.frameworks.trainer.recipe import colocates_vllm, quantization, request_tokens
 from vramplan.frameworks.trainer.write_sharding import can_ask_for_fsdp2, is_configured
 from vramplan.memory import inference
 
@@ -71,5 +71,4 @@ def _generation_problems(job: Job, hardware: Hardware) -> Iterator[str]:
     if colocates_vllm(job):
         if hardware.is_cpu:
             yield "A colocated vLLM needs GPUs. Give --gpu."
-        request_tokens = job.settings.max_model_len or sequence_tokens(job)
-        yield from inference.problems(job, hardware, request_tokens)
+        yield from inference.problems(job, hardware, request_tokens(job))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.core.versions import Releases
 from vramplan.frameworks.trainer import batch, traits
+from vramplan.frameworks.trainer.defaults import TORCH_RELEASES
 from vramplan.frameworks.trl import export, history, memory, rules, settings, space, timing
 from vramplan.frameworks.trl import releases as by_release
 from vramplan.launch.command import LivePart, ReadPart, Steerable, TrialPart
@@ -24,10 +25,12 @@ class Trl(Steerable):
     space = space
     export = export
     releases = {
-        "trl_version": Releases(known="1.20.0", oldest="0.9", newest="1.20"),
-        "transformers_version": Releases(known="5.27.0", oldest="4.39", newest="5.27"),
+        "trl_version": Releases(known=history.KNOWN, oldest="0.9", newest="1.20"),
+        "transformers_version": Releases(
+            known=history.KNOWN_TRANSFORMERS, oldest="4.39", newest="5.27"
+        ),
         "vllm_version": inference.RELEASES,
-        "torch_version": Releases(known="2.13.0", oldest="2.0", newest="2.14"),
+        "torch_version": TORCH_RELEASES,
         "peft_version": Releases(known="0.22.0", oldest="0.5", newest="0.22"),
         "accelerate_version": Releases(known="1.16.0", oldest="0.24", newest="1.16"),
     }

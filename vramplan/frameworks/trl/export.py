@@ -109,7 +109,7 @@ def _derived(job: Job, hardware: Hardware) -> dict[str, Any]:
     derived: dict[str, Any] = {
         "gradient_accumulation_steps": batch.accumulation_steps(job, hardware),
         "generation_batch_size": batch.generated_completions(job, hardware),
-        "max_model_len": settings.max_model_len or recipe.sequence_tokens(job),
+        "max_model_len": recipe.request_tokens(job),
     }
     if not recipe.colocates_vllm(job):
         derived |= dict.fromkeys(_OF_VLLM)

@@ -60,7 +60,6 @@ _MODELLED_OPTIONS = {
     "gradient_checkpointing_kwargs": {"use_reentrant"},
 }
 _STORAGE = "bnb_4bit_quant_storage"
-LIGER_LOSS_IS_KERNEL_SINCE = (0, 25)
 _TODAYS_RULES_SINCE = (1, 15)
 
 
@@ -111,9 +110,7 @@ def problems(fields: Fields, kind: str, trl: Minor, is_command: bool) -> list[st
             for key in _foreign_keys(fields, kind)
             if (meant := _misspelt(key, kind))
         ]
-    rules = _rules(fields, kind) | (
-        _todays_rules(fields, kind) if trl >= _TODAYS_RULES_SINCE else {}
-    )
+    rules = _rules(fields) | (_todays_rules(fields, kind) if trl >= _TODAYS_RULES_SINCE else {})
     broken = [message for message, is_broken in rules.items() if is_broken]
     return unknown[: own_keys.MOST_NAMED] + broken + fields.bare_no_problems()
 
@@ -176,7 +173,7 @@ def add_unmodelled(found: Unmodelled, fields: Fields, kind: str, trl: Minor) -> 
     }
     if targets_by_pattern(fields):
         bounds["lora_target_modules"] = 0  # All linear modules are counted.
-    if trl < LIGER_LOSS_IS_KERNEL_SINCE:
+    if trl < history.LIGER_LOSS_IS_KERNEL_SINCE:
         bounds["use_liger_loss"] = 0
     if str(fields.get("vllm_device")) in ("cuda", "cuda:0"):
         bounds["vllm_device"] = UNBOUNDED
@@ -191,7 +188,7 @@ def add_unmodelled(found: Unmodelled, fields: Fields, kind: str, trl: Minor) -> 
     own_keys.add_sizing(found, fields, _own_keys(fields, kind))
 
 
-def _rules(fields: Fields, kind: str) -> dict[str, bool]:
+def _rules(fields: Fields) -> dict[str, bool]:
     syncs, streams = fields.flag("sync_ref_model"), fields.flag("dataset_streaming")
     precomputes = fields.flag("precompute_ref_log_probs")
     return {

@@ -10,11 +10,14 @@ from vramplan.core.paths import DATA_DIR
 from vramplan.core.versions import installed, release, version_of
 
 Minor = tuple[int, ...]
+KNOWN, KNOWN_TRANSFORMERS = "1.20.0", "5.27.0"
 NEWEST: Minor = (1, 20)
 _RELEASES: list[Minor] = [*((0, n) for n in range(9, 30)), *((1, n) for n in range(NEWEST[1] + 1))]
 _FIRST_TRAINER = {"grpo": (0, 14)}
 CUTS_PROMPTS_UNTIL = (0, 25)
 """GRPO's `max_prompt_length` stays a field for two more releases, and does nothing in them."""
+LIGER_LOSS_IS_KERNEL_SINCE = (0, 25)
+"""Before it, DPO and GRPO had a switch of their own for Liger's loss."""
 # Later releases of TRL require transformers 4.53.
 _WITH_OLDEST_TRANSFORMERS = (0, 19)
 _SCRIPT_PASSES_DTYPE_SINCE = {"grpo": (0, 26), "rm": (1, 5)}
@@ -42,15 +45,19 @@ def release_of(job: Job) -> Minor:
     return _minor(version_of(job, "trl_version"))
 
 
-def usual_release(package: str = "trl", known: str = "1.20") -> Minor:
-    return _minor(installed(package) or known)
+def usual_release() -> Minor:
+    return _minor(installed("trl") or KNOWN)
+
+
+def usual_transformers() -> Minor:
+    return _minor(installed("transformers") or KNOWN_TRANSFORMERS)
 
 
 def written_for(kind: str, keys: Collection[str]) -> dict[str, tuple[Minor, list[str]]]:
     """By version setting, where the usual release lacks keys: the newest with most, and those."""
     found = {}
     dropped = table()["dropped_by_transformers"]
-    transformers = usual_release("transformers", "5.27")
+    transformers = usual_transformers()
     if gone := [key for key in keys if key in dropped and _minor(dropped[key]) < transformers]:
         transformers = min(_minor(dropped[key]) for key in gone)
         found["transformers_version"] = transformers, gone

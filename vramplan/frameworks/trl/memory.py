@@ -75,8 +75,7 @@ def _with_engine(job: Job, hardware: Hardware, trainer: Trainer, alone: Footprin
     """The footprint with vLLM in the trainer's process, started once the weights have loaded."""
     sequences = -(-generated_completions(job, hardware) // hardware.gpu_count)
     sequences *= job.settings.rollout_tp_size
-    request_tokens = job.settings.max_model_len or recipe.sequence_tokens(job)
-    pass_tokens = min(BATCHED_TOKENS, sequences * request_tokens)
+    pass_tokens = min(BATCHED_TOKENS, sequences * recipe.request_tokens(job))
     limited = job.replace(max_num_seqs=sequences, max_num_batched_tokens=pass_tokens)
     engine = process.colocated_engine(limited, hardware)
     sleeps = job.settings.free_cache_engine

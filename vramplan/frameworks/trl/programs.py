@@ -62,10 +62,10 @@ def takes(program: Launch) -> bool:
     keys = {*values, *doubts, *(loaded if isinstance(loaded, dict) else ())}
     if "model_name_or_path" not in keys or not is_config(dict.fromkeys(keys)):
         return False
-    name = " ".join(program_words(program))
+    words = program_words(program)
+    name = " ".join(words)
     if keys.isdisjoint(_OF_TRAINING) and _NO_TRAINING.search(name):
         return False
-    words = program_words(program)
     is_named = not _KIND_BY_WORD.keys().isdisjoint(words) or bool(other_trainer(words))
     trains = bool(keys & _OF_TRAINING) or bool(re.search("train|finetun", name))
     return is_named or (trains and (has_trls_own(keys) or bool(_named(values, path, COMMANDS))))

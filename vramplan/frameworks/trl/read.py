@@ -13,7 +13,7 @@ from vramplan.core.versions import package_of
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.trainer import fields as shared
 from vramplan.frameworks.trainer.fields import Fields
-from vramplan.frameworks.trainer.read_sharding import launcher_notes, read_layout
+from vramplan.frameworks.trainer.read_sharding import BATCH_FACTORS, launcher_notes, read_layout
 from vramplan.frameworks.trl import fields as trl_fields
 from vramplan.frameworks.trl import history, programs
 from vramplan.frameworks.trl.export import arguments
@@ -27,8 +27,6 @@ from vramplan.launch.shell.syntax import Span
 
 _KIND_OF_COMMAND = {command: kind for kind, command in COMMANDS.items()}
 _SCRIPT = re.compile(r"(?:^|/)trl[./]scripts[./](\w+?)(?:\.py)?$")
-_OF_SHARDING = {"strategy", "parameter_offload", "optimizer_offload"}
-_BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
 _UNCAPPED = {"max_length": "max_length", "max_completion_length": "max_response_length"}
 _FSDP2_BY_DEFAULT_SINCE = (5, 12)
 _UNNAMED_TRAINER = (
@@ -91,8 +89,7 @@ def read(
     inferred = history.written_for(kind, values)
     versions = {name: "{}.{}.0".format(*minor) for name, (minor, _) in inferred.items()}
     trl = inferred.get("trl_version", [history.usual_release()])[0]
-    usual = history.usual_release("transformers", "5.27")
-    transformers = inferred.get("transformers_version", [usual])[0]
+    transformers = inferred.get("transformers_version", [history.usual_transformers()])[0]
     is_second = transformers >= _FSDP2_BY_DEFAULT_SINCE and trl >= (1, 0)
     layout = read_layout(fields, 2 if is_second else 1, fields.flag("use_peft"))
     found = settings_of(fields, kind, trl)
@@ -134,8 +131,6 @@ def read(
     script_dtype = settings.pop("dtype", None) if is_open else None
     notes += _notes(fields, kind, trl, script_dtype) + _version_notes(inferred)
     model, data = fields.get("model_name_or_path"), fields.get("dataset_name")
-    is_sharded = "configured_sharding" in settings
-    kept = _OF_SHARDING if is_sharded else set()
     if path and not launch:
         notes = launcher_notes(path, settings) + notes
     is_new = "activation_checkpointing" in values
@@ -144,8 +139,8 @@ def read(
         kind=kind,
         model=str(model) if model else None,
         settings=settings,
-        stated=found.stated | (layout.settings.keys() if is_sharded else set()),
-        kept=kept | _BATCH_FACTORS if layout.fixes_batch else kept,
+        stated=found.stated | layout.stated,
+        kept=layout.kept,
         least_versions=({"transformers_version": NEW_FIELDS_TRANSFORMERS} if is_new else {})
         | versions,
         data=str(data) if data else None,
@@ -196,12 +191,12 @@ def settings_of(fields: Fields, kind: str, trl: Minor) -> keys.Found:
     for key in ("gradient_checkpointing", "activation_checkpointing"):
         if fields.get(key) is not None:
             settings["gradient_checkpointing"] = fields.flag(key)
-    if trl >= trl_fields.LIGER_LOSS_IS_KERNEL_SINCE and fields.get("use_liger_loss") is not None:
+    if trl >= history.LIGER_LOSS_IS_KERNEL_SINCE and fields.get("use_liger_loss") is not None:
         found.state(use_liger_kernel=fields.flag("use_liger_loss"))
     if kind != "grpo" and fields.evaluates:
         settings.setdefault("per_device_eval_batch_size", 8)
     _read_lengths(fields, kind, found)
-    if found.stated & {*_BATCH_FACTORS, "generation_batch_size", "steps_per_generation"}:
+    if found.stated & {*BATCH_FACTORS, "generation_batch_size", "steps_per_generation"}:
         found.stated |= {"train_batch_size", "completions_per_step"}
     if fields.flag("load_in_4bit") or fields.flag("load_in_8bit"):
         found.state(quantization="nf4" if fields.flag("load_in_4bit") else "int8")

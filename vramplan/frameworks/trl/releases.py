@@ -9,14 +9,13 @@ from vramplan.core import Hardware, Job
 from vramplan.core.versions import release, version_of
 from vramplan.frameworks.trainer import recipe
 from vramplan.frameworks.trainer.habits import Habits
+from vramplan.frameworks.trl import history
 from vramplan.memory.heads import ChunkedHead, LogitsHead, ScoreHead, liger_head
 from vramplan.memory.passes import Head, Trainer
 from vramplan.memory.weights import FP32
 
 _TILES_SINCE = (1, 15)
 _SFT_CHUNKS_SINCE, _SFT_CHUNK_TOKENS = (1, 7), 256
-# Before 0.25, DPO and GRPO had a switch of their own for Liger's loss.
-_LIGER_LOSS_SINCE = {"sft": (0, 0), "dpo": (0, 25), "grpo": (0, 25)}
 # The first release of TRL that holds this many bytes for each logit.
 _LOGIT_BYTES = {
     "sft": {(0, 0): 12, (1, 6): 14},
@@ -29,7 +28,7 @@ _REACH_EXPERTS = {"all-linear", "gate_proj", "up_proj", "down_proj"}
 
 def with_its_precision(job: Job, hardware: Hardware) -> Job:
     """The job with no mixed precision, where it asks for none and TRL did not yet default to it."""
-    is_off = _trl(job) < (0, 19) and hardware.card.bf16
+    is_off = history.release_of(job) < (0, 19) and hardware.card.bf16
     return job.unless_given({"bf16": False}) if is_off else job
 
 
@@ -57,7 +56,7 @@ def adapts_experts(job: Job) -> bool:
 
 def habits(job: Job, hardware: Hardware) -> Habits:
     """TRL's at its release. Another trainer is taken to follow PEFT's and torch's guides."""
-    trl, is_mixed = _trl(job), recipe.mixed_precision(job, hardware)
+    trl, is_mixed = history.release_of(job), recipe.mixed_precision(job, hardware)
     is_quantised = recipe.quantization(job) != "none"
     stock = Habits(
         adapts_experts=adapts_experts(job),
@@ -107,7 +106,7 @@ def _full_logits(job: Job, trainer: Trainer) -> LogitsHead:
     compute_bytes = trainer.layer.compute_bytes
     upcast_bytes = FP32 if compute_bytes < FP32 else 0
     by_release = _LOGIT_BYTES[job.kind]
-    trl = (0, 0) if is_other_trainer(job) else _trl(job)
+    trl = (0, 0) if is_other_trainer(job) else history.release_of(job)
     most_bytes = by_release[max(first for first in by_release if first <= trl)]
     if job.kind == "sft":
         # Until 4.49 the loss copied the shifted logits. From 4.46 the model kept its own meanwhile.
@@ -121,16 +120,13 @@ def _full_logits(job: Job, trainer: Trainer) -> LogitsHead:
 
 
 def _stock_head(job: Job) -> str:
-    trl = _trl(job)
+    trl = history.release_of(job)
     if trl >= _TILES_SINCE:
         return "tiles"
-    if job.settings.use_liger_kernel and trl >= _LIGER_LOSS_SINCE.get(job.kind, trl):
+    has_own_switch = job.kind in ("dpo", "grpo") and trl < history.LIGER_LOSS_IS_KERNEL_SINCE
+    if job.settings.use_liger_kernel and not has_own_switch:
         return "fused_linear"
     return "chunks" if job.kind == "sft" and trl >= _SFT_CHUNKS_SINCE else "full_logits"
-
-
-def _trl(job: Job) -> tuple[int, ...]:
-    return release(version_of(job, "trl_version"))
 
 
 def _transformers(job: Job) -> tuple[int, ...]:

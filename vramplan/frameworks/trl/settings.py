@@ -7,6 +7,7 @@ from typing import Any
 from vramplan.core.settings import Key, Value
 from vramplan.core.versions import installed, release
 from vramplan.frameworks.trainer.defaults import default_optimizer
+from vramplan.frameworks.trl import history
 
 COMMANDS = {"dpo": "dpo", "rm": "reward", "sft": "sft", "grpo": "grpo"}
 PEFT_RANK = 16
@@ -97,6 +98,6 @@ def implied(given: Mapping[str, Any]) -> dict[str, Value]:
     if "beta" in given:
         follows["use_kl_reference"] = given["beta"] > 0
     if given.get("use_vllm") and "vllm_mode" not in given:
-        trl = release(given.get("trl_version") or installed("trl") or "1.20")
+        trl = release(given.get("trl_version") or installed("trl") or history.KNOWN)
         follows |= {"vllm_mode": "server"} if trl < (1, 0) else {}
     return follows | default_optimizer(given)

@@ -76,7 +76,7 @@ def doubt(job: Job, log: Path, scratch: Path) -> str | None:
     if job.kind == "grpo":
         is_forced = "generation_kwargs" in in_release(job, longest_completions(job))
         return None if is_forced else "This release of TRL cannot force completions to their cap."
-    rows = job.settings.actor_micro_batch * (1 if job.kind == "sft" else 2)
+    rows = job.settings.actor_micro_batch * recipe.example_rows(job)
     length = recipe.sequence_tokens(job)
     # SFT's packing joins the rows of a pass, and pads only the whole.
     fewest_rows = rows if job.kind != "sft" else rows // 2 + 1
