@@ -1,10 +1,9 @@
 """verl: `main_ppo` with FSDP or Megatron and vLLM or SGLang, and the SFT trainers."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from vramplan.core import Job
-from vramplan.core.settings import Tuning, Value
+from vramplan.core.settings import Tuning
 from vramplan.core.versions import Releases
 from vramplan.frameworks.verl import fitted, keys
 from vramplan.frameworks.verl import kinds as by_kind
@@ -45,6 +44,7 @@ class Verl(Command):
     )
     # verl hides vLLM's memory lines unless the level is already exported.
     trial_env = {"VLLM_LOGGING_LEVEL": "INFO"}
+    implied = staticmethod(implied)
     with_fixed_batch = staticmethod(by_kind.with_default_batch)
     traits = staticmethod(by_kind.traits)
     seen_during = staticmethod(fitted.seen_during)
@@ -69,9 +69,6 @@ class Verl(Command):
         return any(
             each.text.lstrip("+").startswith("actor_rollout_ref.") for each in program.arguments
         )
-
-    def implied(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
-        return implied(given)
 
     def needs_bf16(self, job: Job) -> bool:
         """Always: verl computes in bf16, with FlashAttention-2, however the weights are stored."""

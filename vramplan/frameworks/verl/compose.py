@@ -68,6 +68,10 @@ class Composed:
         counts_prompts = is_early and job.applies("rollout_n") and setting != "critic_micro_batch"
         return job.settings.rollout_n if counts_prompts else 1
 
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.get(f"{ACTOR}.use_kl_loss") or self.get("algorithm.use_kl_in_reward"))
+
     @cached_property
     def base(self) -> dict[str, Any]:
         """The config before its overrides."""

@@ -50,10 +50,8 @@ def config(job: Job, hardware: Hardware) -> dict[str, Any]:
     """Everything that the prediction rests on, so that it also holds after a script's own keys."""
     model = Path(job.model).expanduser()
     path = str(model.absolute()) if model.is_dir() else job.model
-    trainers, uses_megatron = (
-        placement.of_trainer(job.settings, hardware),
-        is_megatron(job.settings),
-    )
+    trainers = placement.of_trainer(job.settings, hardware)
+    uses_megatron = is_megatron(job.settings)
     values: dict[str, Any] = {
         keys.MODEL_PATH: path,
         keys.ENGINE: "vllm",
@@ -87,13 +85,14 @@ def launch_text(job: Job, hardware: Hardware) -> str:
     """A new command. It starts from verl's defaults, so most keys that keep theirs are left out."""
     shown = {keys.GPUS_PER_NODE, *(job.keys[name].names[0] for name in _ALWAYS_SHOWN)}
     defaults = keys.DEFAULTS | (megatron_keys.DEFAULTS if is_megatron(job.settings) else {})
+    values = config(job, hardware)
     needed = {
         key: value
-        for key, value in config(job, hardware).items()
+        for key, value in values.items()
         if key in shown or (defaults.get(key) != value and key not in _FOLLOW_ACTOR)
     }
     if release(version_of(job, "verl_version")) < release(VERSION)[:2]:
-        return _for_older_release(job, config(job, hardware), needed)
+        return _for_older_release(job, values, needed)
     return shell_text(["python", "-m", ENTRY], arguments(needed))
 
 

@@ -78,6 +78,11 @@ def settings(kind: str, composed: Composed) -> Found:
         except InputError as error:
             found.unresolved[name] = str(error)
     found.unresolved |= {_DECIDING[k]: f"{k}: {why}" for k, why in doubts.items() if k in _DECIDING}
+    if found.settings.get("lora_target_modules") == ("all-linear",):
+        del found.settings["lora_target_modules"]
+    # Neither changes a peak by enough to hold up a verdict.
+    for name in ("total_training_steps", "dataloader_num_workers"):
+        found.unresolved.pop(name, None)
     return found
 
 
@@ -96,9 +101,9 @@ def departures(kind: str, composed: Composed) -> dict[str, Any]:
             found |= megatron_keys.critics_departures(values)
         # Older workers build every model in the actor's layout, whatever its own keys say.
         if not composed.is_before(history.ENGINE_WORKERS):
-            has_reference = values.get(f"{ACTOR}.use_kl_loss")
-            has_reference = has_reference or values.get("algorithm.use_kl_in_reward")
-            found |= megatron_keys.other_layouts(composed.get, bool(has_reference), kind == "ppo")
+            found |= megatron_keys.other_layouts(
+                composed.get, composed.has_reference, kind == "ppo"
+            )
     if values.get("distillation.enabled"):
         teachers = (key for key in values if key.startswith("distillation.teacher_models."))
         others = (key for key in teachers if not key.startswith(f"{TEACHER}."))

@@ -11,7 +11,7 @@ from vramplan.frameworks.verl import from_keys, history, keys, placement_keys, s
 from vramplan.frameworks.verl.compose import Composed
 from vramplan.frameworks.verl.settings import ACTOR, REF, ROLLOUT
 from vramplan.frameworks.verl.sft.actor import as_actor
-from vramplan.frameworks.verl.tokens import step_lengths
+from vramplan.frameworks.verl.tokens import CRITIC_BUDGET_TOKENS, step_lengths
 from vramplan.memory.layers import logits_bytes, plain_layer
 from vramplan.memory.lengths import cap_tokens
 from vramplan.memory.weights import BF16, FP32
@@ -19,7 +19,6 @@ from vramplan.memory.weights import BF16, FP32
 Bound = Callable[[Job, Hardware], float]
 """In MiB, on one GPU."""
 
-_CRITIC_BUDGET_TOKENS = 32768
 _TRAINED_BYTES = BF16 + 4 * FP32  # A weight, its gradient, its master copy and two moments.
 # Chosen: several times what an engine's CUDA graphs, or one library's buffers, are known to take.
 _BUFFERS_MIB = 4096
@@ -141,7 +140,7 @@ def refuse_other_jobs(composed: Composed, modelled: Collection[str]) -> None:
     for key, (accepted, what) in keys.REQUIRED_VALUES.items():
         value = composed.values.get(key)
         if value is not None and value not in accepted:
-            own = composed.spellings.get(key, key)
+            own = composed.spelt(key)
             raise CannotJudgeError(f"The script sets {own}={value}, and {what} are not modelled.")
     has_pool = composed.get(f"{ROLLOUT}.nnodes") or f"{ROLLOUT}.nnodes" in composed.doubts
     if composed.get(hybrid := placement_keys.HYBRID) is False and not has_pool:
@@ -157,7 +156,7 @@ def unmodelled(composed: Composed, kind: str, modelled: Collection[str]) -> dict
     for key in _departures(composed, kind):
         if key not in modelled and not from_keys.idles(composed, key):
             value = "?" if key in composed.doubts else composed.get(key)
-            found[f"{composed.spellings.get(key, key)}={value}"] = _bound(f"{key}={value}")
+            found[f"{composed.spelt(key)}={value}"] = _bound(f"{key}={value}")
     for key, value in from_keys.departures(kind, composed).items():
         found[f"{composed.spelt(key)}={value}"] = _bound(f"{key}={value}")
     for key, size, bound in _other_passes(composed, kind):
@@ -202,7 +201,7 @@ def _assumed(composed: Composed, kind: str) -> dict[str, Any]:
     is_dynamic = composed.get(f"{ACTOR}.use_dynamic_bsz")
     if composed.is_before(history.ENGINE_WORKERS):  # Later releases refuse another value.
         assumed[f"{ROLLOUT}.log_prob_use_dynamic_bsz"] = is_dynamic
-    if _has_reference(composed):
+    if composed.has_reference:
         assumed[f"{REF}.log_prob_use_dynamic_bsz"] = is_dynamic
     if kind == "ppo":
         assumed |= keys.UNMODELLED_CRITIC | {"critic.use_dynamic_bsz": is_dynamic}
@@ -210,22 +209,18 @@ def _assumed(composed: Composed, kind: str) -> dict[str, Any]:
     return assumed
 
 
-def _has_reference(composed: Composed) -> bool:
-    return bool(composed.get(f"{ACTOR}.use_kl_loss") or composed.get("algorithm.use_kl_in_reward"))
-
-
 def _other_passes(composed: Composed, kind: str) -> Iterator[tuple[str, Any, Callable[..., float]]]:
     """What sizes a pass of the reference or the critic otherwise than it is counted."""
     is_dynamic = composed.get(f"{ACTOR}.use_dynamic_bsz")
     key = f"{REF}.log_prob_max_token_len_per_gpu"
     counted = composed.get(f"{ROLLOUT}.log_prob_max_token_len_per_gpu")
-    if is_dynamic and _has_reference(composed) and composed.get(key) != counted:
+    if is_dynamic and composed.has_reference and composed.get(key) != counted:
         yield key, composed.get(key) or "?", _reference_pass
     if kind != "ppo":
         return
     if not composed.is_before(history.ENGINE_WORKERS):
         if keys.CRITIC_TOKENS not in composed.values:
-            yield keys.CRITIC_TOKENS, _CRITIC_BUDGET_TOKENS, _critic_pass
+            yield keys.CRITIC_TOKENS, CRITIC_BUDGET_TOKENS, _critic_pass
     elif composed.get("critic.use_dynamic_bsz"):
         key = "critic.ppo_max_token_len_per_gpu"
         yield key, composed.get(key) or "?", _critic_pass

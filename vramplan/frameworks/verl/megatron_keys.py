@@ -39,13 +39,10 @@ DEFAULTS: dict[str, Any] = {
 } | {f"{MODEL}.lora.rank": 0}
 """Those that a new command leaves out."""
 
-_OF_FSDP: tuple[str, ...] = (
-    ".fsdp_config.",
-    "critic.fsdp.",
-    ".ulysses_",
-    ".enable_activation_offload",
+_OF_FSDP = (
+    *(".fsdp_config.", "critic.fsdp.", ".ulysses_", ".enable_activation_offload"),
+    *(".enable_gradient_checkpointing", ".lora_rank", "model.target_modules"),
 )
-_OF_FSDP += (".enable_gradient_checkpointing", ".lora_rank", "model.target_modules")
 _OF_MEGATRON = (".megatron.", ".override_optimizer_config.", ".use_precision_aware", ".lora.rank")
 _ALWAYS_WRITTEN = (
     *("train_tp_size", "train_pp_size", "train_cp_size", "train_ep_size"),

@@ -147,16 +147,11 @@ def _settings(composed: Composed, kind: str) -> Found:
         settings.pop("quantization", None)
     if settings.get("use_kl_in_reward"):
         settings["use_kl_reference"] = True
-    if settings.get("lora_target_modules") == ("all-linear",):
-        del settings["lora_target_modules"]
     if settings.get("critic_model") == composed.get(keys.MODEL_PATH):
         settings.pop("critic_model", None)
     if composed.doubts.get("critic.model.path", "") == composed.doubts.get(keys.MODEL_PATH):
         # The same unknown in both places: --model then stands for both.
         unresolved.pop("critic_model", None)
-    # Neither changes a peak by enough to hold up a verdict.
-    for name in ("total_training_steps", "dataloader_num_workers"):
-        unresolved.pop(name, None)
     return found
 
 

@@ -12,7 +12,7 @@ from vramplan.frameworks.verl.tokens import (
     sequences_per_step,
     sequences_per_update,
 )
-from vramplan.frameworks.verl.training import critic_of
+from vramplan.frameworks.verl.training import critic_of, has_reference_model
 from vramplan.memory import inference, megatron_layouts
 from vramplan.memory.inference import MAX_LORA_RANK
 from vramplan.memory.lengths import cap_tokens
@@ -139,7 +139,7 @@ def _micro_batch_problems(job: Job, step_share: int, update_share: int) -> Itera
     }
     if not behaviour(job).takes_ragged_passes:
         shares["rollout_logprob_micro_batch"] = step_share
-        if settings.use_kl_reference and not settings.lora_rank:
+        if has_reference_model(settings):
             shares["ref_logprob_micro_batch"] = step_share
     for name, share in shares.items():
         size = getattr(settings, name)

@@ -20,7 +20,7 @@ _PROMPT_TAIL = 0.15
 _RESPONSE_TAIL = 0.35
 _TAIL_FOR_STEPS = 0.3
 _GROWTH_ENDS_AT_STEP = 1000
-_CRITIC_BUDGET_TOKENS = 32768  # see `keys.CRITIC_TOKENS`
+CRITIC_BUDGET_TOKENS = 32768  # see `keys.CRITIC_TOKENS`
 
 
 class StepLengths(NamedTuple):
@@ -66,7 +66,7 @@ class StepLengths(NamedTuple):
         settings, available = self.settings, self.mini_batch_sequences
         size = settings.critic_micro_batch or available
         tokens = self._tokens(size, settings.ppo_max_token_len_per_gpu, available)
-        return min(tokens, max(_CRITIC_BUDGET_TOKENS, self._tokens(1, math.inf, 1)))
+        return min(tokens, max(CRITIC_BUDGET_TOKENS, self._tokens(1, math.inf, 1)))
 
     @property
     def log_prob_tokens(self) -> float:

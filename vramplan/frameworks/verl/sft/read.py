@@ -55,10 +55,7 @@ def read(composed: Composed, launch: Launch) -> Reading:
     table, is_older = spelling.keys("sft", "verl"), composed.start.tree == "old_sft"
     found = from_keys.settings("grpo", composed)
     settings = {name: value for name, value in found.settings.items() if name in table}
-    ignored = ("total_training_steps", "dataloader_num_workers")
-    unresolved = {n: why for n, why in found.unresolved.items() if n in table and n not in ignored}
-    if settings.get("lora_target_modules") == ("all-linear",):
-        del settings["lora_target_modules"]
+    unresolved = {name: why for name, why in found.unresolved.items() if name in table}
     try:
         settings["max_length"] = DECLARATIONS["max_length"].read(
             composed.get(MAX_LENGTH), MAX_LENGTH
