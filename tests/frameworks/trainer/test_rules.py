@@ -59,3 +59,10 @@ def test_a_broken_rule_is_named(kind, framework, count, settings, said):
     job = Job(kind, QWEN, framework, **settings)
     (problem,) = problems(job.tool.with_fixed_batch(job, gpus(count)), gpus(count))
     assert said in problem
+
+
+def test_nemo_rls_settings_without_a_section_are_named_in_the_order_given():
+    names = ["train_pp_size", "last_stage_layers", "first_stage_layers"]
+    job = Job("sft", QWEN, "nemo-rl", **dict.fromkeys(names, 2), optimizer_cpu_fraction=0.5)
+    named = [each.split()[0] for each in problems(job, gpus(2)) if "does not use" in each]
+    assert named == list(job.given)

@@ -172,3 +172,9 @@ def test_another_kind_of_yaml_is_refused(tmp_path):
     path.write_text("debug: false\ndistributed_type: MULTI_GPU\nuse_cpu: false")
     with pytest.raises(InputError, match="no TRL config"):
         trl.read(path, {})
+
+
+def test_options_that_are_not_modelled_are_listed_in_the_files_order(read):
+    names = ["rope_scaling", "device_map", "max_memory", "offload_folder", "tp_plan", "gguf_file"]
+    reading = read(yaml.safe_dump({"model_init_kwargs": dict.fromkeys(names, 1)}, sort_keys=False))
+    assert reading.unmodelled == [f"model_init_kwargs.{name}=1" for name in names]

@@ -36,7 +36,7 @@ def problems(job: Job, hardware: Hardware) -> Iterator[str]:
             "along, or in Megatron with optimizer_cpu_fraction."
         )
     parts, usual = Parts.of(job), spelling.defaults(job.kind, job.framework)
-    for name in job.given.keys() & _NEED_THEIR_KEY:
+    for name in filter(_NEED_THEIR_KEY.__contains__, job.given):
         if job.given[name] != usual[name] and not parts.active_key(job.keys[name]):
             yield f"{name} needs {job.keys[name].names[0]}, a section that this job does not use."
     yield from _backend_problems(policy_role(job, hardware))

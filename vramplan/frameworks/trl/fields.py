@@ -183,8 +183,9 @@ def add_unmodelled(found: Unmodelled, fields: Fields, kind: str, trl: Minor) -> 
         found.add("eval_strategy", strategy, 0 if is_small_evaluation else UNBOUNDED)
     for name, modelled in _MODELLED_OPTIONS.items():
         options = fields.mapping(name).values
-        for key in options.keys() - modelled:
-            found.add(f"{name}.{key}", options[key])
+        for key, value in options.items():
+            if key not in modelled:
+                found.add(f"{name}.{key}", value)
     own_keys.add_sizing(found, fields, _own_keys(fields, kind))
 
 
