@@ -11,7 +11,7 @@ from vramplan.core import MIB, CannotJudgeError, Hardware, InputError, Job
 from vramplan.core.yaml_files import load_yaml
 from vramplan.frameworks.vllm import settings
 from vramplan.frameworks.vllm.export import arguments
-from vramplan.frameworks.vllm.settings import QUANTIZATIONS, SHORT_FLAGS, UNMODELLED
+from vramplan.frameworks.vllm.settings import SHORT_FLAGS, UNMODELLED
 from vramplan.launch import keys
 from vramplan.launch.edits import flag_edit
 from vramplan.launch.launches import Entry, Launch, split_flags
@@ -51,10 +51,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         )
     if str(values.get("max_model_len")) in ("-1", "auto"):
         doubts["max_model_len"] = "it is left for vLLM to fit to the memory that it finds"
-    if values.get("quantization") in settings.FP8_NAMES:
-        values["quantization"] = "fp8"
-    if values.get("quantization") not in QUANTIZATIONS:  # The checkpoint says the same.
-        values.pop("quantization", None)
+    values["quantization"] = settings.applied_quantization(values.get("quantization"))
     found = keys.read("serve", "vllm", lambda key: _plain(values.get(key)), doubts, _dashed)
     if "model" in doubts:
         found.unresolved["model"] = doubts["model"]

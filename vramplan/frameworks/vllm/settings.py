@@ -7,10 +7,8 @@ from vramplan.core.settings import Key, Value
 from vramplan.core.versions import release
 from vramplan.memory.inference_release import RELEASES, Release, batch_defaults, default_utilization
 
-QUANTIZATIONS = {"bitsandbytes": "nf4", "fp8": "fp8"}
-"""Methods applied at loading, by our names. The others are properties of a checkpoint."""
-FP8_NAMES = ("fp8_per_tensor", "fp8_per_block", "fp8_per_channel")
-"""Newer names of `fp8`."""
+_QUANTIZATIONS = {"bitsandbytes": "nf4", "fp8": "fp8"}
+_NEWER_FP8_NAMES = ("fp8_per_tensor", "fp8_per_block", "fp8_per_channel")
 
 _KEYS = {
     "vllm_gpu_memory_utilization": Key(
@@ -23,7 +21,7 @@ _KEYS = {
     "enforce_eager": Key("enforce_eager", default=False),
     "dtype": Key("dtype"),
     "kv_cache_dtype": Key("kv_cache_dtype"),
-    "quantization": Key("quantization", values={ours: own for own, ours in QUANTIZATIONS.items()}),
+    "quantization": Key("quantization", values={ours: own for own, ours in _QUANTIZATIONS.items()}),
     "trust_remote_code": Key("trust_remote_code"),
 }
 SHORT_FLAGS = {
@@ -69,6 +67,11 @@ def keys(kind: str) -> dict[str, Key]:
 def defaults(kind: str) -> dict[str, Value]:
     utilization = default_utilization(release(RELEASES.known))
     return {"vllm_gpu_memory_utilization": utilization, "max_num_seqs": 1024}
+
+
+def applied_quantization(method: object) -> str | None:
+    """Our name for a method that is applied at loading. The others are the checkpoint's own."""
+    return "fp8" if method in _NEWER_FP8_NAMES else _QUANTIZATIONS.get(str(method))
 
 
 def server_defaults(job: Job, hardware: Hardware) -> dict[str, Any]:

@@ -112,10 +112,7 @@ def _logged_settings(found: dict[str, str]) -> dict[str, Any]:
     settings["max_model_len"] = found.get("max_seq_len", settings["max_model_len"])
     settings["trust_remote_code"] = None
     settings["vllm_version"] = found.get("vllm_version")
-    method = found.get("quantization", "")
-    settings["quantization"] = table.QUANTIZATIONS.get(
-        "fp8" if method in table.FP8_NAMES else method
-    )
+    settings["quantization"] = table.applied_quantization(found.get("quantization"))
     minor = re.match(r"0\.(\d{1,4})", found.get("vllm_version", ""))
     if minor and "shows_arguments" in found and not settings["vllm_gpu_memory_utilization"]:
         version = (0, int(minor[1]))
