@@ -70,6 +70,7 @@ VALUES = {
     "lora_rank": [0, 64],
     "lora_target_modules": ["all-linear", "q_proj,down_proj"],
     "lora_dropout": [0.0, 0.1],
+    "pad_to_multiple_of": [768],
     "sequence_parallel_size": [2],
     "rollout_tp_size": [1, 2],
     "dataloader_num_workers": [2],

@@ -42,6 +42,9 @@ def trial(tmp_path):
         "os.remove('out/latest'); os.symlink('../notes', 'out/latest')",
         "os.replace('notes', 'out/weights')",
         "shutil.copy('notes', 'out/weights')",
+        "os.rename('out', 'older'); os.mkdir('out'); open('out/weights', 'w')",
+        "shutil.rmtree('out'); os.rename('notes', 'out'); open('out', 'w')",
+        "import pyarrow.parquet as q, pyarrow; q.write_table(pyarrow.table({'a': [1]}), 'notes')",
         pytest.param("import torch; torch.save(0, 'out/weights')", marks=pytest.mark.slow),
         pytest.param(
             "from safetensors.torch import save_file; save_file({}, 'out/weights')",
@@ -55,6 +58,17 @@ def test_it_is_put_back(trial, code):
     assert start(code).wait() == 0
     assert steering.restore_originals()
     assert files(folder) == before
+
+
+@pytest.mark.slow
+def test_a_saved_tokenizer_is_put_back(trial, tiny_model):
+    folder, steering, start = trial
+    (older := folder / "out" / "tokenizer.json").write_text("older")
+    os.utime(older, (0, 0))
+    load = f"from transformers import AutoTokenizer as T; own = T.from_pretrained('{tiny_model}')"
+    assert start(f"{load}; own.save_pretrained('out')").wait() == 0
+    assert steering.restore_originals() == [older]
+    assert older.read_text() == "older"
 
 
 def test_what_is_too_large_to_copy_is_not_touched(trial):

@@ -78,7 +78,7 @@ def test_a_small_card_gets_a_smaller_batch_and_the_reference_its_own():
 
 
 def test_where_nothing_fits_it_raises_with_the_ways_out():
-    with pytest.raises(DoesNotFitError, match=r"(?s)Ways out.*lora_rank"):
+    with pytest.raises(DoesNotFitError, match=r"(?s)Ways out.*(?<!--set )lora_rank"):
         vramplan.tune(config("SFTConfig"), "Qwen/Qwen2.5-7B-Instruct", hardware=Hardware("L40S"))
 
 
@@ -172,6 +172,54 @@ def test_what_is_not_modelled_raises_no_setting(capsys):
     tuned = vramplan.tune(args, QWEN, lora(modules_to_save=["lm_head"]), hardware=A100)
     assert tuned.per_device_train_batch_size == 1
     assert "Not modelled: lora_modules_to_save" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [
+        ("SFTConfig", {"dataloader_drop_last": True}),
+        ("DPOConfig", {"loss_type": ["sigmoid", "sft"]}),
+        ("GRPOConfig", {"loss_type": "bnpo"}),
+        ("GRPOConfig", {"top_entropy_quantile": 0.2}),
+    ],
+)
+def test_a_micro_batch_that_the_result_depends_on_stays(name, field, capsys):
+    tuned = vramplan.tune(config(name, **field), QWEN, lora(), hardware="A100-80GB")
+    assert (tuned.per_device_train_batch_size, batch(tuned)) == (1, 24)
+    assert f"may depend on it: {next(iter(field))}" in capsys.readouterr().err
+
+
+def test_so_does_that_of_a_trainer_with_its_own_loader_or_loss():
+    from trl import SFTTrainer
+
+    class Logs(SFTTrainer):
+        def compute_loss(self, *given, **options):
+            return super().compute_loss(*given, **options)
+
+    class Contrasts(SFTTrainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).logits.std()
+
+    class Buckets(Logs):
+        def get_train_dataloader(self):
+            return self.buckets
+
+    given = {"args": config("SFTConfig"), "model": QWEN}
+    scripts = [describe(given, FRAMEWORK.packages, each) for each in (Logs, Contrasts, Buckets)]
+    assert ["actor_micro_batch" in live.read(each, {}).kept for each in scripts] == [0, 1, 1]
+
+
+def test_short_rows_count_as_long_as_they_are_padded():
+    rows = [{"input_ids": [5] * 100}] * 48
+    padded = config("SFTConfig", max_length=4096, pad_to_multiple_of=4096)
+    full = vramplan.tune(config("SFTConfig", max_length=4096), QWEN, lora(), hardware="L4")
+    tuned = vramplan.tune(padded, QWEN, lora(), dataset=rows, hardware="L4")
+    peaks = [
+        Predictor.load().predict(job_of(args, QWEN, **data), Hardware("L4")).peak_mib
+        for args, data in ((padded, {"train_dataset": rows}), (padded, {}))
+    ]
+    assert peaks[0] == peaks[1]
+    assert tuned.per_device_train_batch_size <= full.per_device_train_batch_size
 
 
 def test_the_sharding_of_accelerates_launch_is_read(monkeypatch):

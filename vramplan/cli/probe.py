@@ -91,7 +91,8 @@ def _write_plan(
     script = script_of(trainer, budget)
     plan = plan_of(script, options.with_margin(hardware_of(script, memory_mib), margin))
     plan.save(path)
-    logger.info("Planned %s of %s on %s.", plan.job.kind, plan.job.model, plan.hardware)
+    model = script["model"]["name"] or "the script's model"
+    logger.info("Planned %s of %s on %s.", plan.job.kind, model, plan.hardware)
     for line in (*plan.notes, *plan.ways_out):
         logger.info("  %s", line)
 

@@ -63,6 +63,11 @@ def check_flags_arrived(job: Job, script: Script, hardware: Hardware, passes: in
 
     With the plan's accumulation and its own micro-batch, it would train on another batch.
     """
+    if "get_train_dataloader" in script["own_parts"]:
+        raise InputError(
+            "The script has a data loader of its own, which the flag for the micro-batch does not "
+            f"reach. {_AFRESH.replace('Or leave', 'Leave')}"
+        )
     names = frozenset({"actor_micro_batch", "gradient_accumulation_steps"})
     sent = live_command().live().fields(job, hardware, names)
     sent |= {"gradient_accumulation_steps": passes} if passes else {}

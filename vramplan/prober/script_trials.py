@@ -87,7 +87,7 @@ class ScriptTrials:
             kept, names = {}, frozenset(() if script["fields"]["deepspeed"] else [_ACCUMULATION])
             on_top, row_tokens = live.trial_fields(job, hardware, scratch, names)
             # The flags pad every row, for a trainer that cannot be reached. This one can.
-            on_top |= {"pad_to_multiple_of": None} if row_tokens else {}
+            on_top |= {"pad_to_multiple_of": job.settings.pad_to_multiple_of} if row_tokens else {}
         launch.steering.answer(kept, on_top, row_tokens)
 
     def _without_trainer(self, job: Job, launch: ScriptLaunch) -> Observation:

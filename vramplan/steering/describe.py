@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import json
 import multiprocessing
 import os
@@ -16,6 +17,13 @@ from typing import Any
 from . import lengths
 
 _MODEL_INPUTS = ("input_ids", "attention_mask", "labels")
+_SIGNS_OF_THE_USUAL = {
+    "get_train_dataloader": {
+        *("get_train_dataloader", "per_device_train_batch_size"),
+        *("train_batch_size", "_train_batch_size"),
+    },
+    "compute_loss": {"compute_loss"},
+}
 
 
 def describe(
@@ -41,6 +49,7 @@ def describe(
             for each in (rewards if isinstance(rewards, list) else [rewards])
             if isinstance(each, str) or hasattr(each, "parameters")
         ],
+        "own_parts": _own_parts(given, packages, trainer_class),
         "forks": multiprocessing.get_all_start_methods()[0] == "fork",
         "device": args.device.type,
         "processes": args.world_size,
@@ -57,6 +66,17 @@ def describe(
 def _library_class(kind: type, packages: Collection[str]) -> str:
     own = (each for each in kind.__mro__ if each.__module__.partition(".")[0] in packages)
     return next(own).__name__
+
+
+def _own_parts(given: Mapping[str, Any], packages: Collection[str], kind: type | None) -> list[str]:
+    """The loader or the loss, where the script has its own that never calls the library's."""
+    parts = ["compute_loss_func"] if given.get("compute_loss_func") else []
+    for name, signs in _SIGNS_OF_THE_USUAL.items():
+        method = inspect.unwrap(getattr(kind, name, len))
+        is_own = method.__module__.partition(".")[0] not in (*packages, "builtins")
+        if is_own and signs.isdisjoint(getattr(getattr(method, "__code__", None), "co_names", ())):
+            parts.append(name)
+    return parts
 
 
 def _model(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,18 @@ from .channel import (
 )
 from .imports import AfterImport
 
+# By module: a function that writes without Python's `open`, and its name for the path.
+_NATIVE_WRITERS = {
+    "torch.serialization": ("save", "f"),
+    "safetensors.torch": ("save_file", "filename"),
+    "pyarrow.parquet.core": ("ParquetWriter.__init__", "where"),
+    "pyarrow.feather": ("write_feather", "dest"),
+    "transformers.tokenization_utils_base": (
+        "PreTrainedTokenizerBase.save_pretrained",
+        "save_directory",
+    ),
+}
+
 
 def install() -> None:
     """Called as each Python process of the command starts. It imports nothing heavy."""
@@ -32,11 +44,14 @@ def install() -> None:
 
         keeper = Keeper(channel)
         sys.addaudithook(keeper.audit)
-        actions["torch.serialization"] = lambda module: _wrap(module, "save", keeper.guard, "f")
-        actions["safetensors.torch"] = lambda module: _wrap(
-            module, "save_file", keeper.guard, "filename"
-        )
+        for name, writer in _NATIVE_WRITERS.items():
+            actions[name] = functools.partial(_guard, keeper.guard, *writer)
     sys.meta_path.insert(0, AfterImport(actions))
+
+
+def _guard(guard: Callable[..., Any], dotted: str, path_name: str, module: Any) -> None:
+    *owners, name = dotted.split(".")
+    _wrap(functools.reduce(getattr, owners, module), name, guard, path_name)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], *details: Any) -> None:

@@ -3,17 +3,20 @@
 import copy
 import logging
 import math
+import re
 import sys
 from typing import Any, TypeVar
 
 from vramplan import planner
 from vramplan.core import (
     MIB,
+    CannotJudgeError,
     DoesNotFitError,
     Hardware,
     InputError,
     Job,
     Plan,
+    VramplanError,
     format_mib,
 )
 from vramplan.core.plan import Candidate
@@ -30,6 +33,7 @@ from vramplan.steering.ranks import from_first_rank
 logger = logging.getLogger(__name__)
 
 Arguments = TypeVar("Arguments")
+_AS_OPTION = re.compile(r"--(?:set|gpus?) ")
 
 
 def tune(
@@ -37,7 +41,7 @@ def tune(
     model: Any,
     peft_config: Any = None,
     dataset: Any = None,
-    hardware: Hardware | None = None,
+    hardware: Hardware | str | None = None,
 ) -> Arguments:
     """A copy of any `TrainingArguments` with the fastest settings that are predicted to fit.
 
@@ -53,6 +57,7 @@ def tune(
         )
     if isinstance(dataset, (dict, str)):
         raise InputError("`dataset` must be the training split itself, as the trainer gets it.")
+    hardware = Hardware(hardware) if isinstance(hardware, str) else hardware
     given = {"args": args, "model": model, "peft_config": peft_config, "train_dataset": dataset}
     tuned, packages = copy.copy(args), live_command().packages
     arguments.apply(tuned, from_first_rank(lambda: _fields(describe(given, packages), hardware)))
@@ -67,6 +72,8 @@ def _fields(script: dict[str, Any], hardware: Hardware | None) -> dict[str, Any]
     own = own.tool.with_fixed_batch(own, hardware)
     free = frozenset(live.ARGUMENTS) - reading.kept
     plan = _plan(own, free, reading, hardware)
+    if not plan.fits:
+        raise _refusal(plan, script["model"])
     chosen = live.fields(plan.tuned_job, hardware, free)
     listing = ", ".join(f"{name}={value}" for name, value in chosen.items())
     peak = f"{format_mib(plan.best.prediction.peak_mib)} of {format_mib(hardware.capacity_mib)}"
@@ -87,14 +94,20 @@ def _plan(own: Job, free: frozenset[str], reading: Reading, hardware: Hardware) 
         if (prediction := predictor.predict(own, hardware)).approved:
             return Plan(own, hardware, [Candidate(tuned={}, prediction=prediction)])
         job = job.unless_given({"gradient_checkpointing": True})
-    plan = planner.suggest(job, hardware, predictor=predictor)
-    if not plan.fits:
-        ways_out = "".join(f"\n  - {way}" for way in plan.ways_out)
-        raise DoesNotFitError(
-            f"No setting of this {job.kind} job fits {hardware}. {plan.notes[0]}"
-            + (f" Ways out:{ways_out}" if ways_out else "")
+    return planner.suggest(job, hardware, predictor=predictor)
+
+
+def _refusal(plan: Plan, model: dict[str, Any]) -> VramplanError:
+    if model.get("has_frozen") and not model["adapter"]:
+        return CannotJudgeError(
+            f"With every weight trained it would not fit {plan.hardware}, and freezing some is not "
+            "modelled. `vramplan probe` measures it."
         )
-    return plan
+    ways_out = "".join(f"\n  - {_AS_OPTION.sub('', way)}" for way in plan.ways_out)
+    return DoesNotFitError(
+        f"No setting of this {plan.job.kind} job fits {plan.hardware}. {plan.notes[0]}"
+        + (f" Ways out:{ways_out}" if ways_out else "")
+    )
 
 
 def _unbounded(reading: Reading) -> list[str]:

@@ -126,6 +126,9 @@ class TrainerSettings:
     packing: bool = _keyed(
         False, flag, "Join examples into rows of `max_length`, without padding.", jobs={"sft"}
     )
+    pad_to_multiple_of: int | None = _keyed(
+        None, whole(), "Pad the rows of a pass to a multiple of so many tokens.", jobs=OFFLINE
+    )
     v1_trainer: bool = _keyed(
         False, flag, "LLaMA-Factory's second trainer, which `USE_V1=1` starts.", jobs={"sft", "dpo"}
     )

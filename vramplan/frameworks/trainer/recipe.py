@@ -52,7 +52,8 @@ def sequence_tokens(job: Job) -> int:
         return settings.max_length
     if job.kind != "grpo":
         longest = settings.longest_length or settings.max_length
-        return min(settings.max_length, round_up(longest, _HOPPER_PADDING_TOKENS))
+        padded = round_up(min(settings.max_length, longest), settings.pad_to_multiple_of or 1)
+        return max(padded, min(settings.max_length, round_up(longest, _HOPPER_PADDING_TOKENS)))
     if job.tool.cuts_prompts:
         return settings.max_model_len or settings.max_prompt_length + settings.max_response_length
     return prompt_tokens(job) + settings.max_response_length

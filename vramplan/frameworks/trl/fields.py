@@ -59,6 +59,8 @@ _MODELLED_OPTIONS = {
     "activation_checkpointing_kwargs": {"use_reentrant"},
     "gradient_checkpointing_kwargs": {"use_reentrant"},
 }
+# Losses that sort or average over the rows of one pass.
+_OVER_A_PASS = {"dpo": {"aot", "aot_pair", "aot_unpaired", "sft"}, "grpo": {"bnpo"}}
 _STORAGE = "bnb_4bit_quant_storage"
 _TODAYS_RULES_SINCE = (1, 15)
 
@@ -77,6 +79,16 @@ def every_field() -> frozenset[str]:
 def targets_by_pattern(fields: Fields) -> bool:
     targets = fields.words("lora_target_modules")
     return len(targets) == 1 and not re.fullmatch(r"[\w.]+|all-linear", targets[0])
+
+
+def bound_to_micro_batch(fields: Fields, kind: str) -> list[str]:
+    """The fields by which another micro-batch would train otherwise, for the same batch."""
+    losses = _OVER_A_PASS.get(kind, set()).intersection(fields.words("loss_type"))
+    others = {
+        "dataloader_drop_last": fields.flag("dataloader_drop_last"),
+        "top_entropy_quantile": fields.number("top_entropy_quantile", 1) < 1,
+    }
+    return [*(f"loss_type={name}" for name in sorted(losses)), *filter(others.get, others)]
 
 
 def refuse_unmodelled(fields: Fields, kind: str, is_command: bool) -> None:
@@ -161,16 +173,15 @@ def add_unmodelled(found: Unmodelled, fields: Fields, kind: str, trl: Minor) -> 
     kernel = str((fields.values | loading).get("attn_implementation") or "sdpa")
     if kernel not in ATTENTION_KERNELS:
         found.add("attn_implementation", kernel, 0 if "flash" in kernel else UNBOUNDED)
-    row_tokens = fields.number("max_completion_length" if kind == "grpo" else "max_length", 256)
-    multiple = max(1, fields.number("pad_to_multiple_of", 1))
     evaluated = fields.number("per_device_eval_batch_size", 8)
     is_small_evaluation = evaluated <= fields.number("per_device_train_batch_size", 8)
     bounds = {
         # A pass is then one row, and only flash attention makes no mask over all of it.
         "padding_free": 0 if "flash" in kernel else UNBOUNDED,
-        "pad_to_multiple_of": (multiple if kind == "grpo" else -row_tokens % multiple)
-        / max(1, row_tokens),
     }
+    if kind == "grpo" and str(fields.get("pad_to_multiple_of", "auto")) != "auto":
+        completion_tokens = max(1, fields.number("max_completion_length", 256))
+        bounds["pad_to_multiple_of"] = fields.number("pad_to_multiple_of", 1) / completion_tokens
     if targets_by_pattern(fields):
         bounds["lora_target_modules"] = 0  # All linear modules are counted.
     if trl < history.LIGER_LOSS_IS_KERNEL_SINCE:

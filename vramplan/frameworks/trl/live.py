@@ -42,8 +42,6 @@ def read(script: Mapping[str, Any], pinned: Mapping[str, Any]) -> Reading:
     trl = tuple(map(int, versions.get("trl_version", "1.20").split(".")[:2]))
     known = history.fields_ever(kind) - {"max_length"} if is_plain else history.fields_ever(kind)
     values = {name: value for name, value in script["fields"].items() if name in known}
-    if not isinstance(values.get("pad_to_multiple_of"), int):
-        values.pop("pad_to_multiple_of", None)
     values |= script["launcher"] | _of_model(model, values)
     if kind == "grpo":  # The one for a process, which holds on any number of them.
         values["generation_batch_size"] = None
@@ -68,7 +66,9 @@ def read(script: Mapping[str, Any], pinned: Mapping[str, Any]) -> Reading:
     keys = spelling.keys(kind, "trl")
     free = {*_OF_A_PLAN, *(name for name in _IF_PINNED if name in pinned)}
     free -= {"gradient_checkpointing"} if has_own_checkpoints else set()
-    free -= _BATCH_FACTORS if layout.fixes_batch or _counts_batches_otherwise(values) else set()
+    bound = trl_fields.bound_to_micro_batch(fields, kind) + script["own_parts"]
+    is_fixed = bound or layout.fixes_batch or _counts_batches_otherwise(values)
+    free -= _BATCH_FACTORS if is_fixed else set()
     free -= set() if _takes_any_workers(script) else {"dataloader_num_workers"}
     return Reading(
         framework="trl",
@@ -84,7 +84,7 @@ def read(script: Mapping[str, Any], pinned: Mapping[str, Any]) -> Reading:
         nodes=script["processes"] // script["local_processes"],
         unmodelled=layout.unmodelled.entries,
         most_growth=layout.unmodelled.most_growth,
-        notes=_notes(script, kind),
+        notes=_notes(script, kind, bound),
     )
 
 
@@ -232,8 +232,8 @@ def _of_data(
         if not (limit or longest):
             raise InputError(
                 "Nothing says how long a row can be: the arguments have no max_length, and "
-                f"{_why_unmeasured(script)}. Give a dataset that can be measured, or a plan with "
-                "`--set max_length=TOKENS`."
+                f"{_why_unmeasured(script)}. Give tokenised rows. For `probe`, a plan with "
+                "max_length pinned will do too."
             )
         found["max_length"] = max(limit, longest, 2)
     if script["rows"] and "total_training_steps" not in settings and not settings.get("packing"):
@@ -271,9 +271,13 @@ def _takes_any_workers(script: Mapping[str, Any]) -> bool:
     return script["forks"] and not (script["is_stream"] or needs_some)
 
 
-def _notes(script: Mapping[str, Any], kind: str) -> list[str]:
+def _notes(script: Mapping[str, Any], kind: str, bound: list[str]) -> list[str]:
     model, lengths = script["model"], script["lengths"] or {}
     notes = []
+    if bound:
+        notes.append(
+            f"The micro-batch stays, since the result may depend on it: {', '.join(bound)}."
+        )
     if "tokens" not in lengths:
         assumed = "Prompts are assumed to be short" if kind == "grpo" else "Rows count as full"
         notes.append(f"{assumed}, since {_why_unmeasured(script)}.")

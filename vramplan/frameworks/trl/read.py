@@ -134,13 +134,15 @@ def read(
     if path and not launch:
         notes = launcher_notes(path, settings) + notes
     is_new = "activation_checkpointing" in values
+    if bound := trl_fields.bound_to_micro_batch(fields, kind):
+        notes.append(f"With {', '.join(bound)}, the micro-batch changes the result.")
     return Reading(
         framework="trl",
         kind=kind,
         model=str(model) if model else None,
         settings=settings,
         stated=found.stated | layout.stated,
-        kept=layout.kept,
+        kept=layout.kept | (BATCH_FACTORS if bound else set()),
         least_versions=({"transformers_version": NEW_FIELDS_TRANSFORMERS} if is_new else {})
         | versions,
         data=str(data) if data else None,
@@ -183,6 +185,7 @@ def settings_of(fields: Fields, kind: str, trl: Minor) -> keys.Found:
         "max_steps": fields.number("max_steps", -1) <= 0,
         "optim": str(values.get("optim")) not in OPTIMIZERS,
         "attn_implementation": values.get("attn_implementation") not in ATTENTION_KERNELS,
+        "pad_to_multiple_of": values.get("pad_to_multiple_of") in ("auto", 0),
         "per_device_eval_batch_size": not fields.evaluates,
     }
     found = keys.read(kind, "trl", lambda key: None if is_idle.get(key) else values.get(key), {})

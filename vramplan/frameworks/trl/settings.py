@@ -33,6 +33,7 @@ _KEYS = {
     "double_quant": Key("use_bnb_nested_quant"),
     "use_liger_kernel": Key("use_liger_kernel", "use_liger"),
     "packing": Key("packing"),
+    "pad_to_multiple_of": Key("pad_to_multiple_of"),
     "loss_head": Key(in_program=True),
     "bf16": Key("bf16", fills_in=True),
     "fp16": Key("fp16", fills_in=True),
