@@ -33,7 +33,7 @@ from vramplan.steering.ranks import from_first_rank
 logger = logging.getLogger(__name__)
 
 Arguments = TypeVar("Arguments")
-_AS_OPTION = re.compile(r"--(?:set|gpus?) ")
+_AS_OPTION = re.compile(r"--set |: --(?:gpus?|memory) [^ ]*(?=\.$)")
 
 
 def tune(

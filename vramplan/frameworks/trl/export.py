@@ -146,7 +146,7 @@ def _adapter(job: Job) -> dict[str, Any]:
     stored = recipe.quantization(job)
     if stored != job.shape.quantization and stored != "none":
         written["load_in_8bit" if stored == "int8" else "load_in_4bit"] = True
-    if stored == "nf4" and settings.strategy.startswith("fsdp"):
+    if (stored == "nf4" or "load_in_4bit" in written) and settings.strategy.startswith("fsdp"):
         # Packed into bytes, 4-bit weights make FSDP1 fail, and FSDP2 keeps them whole on each GPU.
         written["bnb_4bit_quant_storage"] = stored_dtype(job)
     return written
