@@ -11,7 +11,7 @@ from vramplan.core.models import model_of_config
 from vramplan.core.settings import declare
 from vramplan.frameworks.trainer import batch, recipe, write_sharding
 from vramplan.frameworks.trainer.fields import Fields
-from vramplan.frameworks.trainer.read_sharding import read_layout
+from vramplan.frameworks.trainer.read_sharding import BATCH_FACTORS, read_layout
 from vramplan.frameworks.trl import export, history, trial
 from vramplan.frameworks.trl import fields as trl_fields
 from vramplan.frameworks.trl.read import settings_of
@@ -26,7 +26,6 @@ ARGUMENTS = (
 """What `tune` chooses."""
 _OF_A_PLAN = (*ARGUMENTS, "vllm_gpu_memory_utilization", "free_cache_engine", "rollout_tp_size")
 _IF_PINNED = ("precompute_ref_log_probs", "activation_offload")
-_BATCH_FACTORS = {"actor_micro_batch", "gradient_accumulation_steps"}
 
 _PLAIN = {"Trainer", "Seq2SeqTrainer", "TrainingArguments", "Seq2SeqTrainingArguments"}
 _KINDS = {"DPO": "dpo", "Reward": "rm", "SFT": "sft", "GRPO": "grpo"}
@@ -68,7 +67,7 @@ def read(script: Mapping[str, Any], pinned: Mapping[str, Any]) -> Reading:
     free -= {"gradient_checkpointing"} if has_own_checkpoints else set()
     bound = trl_fields.bound_to_micro_batch(fields, kind) + script["own_parts"]
     is_fixed = bound or layout.fixes_batch or _counts_batches_otherwise(values)
-    free -= _BATCH_FACTORS if is_fixed else set()
+    free -= BATCH_FACTORS if is_fixed else set()
     free -= set() if _takes_any_workers(script) else {"dataloader_num_workers"}
     return Reading(
         framework="trl",
@@ -134,7 +133,7 @@ def timing(job: Job, hardware: Hardware, script: Mapping[str, Any]) -> Timing:
     if tokens and not settings.packing:
         job = job.replace(mean_length=_mean_tokens(tokens, settings.max_length))
     row_tokens = settings.max_length if settings.packing else mean_tokens(job)
-    return Timing(job, passes, examples * (1 if job.kind == "sft" else 2) * row_tokens)
+    return Timing(job, passes, examples * recipe.example_rows(job) * row_tokens)
 
 
 def _mean_tokens(counts: list[int], cap: float) -> float:
