@@ -54,4 +54,6 @@ TRAINER_PRIORS = {term: prior for prior, terms in _TERMS_BY_PRIOR.items() for te
 
 def needed(terms: Terms) -> Terms:
     """Each term without what it gives back."""
-    return {name: mib * (1 - GIVEN_BACK.get(name, 0)) for name, mib in terms.items()}
+    return terms | {
+        name: terms[name] * (1 - GIVEN_BACK[name]) for name in GIVEN_BACK if name in terms
+    }
