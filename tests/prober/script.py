@@ -52,3 +52,5 @@ had = {
     "epoch": trainer.state.epoch,
 }
 Path(f"trained-{trainer.args.process_index}.json").write_text(json.dumps(had))
+trainer.accelerator.wait_for_everyone()
+trainer.accelerator.state.destroy_process_group()

@@ -91,7 +91,8 @@ def test_two_processes_get_the_same_settings(cli, tiny_model):
     assert Plan.load("plan.yaml").settings["train_batch_size"] == 16
     assert Path("launches").read_text().count("dpo") == 2
 
-    assert cli("run", "plan.yaml", "--", *command).status == 0
+    result = cli("run", "plan.yaml", "--json", "--", *command)
+    assert (result.status, result.json["settings_arrived"]) == (0, True), result.stderr
     both = {"micro_batch": 4, "accumulation": 2, "checkpoints": False, "epoch": 2 * 16 / 64}
     assert trained(0) == trained(1) == both
 

@@ -27,7 +27,8 @@ def test_the_probe_steps_down_from_a_real_memory_failure(cli, tiny_model, tmp_pa
 
     # Planned with room to spare, and probed with only what a quarter of the batch needs.
     quarter = vramplan.Predictor.load().predict(job.replace(actor_micro_batch=4), plan.hardware)
-    plan.hardware = plan.hardware.replace(memory_mib=round(quarter.peak_high_mib))
+    # Where Triton is installed, both of the command's processes load it.
+    plan.hardware = plan.hardware.replace(memory_mib=round(quarter.peak_high_mib + 2 * 100))
     plan.save("plan.yaml")
     trl = Path(sys.executable).with_name("trl")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))

@@ -18,7 +18,7 @@ from vramplan.steering import channel, originals
 
 BOOT_FOLDER = Path(steering.__file__).with_name("boot")
 LOOK_SECONDS = 0.25
-"""Between two looks for a process that escaped. Importing torch takes longer."""
+"""Between two looks for a process that escaped. Importing torch takes longer than two."""
 ESCAPED = (
     "It starts Python without vramplan's PYTHONPATH. Where it sets that variable, let it add to "
     'it: `export PYTHONPATH="mine:$PYTHONPATH"`. Leave out Python\'s -E, -I and -S, and `env -i`.'
@@ -33,7 +33,7 @@ class LaunchSteering:
         self.channel = channel.Channel(folder.resolve())
         self.channel.marker.write_bytes(b"steered")
         self._is_watched = way is not Way.FLAGS
-        self._next_look = 0.0
+        self._next_look, self._suspects = 0.0, set[int]()
         paths = [str(BOOT_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.env = {"PYTHONPATH": os.pathsep.join(paths), channel.FOLDER_VARIABLE: str(folder)}
         self.env[channel.PACKAGES_VARIABLE] = ",".join(live_command().packages)
@@ -54,8 +54,11 @@ class LaunchSteering:
         """Why the settings cannot arrive, as soon as that shows."""
         if self._is_watched and time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + LOOK_SECONDS
-            if not self.channel.has("question") and any(map(self._has_escaped, process.pids())):
+            pids = [] if self.channel.has("question") else process.pids()
+            suspects = set(filter(self._has_escaped, pids))
+            if suspects & self._suspects:  # Once proves nothing: an exec can cut the reading short.
                 self.channel.send("unsteered", ESCAPED)
+            self._suspects = suspects
         why: str | None = self.channel.read("unsteered")
         return why
 

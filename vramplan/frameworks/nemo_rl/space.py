@@ -7,6 +7,7 @@ from vramplan.core.settings.declare import RL
 from vramplan.frameworks import axes
 from vramplan.frameworks.nemo_rl import generation, layout, memory, timing
 from vramplan.frameworks.nemo_rl.worker import partner_role, policy_role
+from vramplan.frameworks.trainer.recipe import example_rows
 from vramplan.memory import megatron_layouts
 from vramplan.memory.lengths import mean_tokens
 from vramplan.memory.passes import highest
@@ -191,4 +192,4 @@ def _rungs(job: Job, hardware: Hardware) -> list[Tuning]:
 
 
 def _item_tokens(job: Job) -> float:
-    return mean_tokens(job) * (2 if job.kind in ("dpo", "rm") else 1)
+    return mean_tokens(job) * example_rows(job)

@@ -5,6 +5,7 @@ from vramplan.core.settings.declare import RL
 from vramplan.core.step import Phase, Step
 from vramplan.frameworks.nemo_rl import layout
 from vramplan.frameworks.nemo_rl.worker import ModelRole, partner_role, policy_role
+from vramplan.frameworks.trainer.recipe import example_rows
 from vramplan.memory.lengths import assumed_lengths, mean_tokens, prompt_tokens, response_tokens
 from vramplan.memory.timing import decoding, exchanges, passes
 from vramplan.memory.timing.passes import Batch
@@ -24,7 +25,7 @@ def step(job: Job, hardware: Hardware) -> Step:
             phases += passes.training(stage, partner, _training_batch(job, partner))
     if job.kind in RL:
         phases[:0] = _generation(job, hardware, policy)
-    tokens = layout.generated_completions(job) * _rows_each(job) * mean_tokens(job)
+    tokens = layout.generated_completions(job) * example_rows(job) * mean_tokens(job)
     return Step(phases, tokens, assumed_lengths(job))
 
 
@@ -76,7 +77,7 @@ def _scoring_batch(job: Job, model: TrainedModel) -> Batch:
 
 def _batch(job: Job, model: TrainedModel, examples: int, size: int, budget: int | None) -> Batch:
     """Unless it packs or sorts them, it pads all rows of a step to the longest."""
-    each, longest = _rows_each(job), layout.row_tokens(job)
+    each, longest = example_rows(job), layout.row_tokens(job)
     rows, mean = max(1, each * examples / model.layout.data), min(longest, mean_tokens(job))
     if job.settings.token_batching == "none":
         return passes.batch_of(rows, each * size, mean, longest, padded_over=each * examples)
@@ -97,7 +98,3 @@ def _generation(job: Job, hardware: Hardware, policy: TrainedModel) -> list[Phas
         held_bytes = policy.held_bytes + 2 * FP32 * policy.trained_parameters / policy.state_shards
         refit |= decoding.sleep_terms(engine, keeps_weights=True) | exchanges.offload(held_bytes)
     return [*decoding.generation("generation", engine, requests), Phase("refit", 1, refit)]
-
-
-def _rows_each(job: Job) -> int:
-    return 2 if job.kind in ("dpo", "rm") else 1

@@ -5,7 +5,7 @@ import math
 from vramplan.core import Hardware, Job, Tuning
 from vramplan.frameworks import axes
 from vramplan.frameworks.trainer.batch import generated_completions, step_examples
-from vramplan.frameworks.trainer.recipe import colocates_vllm
+from vramplan.frameworks.trainer.recipe import colocates_vllm, example_rows
 from vramplan.memory.lengths import mean_tokens
 
 _REFERENCE_BATCHES = [2**power for power in range(9)]
@@ -118,4 +118,4 @@ def _shards_weights(strategy: str) -> bool:
 
 
 def _item_tokens(job: Job) -> float:
-    return mean_tokens(job) * (2 if job.kind in ("dpo", "rm") else 1)
+    return mean_tokens(job) * example_rows(job)

@@ -73,7 +73,7 @@ def step(job: Job, hardware: Hardware, policy: TrainedModel) -> Step:
 
 def _batch(job: Job, hardware: Hardware, size: int, examples: int | None = None) -> Batch:
     """A pass is padded to its longest row; in GRPO, to the longest that its GPU generated."""
-    rows_each = 2 if job.kind in ("dpo", "rm") else 1
+    rows_each = recipe.example_rows(job)
     rows = rows_each * (examples or step_examples(job, hardware)) / hardware.gpu_count
     longest = recipe.sequence_tokens(job)
     mean = longest if job.settings.packing else min(longest, mean_tokens(job))
