@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.tiny import tiny_tokenizer
 from vramplan.core.job import Job
 from vramplan.core.work import PairRequest, PromptRequest
 from vramplan.engine import load_engine
@@ -86,3 +87,13 @@ def assert_logps(results, requests, model):
     for result, pair in zip(results, requests, strict=True):
         assert abs(result.chosen - answer_logp(model, pair.prompt_ids, pair.chosen_ids)) < 2e-3
         assert abs(result.rejected - answer_logp(model, pair.prompt_ids, pair.rejected_ids)) < 2e-3
+
+
+def assert_both_engines_match(folder, model, **settings):
+    requests, pairs = mixed_prompts(), mixed_pairs()
+    settings["max_num_batched_tokens"] = 128
+    generator = engine_for("generate", folder, temperature=0, n=2, **settings)
+    assert_greedy(drain(generator, requests), requests, model, tiny_tokenizer(), 12)
+    scorer = engine_for("precompute", folder, **settings)
+    assert_logps(drain(scorer, pairs), pairs, model)
+    return generator.notes + scorer.notes

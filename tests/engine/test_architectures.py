@@ -5,23 +5,21 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from tests.engine.helpers import (
-    assert_greedy,
-    assert_logps,
-    drain,
+    assert_both_engines_match,
     engine_for,
-    mixed_pairs,
-    mixed_prompts,
     reference,
 )
-from tests.tiny import save_tiny_model, tiny_tokenizer
+from tests.tiny import save_tiny_model
 from vramplan.core.errors import InputError
-from vramplan.frameworks.builtin.layout import PACKED_MODEL_TYPES
+from vramplan.frameworks.builtin.coverage import PACKED_MODEL_TYPES
 
 pytestmark = pytest.mark.slow
 
 # Every feature is set so that ignoring it changes the result.
 WINDOW = {"sliding_window": 20}
 SOME_LAYERS_SLIDE = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+GROWING_QUERIES = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
+GROWING_QUERIES |= {"original_max_position_embeddings": 16}
 CONFIGS = {
     "cohere": {"logit_scale": 0.5},
     "gemma": {},
@@ -32,6 +30,7 @@ CONFIGS = {
     "gpt_neox": {},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.1, "embedding_multiplier": 2.0},
     "llama": {},
+    "ministral3": WINDOW | {"rope_parameters": GROWING_QUERIES},
     "mistral": WINDOW,
     "mixtral": WINDOW | {"num_local_experts": 4},
     "olmo2": {},
@@ -41,16 +40,6 @@ CONFIGS = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "smollm3": {"no_rope_layer_interval": 2},
 }
-
-
-def assert_both_engines_match(folder, model, **settings):
-    requests, pairs = mixed_prompts(), mixed_pairs()
-    settings["max_num_batched_tokens"] = 128
-    generator = engine_for("generate", folder, temperature=0, n=2, **settings)
-    assert_greedy(drain(generator, requests), requests, model, tiny_tokenizer(), 12)
-    scorer = engine_for("precompute", folder, **settings)
-    assert_logps(drain(scorer, pairs), pairs, model)
-    return generator.notes + scorer.notes
 
 
 @pytest.mark.parametrize("model_type", sorted(PACKED_MODEL_TYPES))

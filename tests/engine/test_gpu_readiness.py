@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.engine.helpers import drain, engine_for, mixed_pairs, mixed_prompts, prompts, tokens
 from vramplan.core.work import PairRequest
-from vramplan.engine import loading, sampling
+from vramplan.engine import decode, loading, page_attention, sampling
 from vramplan.engine.loading import split_evenly
 
 pytestmark = pytest.mark.slow
@@ -21,6 +21,11 @@ pytestmark = pytest.mark.slow
 # Their results, or the shapes of their results, are known only when the device has caught up.
 WAITING_METHODS = {"cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
 WAITING_KERNELS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}
+
+
+@pytest.fixture(autouse=True)
+def attention_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(decode, "kernel_for", lambda *_: page_attention.in_torch)
 
 
 class Kernels(TorchDispatchMode):

@@ -37,13 +37,14 @@ def test_the_head_sees_only_scored_tokens_in_bounded_tiles(tiny_model, monkeypat
     monkeypatch.setattr(head, "HEAD_TILE_ROWS", 16)
     tiles = []
 
-    def linear(states, weights):
+    def linear(states, weights, bias):
         tiles.append(len(states) * len(weights))
         return torch.nn.functional.linear(states, weights)
 
-    monkeypatch.setattr(head, "linear", linear)
+    engine = engine_for("precompute", tiny_model)
+    engine._model.head._multiply = linear
     pairs = [PairRequest(0, tokens(0, 200), tokens(1, 30), tokens(2, 20))]
-    assert_logps(drain(engine_for("precompute", tiny_model), pairs), pairs, reference(tiny_model))
+    assert_logps(drain(engine, pairs), pairs, reference(tiny_model))
     assert max(tiles) <= 1600
     assert sum(tiles) == (30 + 20 - 1) * 259
 

@@ -1,6 +1,8 @@
 """The real vLLM behind `run`. On the CPU, set the variables that docs/engines.md lists."""
 
 import json
+import socket
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -82,3 +84,20 @@ def test_a_probe_confirms_a_plan(cli, generate, real_model):
     assert cli("suggest", "generate", *given).status == 0
     assert cli("probe", "plan.yaml", "--attempts", 1, "--budget", "10m").status == 0
     assert Plan.load("plan.yaml").confirmed.settings["engine"] == "vllm"
+
+
+def test_a_probe_starts_a_real_server_on_loopback_and_ends_it(
+    cli, real_model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")  # Else it is a share of the whole machine.
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = unused.getsockname()
+    plan, vllm = tmp_path / "plan.yaml", Path(sys.executable).with_name("vllm")
+    given = ("--model", real_model, "--set", "max_model_len=512", "--set", "enforce_eager=true")
+    assert cli("suggest", "serve", *given, "--out", plan).status == 0
+    serve = (vllm, "serve", real_model, "--host", address[0], "--port", address[1])
+    done = cli("probe", plan, "--attempts", 1, "--budget", "15m", "--json", "--", *serve)
+    assert done.status == 0, done.stderr
+    assert done.json["peak_mib"] > 1024
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(address)

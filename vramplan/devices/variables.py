@@ -17,6 +17,9 @@ _CPU_TUNING = {
     # Otherwise glibc hands each layer's activations back, and the next one faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 * MIB),
     "MALLOC_TRIM_THRESHOLD_": str(256 * MIB),
+    # oneDNN, and torch above it, each keep 1,024 kernels: 0.6 MiB for each shape and count of rows.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",
+    "LRU_CACHE_CAPACITY": "16",
 }
 
 
@@ -28,7 +31,7 @@ def worker_env(hardware: Hardware, device_indices: Sequence[int]) -> dict[str, s
     if hardware.card.backend == "cuda":
         variables |= allocator_env()
     elif hardware.is_cpu:
-        variables |= _cpu_env()
+        variables |= cpu_env()
     gpus = gpus_of(hardware)
     return variables | _show_only([gpus[index] for index in device_indices] if gpus else [])
 
@@ -39,7 +42,8 @@ def allocator_env() -> dict[str, str]:
     return {} if is_users_choice else {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 
-def _cpu_env() -> dict[str, str]:
+def cpu_env() -> dict[str, str]:
+    """How a CPU worker waits and allocates, but for what the user has set."""
     chosen = {*os.environ, "GOMP_SPINCOUNT"} if "OMP_WAIT_POLICY" in os.environ else os.environ
     return {name: value for name, value in _CPU_TUNING.items() if name not in chosen}
 

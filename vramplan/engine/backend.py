@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,16 +43,6 @@ def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     if left.is_cuda and left.dtype != torch.float32 and torch.version.hip is None:
         return torch.bmm(left, right, out_dtype=torch.float32)
     return torch.bmm(left, right).float()
-
-
-def wide_linear(states: torch.Tensor, layer: torch.nn.Module) -> torch.Tensor:
-    """Apply a vocabulary-wide layer to few rows. On a CPU, oneDNN is a third faster than MKL."""
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    is_plain = type(layer) is torch.nn.Linear and states.dtype == torch.float32
-    if has_both and is_plain and states.is_cpu:
-        onednn = torch.ops.mkldnn._linear_pointwise
-        return cast(torch.Tensor, onednn(states, layer.weight, layer.bias, "none", [], ""))
-    return cast(torch.Tensor, layer(states))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from vramplan.core import DoesNotFitError, Job
 from vramplan.core.work import Request, Result, RowError
 from vramplan.engine.backend import computing, is_out_of_memory
 from vramplan.engine.model import Model
+from vramplan.engine.threads import Threads
 from vramplan.frameworks.builtin.layout import smaller
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class TorchEngine(ABC):
         self._allows_tf32 = job.kind == "generate" and job.settings.temperature > 0
         self._planned_job = job
         self._model = model
+        self._threads = Threads(model.device)
         self._unfinished: dict[int, Any] = {}
         self._plain: deque[Any] = deque()
         self._results: list[Result] = []
@@ -81,7 +83,7 @@ class TorchEngine(ABC):
     def _try_step(self) -> bool:
         """Whether a step fitted. It is apart from `_shrink`, so the error frees its tensors."""
         try:
-            with computing(self._allows_tf32):
+            with computing(self._allows_tf32), self._threads.fitted():
                 if self._plain:
                     self._plain_step()
                 else:

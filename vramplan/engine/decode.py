@@ -14,6 +14,7 @@ from torch.nn.functional import embedding_bag
 
 from vramplan.engine.attention import HIDDEN_SCORE, Attention
 from vramplan.engine.backend import Ints, upload
+from vramplan.engine.page_attention import kernel_for
 from vramplan.engine.pools import KeysValues, KvPool, Readers
 
 
@@ -23,7 +24,7 @@ class _DeviceReaders:
 
     pool: KvPool
     query_rows: torch.Tensor  # [pages * kv heads * readers]
-    bias: torch.Tensor  # [pages, 1, readers, 1, page tokens]
+    bias: torch.Tensor  # [pages, readers, page tokens]
     result_rows: torch.Tensor  # [batch * heads, most pages read]
     padding: torch.Tensor  # the same shape: True where a sequence reads fewer pages
 
@@ -101,7 +102,7 @@ class Decode:
         return _DeviceReaders(
             pool,
             upload(query_rows.ravel(), device),
-            bias[:, None, :, None],
+            bias,
             (first_rows + head_rows).flatten(0, 1),
             padding.flatten(0, 1),
         )
@@ -111,13 +112,8 @@ def _attend(
     layer: Attention, grouped: torch.Tensor, stored: KeysValues, reading: _DeviceReaders
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One pool's partial results, and for each row the log denominators of the pages it reads."""
-    pages, _, width, _, tokens = reading.bias.shape
-    keys, values = (tensor[:pages, :, :tokens].flatten(0, 1) for tensor in stored)
-    queries = grouped.index_select(0, reading.query_rows).view(len(keys), -1, keys.shape[-1])
-    scores = layer.scores(queries, keys)
-    scores.view(pages, -1, width, grouped.shape[1], tokens).add_(reading.bias)
-    weights = scores.softmax(-1)
-    # The largest weight is exp(largest score) / denominator; this saves a second exp of all scores.
-    log_sums = scores.amax(-1) - weights.amax(-1).log_()
-    partial = torch.bmm(weights.to(values.dtype), values).flatten(0, 1)
+    pages, _, tokens = reading.bias.shape
+    in_use = stored[0][:pages, :, :tokens], stored[1][:pages, :, :tokens]
+    kernel = kernel_for(layer, grouped)
+    partial, log_sums = kernel(layer, grouped, reading.query_rows, in_use, reading.bias)
     return partial, log_sums.take(reading.result_rows).masked_fill_(reading.padding, HIDDEN_SCORE)

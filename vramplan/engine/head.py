@@ -6,24 +6,29 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.functional import linear
 
-from vramplan.engine.backend import Ints, upload, wide_linear
+from vramplan.engine.backend import Ints, upload
+from vramplan.engine.products import Product
 from vramplan.frameworks.builtin.layout import HEAD_TILE_ROWS
 
 
 class OutputHead:
     """A model's last layer. Logits are fp32, and scaled or capped as its own forward does."""
 
-    def __init__(self, module: Any, tile_elements: int) -> None:
+    def __init__(self, module: Any, tile_elements: int, multiply: Product) -> None:
+        self._multiply = multiply
         self._layer = module.get_output_embeddings()
+        # A multimodal model's own head neither scales nor caps, whatever its text config says.
+        self._model_type = module.config.model_type
         self._config = module.config.get_text_config()
         self._tile_elements = tile_elements
         # An adapter or a quantised layer can only be called whole.
         self._can_slice = type(self._layer) is torch.nn.Linear and self._layer.bias is None
 
     def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self._finish(wide_linear(hidden_states, self._layer))
+        if self._can_slice and hidden_states.is_cpu:
+            return self._finish(self._multiply(hidden_states, self._layer.weight, None))
+        return self._finish(self._layer(hidden_states))
 
     def logps(self, hidden_states: torch.Tensor, rows: Ints, tokens: Ints) -> NDArray[np.float64]:
         """The log-prob of each token after the hidden state beside it in `rows`."""
@@ -63,14 +68,14 @@ class OutputHead:
             yield self.logits(states)
             return
         for weights in self._layer.weight.split(max(1, self._tile_elements // len(states))):
-            yield self._finish(linear(states, weights))
+            yield self._finish(self._multiply(states, weights, None))
 
     def _finish(self, logits: torch.Tensor) -> torch.Tensor:
         config = self._config
-        if config.model_type == "granite":
+        if self._model_type == "granite":
             logits /= config.logits_scaling
-        elif config.model_type == "cohere":
+        elif self._model_type == "cohere":
             logits *= config.logit_scale
-        elif config.model_type in ("gemma2", "gemma3_text") and config.final_logit_softcapping:
+        elif self._model_type in ("gemma2", "gemma3_text") and config.final_logit_softcapping:
             logits.div_(config.final_logit_softcapping).tanh_().mul_(config.final_logit_softcapping)
         return logits.float()

@@ -48,8 +48,9 @@ def load_model(job: Job, devices: Sequence[str]) -> Model:
         )
     if settings.adapter:
         module = _with_adapter(module, settings.adapter)
+    model = Model(module.eval())
     make_resident(module)
-    return Model(module.eval())
+    return model
 
 
 @contextmanager
@@ -98,7 +99,7 @@ def auto_class_and_config(job: Job) -> tuple[Any, Any]:
             "none. Use it with `vramplan run score`, without --judge."
         )
     if not wants_one:
-        return transformers.AutoModelForCausalLM, config
+        return _writer_class(config), config
     if not rates:
         raise InputError(
             f"{job.model} is not a reward model (sequence classification). To have it rate the "
@@ -108,6 +109,14 @@ def auto_class_and_config(job: Job) -> tuple[Any, Any]:
         raise InputError(f"{job.model} has {config.num_labels} labels, and a score needs one.")
     config.num_labels = 1
     return transformers.AutoModelForSequenceClassification, config
+
+
+def _writer_class(config: Any) -> Any:
+    """Most multimodal models have no class for text alone, and are loaded whole."""
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if is_multimodal and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _placement(job: Job, devices: Sequence[str], auto_class: Any, config: Any) -> dict[str, Any]:

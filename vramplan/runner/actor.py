@@ -5,7 +5,7 @@ import os
 from vramplan.core import MIB, Job, format_mib
 from vramplan.core.work import Request
 from vramplan.devices.resident import ResidentTree
-from vramplan.devices.variables import allocator_env
+from vramplan.devices.variables import allocator_env, cpu_env
 from vramplan.runner.pool import Death, Event, Reply
 
 
@@ -13,8 +13,8 @@ class ReplicaActor:
     """A `Replica` that also tells its own memory, since the driver cannot see other machines."""
 
     def load(self, job: Job, gpus: int, cap_mib: int | None) -> tuple[Event, list[float]]:
-        if gpus:
-            os.environ.update(allocator_env())  # torch reads it when it is imported.
+        # torch reads them when it is imported.
+        os.environ.update(allocator_env() if gpus else cpu_env())
 
         from vramplan.runner.replica import Replica
 

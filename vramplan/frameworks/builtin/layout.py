@@ -5,29 +5,6 @@ from dataclasses import dataclass
 
 from vramplan.core import Job, Settings
 
-# Architectures whose attention is causal softmax attention with, at most, a sliding window and
-# soft-capping, all passed through transformers' attention interface. Each has a parity test.
-PACKED_MODEL_TYPES = frozenset(
-    {
-        "cohere",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "gpt2",
-        "gpt_neox",
-        "granite",
-        "llama",
-        "mistral",
-        "mixtral",
-        "olmo2",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "qwen3_moe",
-        "smollm3",
-    }
-)
-
 # Chosen sizes. The engines allocate by them, so the memory terms are exact whatever they are.
 PAGE_TOKENS = 32
 HEAD_TILE_ROWS = 2048

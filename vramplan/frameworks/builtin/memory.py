@@ -11,6 +11,7 @@ from pathlib import Path
 from vramplan.core import DTYPE_BYTES, MIB, Hardware, Job
 from vramplan.core.footprint import Admission, Footprint, Terms
 from vramplan.frameworks.builtin import layout, with_vllm
+from vramplan.frameworks.builtin.coverage import takes_the_packed_path
 from vramplan.frameworks.builtin.engines import uses_vllm
 from vramplan.frameworks.builtin.passes import Passes, is_reward_model
 from vramplan.memory import runtime, weights
@@ -19,6 +20,8 @@ from vramplan.memory import runtime, weights
 CPU_RUNTIME_MIB = 410
 # What a CUDA build loads on top, even where it computes on the CPU. Measured with torch 2.11.
 _CUDA_BUILD_MIB = 400
+# torch imports Triton wherever it is installed, as it is with a CUDA build. Measured with 3.7.
+_TRITON_MIB = 65
 # Freed blocks that torch keeps, with expandable segments, as a share of a pass. Not measured.
 GPU_SLACK = 0.3
 # Measured: glibc's heap keeps holes where activations were. Tensors over 32 MiB bypass it.
@@ -48,9 +51,8 @@ def weight_bytes(job: Job, hardware: Hardware) -> float:
 def footprint(job: Job, hardware: Hardware) -> Footprint:
     if uses_vllm(job):
         return with_vllm.footprint(job, hardware)
-    is_packed = job.shape.model_type in layout.PACKED_MODEL_TYPES
-    chunks = layout.CPU_CHUNKS if hardware.is_cpu else layout.GPU_CHUNKS
-    passes = Passes(job, chunks, dtype_bytes(job, hardware))
+    is_packed = takes_the_packed_path(job)
+    passes = Passes(job, hardware.is_cpu, dtype_bytes(job, hardware))
     resident = {"runtime": _runtime_mib(hardware) * MIB, "weights": weight_bytes(job, hardware)}
     kv_bytes = _kv_tokens(job, is_packed) * passes.kv_token_bytes * _layer_share(job)
 
@@ -79,16 +81,18 @@ def _layer_share(job: Job) -> float:
 
 def _runtime_mib(hardware: Hardware) -> float:
     if hardware.is_cpu:
-        return CPU_RUNTIME_MIB + (_CUDA_BUILD_MIB if _torch_is_a_cuda_build() else 0)
+        return CPU_RUNTIME_MIB + _gpu_libraries_mib()
     return runtime.process_mib(communicates=False) + runtime.driver_reserve_mib(hardware)
 
 
 @cache
-def _torch_is_a_cuda_build() -> bool:
-    """Whether torch has its CUDA library, found without importing it."""
+def _gpu_libraries_mib() -> int:
+    """What a CPU worker loads for GPUs, found without importing it."""
     spec = find_spec("torch")
     origin = spec.origin if spec else None
-    return origin is not None and (Path(origin).parent / "lib" / "libtorch_cuda.so").exists()
+    if origin is not None and (Path(origin).parent / "lib" / "libtorch_cuda.so").exists():
+        return _CUDA_BUILD_MIB
+    return _TRITON_MIB if find_spec("triton") else 0
 
 
 def _slack_bytes(terms: Terms, hardware: Hardware) -> float:

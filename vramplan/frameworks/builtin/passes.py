@@ -2,7 +2,7 @@
 
 from vramplan.core import Job, Terms
 from vramplan.frameworks.builtin import layout
-from vramplan.frameworks.builtin.layout import PAGE_TOKENS, Chunks
+from vramplan.frameworks.builtin.layout import PAGE_TOKENS
 from vramplan.memory.layers import logits_bytes, plain_layer
 from vramplan.memory.weights import FP32
 
@@ -17,11 +17,12 @@ def is_reward_model(job: Job) -> bool:
 class Passes:
     """The stages of one job, on one worker."""
 
-    def __init__(self, job: Job, chunks: Chunks, element_bytes: int) -> None:
+    def __init__(self, job: Job, is_cpu: bool, element_bytes: int) -> None:
         self._job, self._shape, self._settings = job, job.shape, job.settings
-        self._chunks = chunks
+        self._is_cpu = is_cpu
+        self._chunks = layout.CPU_CHUNKS if is_cpu else layout.GPU_CHUNKS
         self._element_bytes = element_bytes
-        self._head_rows = max(1, chunks.head_elements // job.shape.vocab_size)
+        self._head_rows = max(1, self._chunks.head_elements // job.shape.vocab_size)
         self.kv_token_bytes = job.shape.kv_elements_per_token() * element_bytes
 
     def stages(self, is_packed: bool) -> dict[str, Terms]:
@@ -102,7 +103,11 @@ class Passes:
         return sequences * self._shape.vocab_size * for_each_logit
 
     def _decode_attention(self, cache: layout.CacheLayout) -> float:
-        """Partial results of all pools, and the queries, scores and weights of the largest."""
+        """Partial results of all pools, and the queries, scores and weights of the largest.
+
+        The CPU's fused kernel holds a mask for one kv head and a copy of its results instead.
+        A GPU is planned for torch's path, since Triton's may fail its check there.
+        """
         readers = min(self._settings.rollout_n, cache.sequences)
         pools = (
             (cache.sequences, cache.shared_tokens),
@@ -111,9 +116,10 @@ class Passes:
         )
         head_bytes = self._shape.head_dim * self._element_bytes
         results = sum(visits * head_bytes for visits, _ in pools)
-        largest = max(
-            visits * (head_bytes + 2 * page_tokens * FP32) for visits, page_tokens in pools
-        )
+        is_fused = self._is_cpu and not self._shape.attention_softcap
+        score_bytes = FP32 / self._shape.kv_heads if is_fused else 2 * FP32
+        row_bytes = head_bytes * (2 if is_fused else 1)
+        largest = max(visits * (row_bytes + tokens * score_bytes) for visits, tokens in pools)
         return self._shape.attention_heads * (results + largest)
 
     def _logits(self, rows: int) -> float:
