@@ -42,6 +42,11 @@ _EXISTING = click.Path(exists=True, path_type=Path, resolve_path=True)
 @click.argument("names", nargs=-1, type=click.Choice(MODULES))
 @click.option("--workloads", type=_EXISTING, help="Has questions.txt, context.txt, pairs.jsonl.")
 @click.option("--vllm-startups", type=_EXISTING, help="A table of vLLM start-ups.")
+@click.option(
+    "--vllm-python",
+    type=click.Path(exists=True, path_type=Path),  # Resolved, it would leave its environment.
+    help="An interpreter that has vLLM for the CPU.",
+)
 @click.option("--recipes", type=_EXISTING, help="A table of launch scripts: repo, commit, path.")
 @click.option("--checkouts", type=_EXISTING, help="Has their repositories, as OWNER/NAME.")
 @click.option("--model", default=Options.model, show_default=True)

@@ -15,6 +15,8 @@ class Options:
     """A folder with questions.txt, context.txt and pairs.jsonl."""
     vllm_startups: Path | None = None
     """A table of vLLM start-ups."""
+    vllm_python: Path | None = None
+    """An interpreter that has vLLM for the CPU, where this one does not."""
     recipes: Path | None = None
     checkouts: Path | None = None
     """A table of launch scripts, and the folder of their repositories."""

@@ -1,7 +1,7 @@
-"""Both engines against plain `generate` and TRL, in fp32 on this machine's CPU.
+"""Both engines against vLLM, plain `generate` and TRL, on this machine's CPU.
 
 Ours is the whole command with `--no-probe`: start-up, loading, tokenising and writing included.
-A peer is timed on its work alone, and on one batch or an even sample of the same rows.
+A peer is timed on its work alone: vLLM on the same rows, the others on a batch or an even sample.
 """
 
 import json
@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pyarrow.parquet as parquet
@@ -20,11 +21,13 @@ from benchmarks import speed_peers as peers
 from benchmarks.harness import MissingInputError, Options, Result
 from vramplan import Job, Predictor
 from vramplan.devices import local_hardware
+from vramplan.devices.process import Supervised
 from vramplan.inputs import measure_lengths
 
 # The quick version divides rows and new tokens by this.
 QUICK_DIVISOR = 8
 TRL_SAMPLE_STRIDE = 4
+TRL_BATCHES = (1, 2, 8)
 LOGP_TOLERANCE = 0.01
 
 
@@ -43,6 +46,7 @@ class Run:
     seconds: float
     report: dict
     out: Path
+    dtype: str
 
     def per_second(self, field: str) -> float:
         return self.report[field] / self.seconds
@@ -52,8 +56,8 @@ def measure(options: Options) -> Iterator[Result]:
     if options.workloads is None:
         raise MissingInputError("the speed benchmarks need --workloads")
     bench = Bench(options)
-    parts = bench.shared_context, bench.no_context, bench.precompute, bench.ten_times_the_rows
-    for part in parts:
+    generation = bench.shared_context, bench.no_context, bench.busy_neighbour
+    for part in (*generation, bench.precompute, bench.ten_times_the_rows):
         for same in zip(*(list(part()) for _ in range(options.repeats)), strict=True):
             first, samples = same[0], tuple(figure.value for figure in same)
             print(f"{first.bench}: {first.value:.3g} {first.unit}", file=sys.stderr)
@@ -75,20 +79,33 @@ class Bench:
         self.context = options.workloads / "context.txt"
         self.questions = _lines(options.workloads / "questions.txt")
         self.pairs = _lines(options.workloads / "pairs.jsonl")
+        own_python = Path(sys.executable) if find_spec("vllm") else None
+        self.vllm_python = options.vllm_python or own_python
         self.shape = Job("generate", self.model).shape
 
     def shared_context(self) -> Iterator[Figure]:
-        run = self._generate(32 // self.divisor, self.new_tokens, "--system-file", self.context)
-        plain = self._plain(8 // self.divisor, self.context.read_text(encoding="utf-8"))
-        yield from self._generation_figures("generate-context", run, plain, target=7)
+        yield from self._against_vllm("generate-context", "float32")
+        if peers.has_bfloat16():
+            yield from self._against_vllm("generate-context-bf16", "bfloat16")
+        else:
+            print("Left out: bf16, since this CPU has no instructions for it.", file=sys.stderr)
 
     def no_context(self) -> Iterator[Figure]:
         run = self._generate(32 // self.divisor, self.new_tokens)
-        plain = max(self._plain(batch // self.divisor, None) for batch in (8, 16, 32))
-        yield from self._generation_figures("generate", run, plain, target=1.3)
+        yield from self._generation_figures("generate", run)
+        plain = max(self._plain(batch // self.divisor) for batch in (8, 16, 32))
+        yield Figure("generate-plain", plain, "tokens/s")
+        yield Figure("generate-vs-plain", run.per_second("generated_tokens") / plain, "x", 1.3)
+
+    def busy_neighbour(self) -> Iterator[Figure]:
+        size = 16 // self.divisor, self.new_tokens // 2
+        alone = self._generate(*size)
+        with Supervised([sys.executable, "-c", "while True: pass"]):
+            beside = self._generate(*size)
+        yield Figure("generate-beside-busy", beside.seconds / alone.seconds, "x time", 2.5, False)
 
     def precompute(self) -> Iterator[Figure]:
-        lines = self.pairs[: 128 // self.divisor]
+        lines = self.pairs[: 96 // self.divisor]
         run = self._ours("precompute", self._input("pairs.jsonl", lines))
         pairs = [json.loads(line) for line in lines]
         ours = parquet.read_table(run.out / "train.parquet")["ref_chosen_logps"].to_pylist()
@@ -97,7 +114,7 @@ class Bench:
         padded = [prompt + max(answers) for prompt, *answers in lengths]
         scale = sum(padded) / sum(padded[::TRL_SAMPLE_STRIDE])
         ratios = {}
-        for batch in (1, 2, 8):
+        for batch in TRL_BATCHES:
             sample = pairs[::TRL_SAMPLE_STRIDE]
             seconds, theirs = peers.trl_precompute(self.model, sample, batch, self._folder())
             gap = max(abs(a - b) for a, b in zip(theirs, ours[::TRL_SAMPLE_STRIDE], strict=True))
@@ -108,7 +125,7 @@ class Bench:
         yield Figure(
             "precompute", run.seconds / len(pairs), "s/pair", peak_mib=run.report["peak_mib"]
         )
-        yield Figure("precompute-vs-trl-batch-8", ratios[8], "x", 3)
+        yield Figure("precompute-vs-trl-batch-8", ratios[8], "x", 5)
         yield Figure("precompute-vs-trl-best", min(ratios.values()), "x", 2)
         yield self._matmul_share("precompute", run, sum(sum(each[1:]) for each in lengths))
 
@@ -128,13 +145,23 @@ class Bench:
         runs = [self._ours("precompute", each, "--memory", cap) for each in inputs]
         yield from _scaling_figures("precompute", *runs, "model_tokens")
 
-    def _generation_figures(
-        self, name: str, run: Run, plain: float, target: float
-    ) -> Iterator[Figure]:
+    def _against_vllm(self, name: str, dtype: str) -> Iterator[Figure]:
+        rows = 32 // self.divisor
+        run = self._generate(rows, self.new_tokens, "--system-file", self.context, dtype=dtype)
+        yield from self._generation_figures(name, run)
+        if self.vllm_python is None:
+            print("Left out: vLLM, which is not installed; give --vllm-python.", file=sys.stderr)
+            return
+        chats = peers.chats_of(self.questions[:rows], self.context.read_text(encoding="utf-8"))
+        vllm = peers.vllm_tokens_per_second(
+            self.vllm_python.absolute(), self.model, dtype, chats, self.new_tokens, self._folder()
+        )
+        yield Figure(f"{name}-vllm", vllm, "tokens/s")
+        yield Figure(f"{name}-vs-vllm", run.per_second("generated_tokens") / vllm, "x", 1.5)
+
+    def _generation_figures(self, name: str, run: Run) -> Iterator[Figure]:
         ours = run.per_second("generated_tokens")
         yield Figure(name, ours, "tokens/s", peak_mib=run.report["peak_mib"])
-        yield Figure(f"{name}-plain", plain, "tokens/s")
-        yield Figure(f"{name}-vs-plain", ours / plain, "x", target)
         yield self._matmul_share(name, run, run.report["generated_tokens"])
 
     def _matmul_share(self, name: str, run: Run, head_tokens: int) -> Figure:
@@ -142,14 +169,12 @@ class Bench:
         shape = self.shape
         layers = run.report["model_tokens"] * (shape.active_parameters - shape.embedding_parameters)
         head = head_tokens * shape.vocab_size * shape.hidden_size
-        matmul_rate = peers.matmul_flops_per_second()
-        print(f"This machine's matmul rate: {matmul_rate / 1e9:.0f} GFLOP/s", file=sys.stderr)
-        share = 2 * (layers + head) / run.seconds / matmul_rate
+        share = 2 * (layers + head) / run.seconds / peers.matmul_flops_per_second(run.dtype)
         return Figure(f"{name}-matmul-share", 100 * share, "%")
 
-    def _plain(self, questions: int, system: str | None) -> float:
-        batch = self.questions[:questions]
-        rate = peers.plain_tokens_per_second(self.model, batch, system, self.new_tokens)
+    def _plain(self, questions: int) -> float:
+        chats = peers.chats_of(self.questions[:questions], None)
+        rate = peers.plain_tokens_per_second(self.model, chats, self.new_tokens)
         print(
             f"Plain generate, {questions} questions a batch: {rate:.1f} tokens/s", file=sys.stderr
         )
@@ -171,18 +196,20 @@ class Bench:
             for prompt, pair in zip(prompts, pairs, strict=True)
         ]
 
-    def _generate(self, rows: int, new_tokens: int, *arguments: object) -> Run:
+    def _generate(
+        self, rows: int, new_tokens: int, *arguments: object, dtype: str = "float32"
+    ) -> Run:
         data = self._input("questions.txt", self.questions[:rows])
         sampling = "--n", peers.SAMPLES, "--top-p", peers.TOP_P, "--max-new-tokens", new_tokens
-        return self._ours("generate", data, *sampling, *arguments)
+        return self._ours("generate", data, *sampling, *arguments, dtype=dtype)
 
-    def _ours(self, kind: str, data: Path, *arguments: object) -> Run:
+    def _ours(self, kind: str, data: Path, *arguments: object, dtype: str = "float32") -> Run:
         out = self._folder() / ("out.jsonl" if kind == "generate" else "out")
         command = [sys.executable, "-m", "vramplan", "run", kind, data, "--model", self.model]
-        command += ["--out", out, "--devices", "cpu", "--dtype", "float32", "--no-probe", "--json"]
+        command += ["--out", out, "--devices", "cpu", "--dtype", dtype, "--no-probe", "--json"]
         start = time.perf_counter()
         printed = subprocess.check_output([str(each) for each in (*command, *arguments)])
-        return Run(time.perf_counter() - start, json.loads(printed), out)
+        return Run(time.perf_counter() - start, json.loads(printed), out, dtype)
 
     def _input(self, name: str, lines: Sequence[str]) -> Path:
         path = self._folder() / name

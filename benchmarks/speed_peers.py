@@ -1,36 +1,74 @@
-"""What people run today, in fp32 on the CPU. Only the work is timed, not imports or loading."""
+"""What people run today on the CPU. Only the work is timed, not imports or loading."""
 
+import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
+from ctypes.util import find_library
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from vramplan.engine.products import best_seconds
+
+Chat = list[dict[str, str]]
+
 SAMPLES = 4
 TOP_P = 0.95
+_VLLM_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "3",
+    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+}
 
 
-def matmul_flops_per_second() -> float:
-    """The best of several large fp32 products, on all of torch's threads."""
-    size = 2048
-    matrix, result = torch.randn(size, size), torch.empty(size, size)
-    seconds = []
-    for _ in range(20):
-        start = time.perf_counter()
-        torch.mm(matrix, matrix, out=result)
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+def matmul_flops_per_second(dtype: str) -> float:
+    """Of a large product on all of torch's threads, by the library that is best at it."""
+    size = 1024
+    weight = torch.randn(size, size, dtype=getattr(torch, dtype))
+    library, seconds = min(best_seconds(weight, rows=size).items(), key=lambda each: each[1])
+    rate = 2 * size**3 / seconds
+    print(f"The {dtype} matmul rate: {rate / 1e9:.0f} GFLOP/s ({library.name})", file=sys.stderr)
+    return rate
 
 
-def plain_tokens_per_second(
-    model_name: str, questions: Sequence[str], system: str | None, new_tokens: int
+def has_bfloat16() -> bool:
+    """In hardware: oneDNN also emulates it, at no gain."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def vllm_tokens_per_second(
+    python: Path, model_name: str, dtype: str, chats: list[Chat], new_tokens: int, folder: Path
 ) -> float:
+    """With the allocator and the OpenMP that vLLM asks for, and every core."""
+    task, out = folder / "task.json", folder / "rate.json"
+    sampling = {"n": SAMPLES, "top_p": TOP_P, "max_tokens": new_tokens}
+    given = {"model": model_name, "dtype": dtype, "chats": chats, "sampling": sampling}
+    task.write_text(json.dumps(given), encoding="utf-8")
+    openmp = python.parents[1] / "lib" / "libiomp5.so"
+    preloads = [find_library("tcmalloc_minimal"), openmp.exists() and str(openmp)]
+    if not all(preloads):
+        print("vLLM lacks tcmalloc or Intel's OpenMP here, which slows it.", file=sys.stderr)
+    env = _VLLM_VARIABLES | {"LD_PRELOAD": ":".join(filter(None, preloads))} | dict(os.environ)
+    command = [python, "-m", "benchmarks.speed_vllm", task, out]
+    subprocess.run(command, env=env, cwd=Path(__file__).parents[1], stdout=sys.stderr, check=True)
+    return json.loads(out.read_bytes())
+
+
+def chats_of(questions: Sequence[str], system: str | None) -> list[Chat]:
+    opening = [{"role": "system", "content": system}] if system else []
+    return [[*opening, {"role": "user", "content": question}] for question in questions]
+
+
+def plain_tokens_per_second(model_name: str, chats: list[Chat], new_tokens: int) -> float:
     """One padded batch through `generate`, counting each sequence's tokens up to its end."""
     tokenizer = AutoTokenizer.from_pretrained(model_name, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
-    opening = [{"role": "system", "content": system}] if system else []
-    chats = [[*opening, {"role": "user", "content": question}] for question in questions]
     torch.manual_seed(0)
     start = time.perf_counter()
     batch = tokenizer.apply_chat_template(

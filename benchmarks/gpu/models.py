@@ -14,13 +14,16 @@ from vramplan.core.paths import DATA_DIR
 
 # At transformers' usual 0.02, attention is nearly uniform and a wrong mask would go unnoticed.
 PROJECTION_GAIN = 1.5
+# Random logits are so flat that most draws sort the whole vocabulary, as a trained model's seldom
+# do. Parity keeps them, since its tolerance is for log-probs of the usual size.
+LOGIT_GAIN = 6
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>")
 CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
 
 
 def measure(bench: Bench) -> Iterator[Result]:
     """Makes what the other steps load; it has no result of its own."""
-    _save(bench.scale.model, bench.scale.layers, bench.model, bench.device)
+    _save(bench.scale.model, bench.scale.layers, bench.model, bench.device, LOGIT_GAIN)
     # For some architectures (Qwen2) transformers puts a tokenizer of its own in place of ours.
     if AutoTokenizer.from_pretrained(bench.model).encode("t5 t2900") != [5, 2900]:
         raise RuntimeError("the tokenizer was replaced, so rows would not have their lengths")
@@ -29,7 +32,7 @@ def measure(bench: Bench) -> Iterator[Result]:
     yield from ()
 
 
-def _save(name: str, layers: int | None, folder: Path, device: str) -> None:
+def _save(name: str, layers: int | None, folder: Path, device: str, logit_gain: float = 1) -> None:
     fields = json.loads((DATA_DIR / "architectures.json").read_bytes())[name]
     fields = {key: fields[key] for key in fields.keys() - {"parameters", "also", "source"}}
     fields |= {
@@ -44,6 +47,7 @@ def _save(name: str, layers: int | None, folder: Path, device: str) -> None:
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**fields), dtype="bfloat16")
+    model.get_decoder().norm.weight.detach().mul_(logit_gain)
     model.save_pretrained(folder)
     _tokenizer(fields["vocab_size"]).save_pretrained(folder)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.gpu import ours, plain
 from benchmarks.gpu.scale import Bench
@@ -12,6 +12,7 @@ from benchmarks.harness import Result
 from vramplan.core.job import Job
 from vramplan.engine import load_engine
 from vramplan.engine.backend import default_dtype
+from vramplan.engine.page_attention import checked_triton, in_torch
 
 ROWS = 8
 NEW_TOKENS = 32
@@ -24,6 +25,9 @@ def measure(bench: Bench) -> Iterator[Result]:
         same_text = _share_of_same_text(bench, folder)
         yield Result(f"greedy text, {folder.name}", (same_text,), "share of rows equal", target=1)
         for dtype in dict.fromkeys(["float32", usual_dtype]):
+            if bench.device != "cpu":
+                passed = float(_triton_is_used(bench, folder, dtype))
+                yield Result(f"{dtype} Triton kernel, {folder.name}", (passed,), "in use", target=1)
             yield Result(
                 f"{dtype} log-probs, {folder.name}",
                 (_largest_logp_gap(bench, folder, dtype),),
@@ -31,6 +35,19 @@ def measure(bench: Bench) -> Iterator[Result]:
                 target=FP32_TOLERANCE if dtype == "float32" else None,
                 higher_is_better=False,
             )
+
+
+def _triton_is_used(bench: Bench, folder: Path, dtype: str) -> bool:
+    """The engine falls back in silence where the kernel does not match torch."""
+    config = AutoConfig.from_pretrained(folder)
+    dim, softcap = (
+        Job("generate", folder).shape.head_dim,
+        getattr(config, "attn_logit_softcapping", None),
+    )
+    return (
+        checked_triton(torch.device(bench.device), getattr(torch, dtype), dim, softcap)
+        is not in_torch
+    )
 
 
 def _share_of_same_text(bench: Bench, folder: Path) -> float:
