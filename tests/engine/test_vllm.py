@@ -3,12 +3,14 @@
 import json
 import socket
 import sys
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from vramplan import Plan
+from vramplan.devices import has_gpu
 from vramplan.runner.journal import Journal
 
 pytestmark = [
@@ -86,16 +88,24 @@ def test_a_probe_confirms_a_plan(cli, generate, real_model):
     assert Plan.load("plan.yaml").confirmed.settings["engine"] == "vllm"
 
 
+def server_command():
+    """`vllm serve` needs a distribution named vllm. A build of another name has the module."""
+    if any(distributions(name="vllm")):
+        return Path(sys.executable).with_name("vllm"), "serve"
+    return sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"
+
+
 def test_a_probe_starts_a_real_server_on_loopback_and_ends_it(
     cli, real_model, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")  # Else it is a share of the whole machine.
     with socket.create_server(("127.0.0.1", 0)) as unused:
         address = unused.getsockname()
-    plan, vllm = tmp_path / "plan.yaml", Path(sys.executable).with_name("vllm")
+    plan = tmp_path / "plan.yaml"
     given = ("--model", real_model, "--set", "max_model_len=512", "--set", "enforce_eager=true")
-    assert cli("suggest", "serve", *given, "--out", plan).status == 0
-    serve = (vllm, "serve", real_model, "--host", address[0], "--port", address[1])
+    device = "0" if has_gpu() else "cpu"
+    assert cli("suggest", "serve", *given, "--devices", device, "--out", plan).status == 0
+    serve = (*server_command(), real_model, "--host", address[0], "--port", address[1])
     done = cli("probe", plan, "--attempts", 1, "--budget", "15m", "--json", "--", *serve)
     assert done.status == 0, done.stderr
     assert done.json["peak_mib"] > 1024

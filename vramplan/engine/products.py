@@ -101,7 +101,7 @@ def in_place(libraries: Sequence[Library]) -> Library:
     return next(library for library in libraries if not library.pack)
 
 
-class _Linear(torch.nn.Module):
+class _LibraryLayer(torch.nn.Module):
     """Stands in for a linear layer, whose weight it takes over."""
 
     def __init__(self, layer: torch.nn.Linear, library: Library) -> None:
@@ -128,7 +128,7 @@ def speed_up(decoder: Any, libraries: Sequence[Library]) -> None:
                 may_pack = is_the_models_own and uses[layer.weight.data_ptr()] == 1
                 library = libraries[0] if may_pack else in_place(libraries)
                 if library is not DEFAULT:
-                    setattr(owner, name, _Linear(layer, library))
+                    setattr(owner, name, _LibraryLayer(layer, library))
 
 
 def _give_back(weight: torch.Tensor) -> None:
