@@ -25,7 +25,7 @@ class Workload(Protocol):
 
 
 class Generation:
-    """All questions, 4 samples of 16 tokens each. A cell generates for 64 of them."""
+    """All questions, 4 samples of 16 tokens each. A cell generates for 48 of them."""
 
     name = "generation"
 
@@ -39,7 +39,7 @@ class Generation:
 
     def work_seconds(self, job: Job, limit_seconds: float) -> float | None:
         hardware = local_hardware("cpu")
-        rows = inputs.trial_requests(job, self._data, 1)[1][: 4 if self._options.quick else 64]
+        rows = inputs.trial_requests(job, self._data, 1)[1][: 4 if self._options.quick else 48]
         work, env = partial(_generate, job, rows, limit_seconds), worker_env(hardware, [0])
         ending = supervise(work, env, Monitor(hardware), Budget(), self._options.scratch / "log")
         if ending.result is None:
@@ -68,15 +68,15 @@ class Training:
     def __init__(self, options: Options) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        folder = options.scratch / "four-layers"
-        layers = 1 if options.quick else 4
+        folder = options.scratch / "few-layers"
+        layers = 1 if options.quick else 2
         AutoModelForCausalLM.from_pretrained(
             options.model, num_hidden_layers=layers
         ).save_pretrained(folder)
         AutoTokenizer.from_pretrained(options.model).save_pretrained(folder)
         script = Path(__file__).with_name("train.py")
         self._command = [sys.executable, script, folder, options.workloads / "pairs.jsonl"]
-        self._command += [options.scratch / "trained", "2" if options.quick else "16"]
+        self._command += [options.scratch / "trained", "2" if options.quick else "8"]
 
     def tuning_commands(self, plan: Path, budget: list[str]) -> Iterator[list]:
         yield ["probe", plan, *budget, "--", *self._command]
