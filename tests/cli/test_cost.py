@@ -120,3 +120,53 @@ def test_predict_adds_the_times_to_a_table(cli, tmp_path):
     small, large = (float(row["predicted_step_seconds"]) for row in rows)
     assert large == pytest.approx(10 * small, rel=0.05)
     assert rows[0]["predicted_stage_seconds"] == f'{{"training":{small}}}'
+
+
+def test_cards_are_compared_on_one_batch(cli):
+    cards = ["--gpu", "H200", "--gpus", 8, "--gpu", "H200", "--gpus", 2]
+    found = cli("suggest", "sft", "--model", "Qwen/Qwen2.5-7B-Instruct", *cards, "--json").json
+    many, few = (each["candidates"][0] for each in found["cards"])
+    assert many["settings"]["train_batch_size"] == few["settings"]["train_batch_size"] == 64
+    assert few["step_seconds"] > 2 * many["step_seconds"]
+
+
+def test_a_card_of_guessed_speed_does_not_win_on_cost(cli):
+    cards = ["--gpu", "H100-80GB", "--price", 2.5, "--gpu", "24GiB", "--price", 0.01]
+    found = cli("suggest", "serve", "--model", "Qwen/Qwen2.5-7B-Instruct", *cards, "--json").json
+    assert [each["fits"] for each in found["cards"]] == [True, True]
+    assert found["gpu"] == "H100-80GB"
+
+
+@pytest.mark.parametrize(
+    ("command", "key", "stage", "ratio"),
+    [
+        (
+            "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=Qwen/Qwen2.5-3B-Instruct",
+            "actor_rollout_ref.actor.ppo_epochs=4",
+            "update",
+            4,
+        ),
+        (
+            "trl grpo --model_name_or_path Qwen/Qwen2.5-3B-Instruct",
+            "--num_iterations 4",
+            "generation",
+            1 / 4,
+        ),
+    ],
+)
+def test_a_batch_that_is_used_again_is_timed_so(cli, tmp_path, command, key, stage, ratio):
+    def seconds(text):
+        (script := tmp_path / "train.sh").write_text(f"{text}\n")
+        return cli("check", script, "--gpu", "H200", "--json").json["stage_seconds"][stage]
+
+    assert seconds(f"{command} {key}") == pytest.approx(ratio * seconds(command), rel=0.02)
+
+
+def test_a_server_on_the_cpu_takes_its_share_of_the_whole_machine(cli):
+    job = ["serve", "--model", "Qwen/Qwen2.5-0.5B-Instruct", "--devices", "cpu", "--json"]
+    share = ["--set", "vllm_gpu_memory_utilization=0.9", "--set", "vllm_version=0.32"]
+    peaks = [
+        cli("suggest", *job, *share, *cap).json["candidates"][0]["peak_mib"]
+        for cap in ([], ["--memory", "2GiB"])
+    ]
+    assert peaks[0] == peaks[1]

@@ -70,11 +70,32 @@ def test_the_fix_from_a_log_is_one_that_check_passes(cli, printed, tmp_path):
     assert cli("check", script, "--gpu", "A100-40GB", *sets).status == 0
 
 
-def test_a_job_that_should_have_fitted_still_gets_a_smaller_one(cli):
+def test_a_job_that_should_have_fitted_is_called_that(cli):
     log = f"Error executing job with overrides: {overrides(2)}\n{FAILURE}"
     found = cli("explain", "-", "--json", stdin=log).json
     assert "should have fitted" in found["notes"][1]
-    assert found["fix"] or found["ways_out"] or found["blocker"]
+    assert found["changes"][0]["setting"] == "actor_micro_batch"
+
+
+def test_a_fix_for_a_surprise_never_touches_only_another_stage(cli):
+    words = [*overrides(1), f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=8"]
+    log = f"Error executing job with overrides: {words}\n{FAILURE}"
+    found = cli("explain", "-", "--json", "--gpu", "H100-80GB", stdin=log).json
+    assert set(found.get("fix", ())) != {"rollout_logprob_micro_batch"}
+
+
+def test_a_log_of_other_settings_than_the_scripts_gets_no_fix(cli, tmp_path):
+    script = tmp_path / "train.sh"
+    script.write_text(f"python -m verl.trainer.main_ppo {' '.join(overrides(1))}\n")
+    log = f"Error executing job with overrides: {overrides(32)}\n{FAILURE}"
+    found = cli("explain", "-", "--json", "--script", script, stdin=log).json
+    assert "fix" not in found
+    assert "actor_micro_batch is 32 in the log and 1 in the script" in found["notes"][0]
+
+
+def test_an_excerpt_of_a_config_does_not_date_the_release(tmp_path):
+    excerpt = {"actor_rollout_ref": {"model": {"path": "Qwen/Qwen2.5-3B-Instruct"}}}
+    assert "verl_version" not in job_in_log(tmp_path, pprint.pformat(excerpt)).reading.settings
 
 
 def test_a_script_gets_a_diff(cli):

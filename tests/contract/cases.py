@@ -71,6 +71,8 @@ VALUES = {
     "lora_target_modules": ["all-linear", "q_proj,down_proj"],
     "lora_dropout": [0.0, 0.1],
     "pad_to_multiple_of": [768],
+    "ppo_epochs": [2],
+    "num_iterations": [2],
     "sequence_parallel_size": [2],
     "rollout_tp_size": [1, 2],
     "dataloader_num_workers": [2],

@@ -50,9 +50,11 @@ def command(log: Path, script: Path | None, env: list[str], as_json: bool, **sha
     given = PlanningOptions.take(shared)
     diagnosis, text = read_log(log)
     file = script and checking.read(script, options.read_assignments(env, "--env"), given)
-    check, fix, notes = None, None, []
+    check, fix = None, None
     try:
-        if diagnosis.memory and (file := file or explain.job_in_log(log, text)):
+        logged = explain.job_in_log(log, text) if diagnosis.memory else None
+        notes = explain.differences(file, logged) if file and not given.assignments else []
+        if diagnosis.memory and not notes and (file := file or logged):
             check = _check(file, given, text)
             diagnosis = replace(diagnosis, changes=explain.still_open(diagnosis.changes, check.job))
             fix = None if diagnosis.is_of_host else explain.fix_after(diagnosis, check)

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+import math
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,10 @@ def _rank(plan: Plan) -> tuple[bool, float, float]:
     if not plan.fits:
         return True, prediction.shortfall_mib, 0
     seconds = prediction.step_seconds or 0
-    return False, gpu_count if plan.price is None else plan.price * gpu_count * seconds, seconds
+    if plan.price is None:
+        return False, gpu_count, seconds
+    is_guessed = not plan.hardware.card.has_known_speed  # It wins only if no other fits.
+    return False, math.inf if is_guessed else plan.price * gpu_count * seconds, seconds
 
 
 def _totals(plan: Plan, candidate: Candidate) -> Totals | None:

@@ -131,7 +131,7 @@ def engine(
     ]
     inside = [part for part, is_counted in is_in_budget if is_counted]
     outside = [part for part, is_counted in is_in_budget if not is_counted]
-    usable_mib = hardware.capacity_mib if hardware.is_cpu else hardware.card.usable_mib
+    usable_mib = hardware.card.usable_mib  # On a CPU too: vLLM knows nothing of a cap.
     budget_mib = settings.vllm_gpu_memory_utilization * usable_mib
     peak_error_mib = math.hypot(*(part.error_mib for part in outside))
     if vllm.is_extensible:

@@ -1,6 +1,7 @@
 """`suggest`: from a job and hardware to a plan."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from vramplan.planner.ways_out import blocker, fewest_gpus, ways_out
 from vramplan.predictor import Predictor
 
 logger = logging.getLogger(__name__)
+
+_OF_THE_BATCH = {"gradient_accumulation_steps", "generation_batch_size", "steps_per_generation"}
 
 
 def suggest(
@@ -44,15 +47,31 @@ def compare(
     predictor = predictor or Predictor.load()
     path = None if data is None else Path(data)
     measured = with_data(job, path)
-    plans = []
+    sized = []
     problems = {hardware: precision_problem(job, hardware) for hardware in targets}
     for hardware in targets:
         if problems[hardware] and not all(problems.values()):
             logger.warning("%s is left out. %s", hardware.card.name, problems[hardware])
             continue
         smallest = fewest_gpus(measured, hardware, predictor) if fewest else None
-        plans.append(_plan(job, measured, smallest or hardware, path, predictor))
-    return plans
+        sized.append(smallest or hardware)
+    measured = _with_one_batch(measured, sized)
+    return [_plan(job, measured, hardware, path, predictor) for hardware in sized]
+
+
+def _with_one_batch(job: Job, targets: Sequence[Hardware]) -> Job:
+    """A default batch may grow with the GPUs, and the times would then be of different jobs."""
+    if job.kind not in TRAINING:
+        return job
+    batches = {job.tool.with_fixed_batch(job, each).settings.train_batch_size for each in targets}
+    if len(batches) == 1:
+        return job
+    if job.given.keys() & _OF_THE_BATCH or not all(batches):
+        logger.warning("The batch differs between these cards. Give --train-batch-size alone.")
+        return job
+    shared = math.lcm(*batches)
+    logger.warning("Every card is planned with train_batch_size=%d, so that they compare.", shared)
+    return job.replace(train_batch_size=shared)
 
 
 def _plan(

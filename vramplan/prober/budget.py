@@ -47,8 +47,8 @@ def warn_if_too_short(job: Job, budget: Budget, earlier: Sequence[Trial]) -> Non
     seconds = min(finished) if finished else max([trial_seconds(job), *(1.5 * s for s in cut_off)])
     if budget.left_seconds < seconds:
         logger.warning(
-            "A budget of %.0f s may not hold one trial, which takes roughly %.0f s. "
+            "The %.0f s that are left may not hold one trial, which takes roughly %.0f s. "
             "Give a larger --budget.",
-            budget.seconds,
+            max(0, budget.left_seconds),
             seconds,
         )

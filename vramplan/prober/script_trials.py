@@ -107,6 +107,8 @@ def script_of(command: Sequence[str], budget: Budget) -> Script:
     check_stoppable(command)
     with ScriptLaunch(partial(_as_it_is, command), Way.INSIDE, local_hardware(), budget) as launch:
         script: Script | None = launch.script()
+        if script is None and budget.left_seconds <= 0:
+            raise RunError("The budget ended before the script built its Trainer. Raise --budget.")
         if script is None:
             why = _lost(launch, launch.end()).message
             raise InputError(f"The plan does not exist, and the command gives none. {why}")

@@ -19,6 +19,7 @@ from vramplan.workflow.check_input import CheckedFile
 # torch's message and vLLM's both give CUDA's total.
 _CARD_GIB = re.compile(rf"total capac\w+ of ({NUMBER}) GiB|/({NUMBER}) GiB\) on startup")
 _SAME_CARD = 0.01
+_LEAST_ROOM = 0.01
 _BY_TOKENS = ("ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu")
 
 
@@ -43,11 +44,40 @@ def card_in_log(log: str) -> str | None:
     return nearest if errors[nearest] < _SAME_CARD else f"{size_gib}GiB"
 
 
-def fix_after(diagnosis: Diagnosis, check: Check) -> Fix:
-    """The smallest fix, by a predictor that knows of this failure. Nothing is stored."""
+def fix_after(diagnosis: Diagnosis, check: Check) -> Fix | None:
+    """The smallest fix, by a predictor that knows of this failure. Nothing is stored.
+
+    Where the failure came as a surprise, None unless the fix makes room in the stage that failed.
+    """
     failure = Measurement.of(check.job, check.hardware, "memory_failure", **diagnosis.observed)
-    taught = replace(check, predictor=check.predictor.with_measurements([failure]))
-    return taught.fix()
+    fix = replace(check, predictor=check.predictor.with_measurements([failure])).fix()
+    is_surprise = check.prediction.label == "within_margin"
+    if not (is_surprise and fix.changes) or diagnosis.observed["kv_cache_mib"] is not None:
+        return fix
+    if "gpu_count" in fix.changes:
+        return fix
+    before, after = (
+        _stage_mib(diagnosis, check, job) for job in (check.job, check.job.replace(**fix.changes))
+    )
+    return fix if after < (1 - _LEAST_ROOM) * before else None
+
+
+def _stage_mib(diagnosis: Diagnosis, check: Check, job: Job) -> float:
+    terms = check.predictor.predict(job, check.hardware).terms
+    seen = job.tool.seen_during(diagnosis.stage or "", job, check.hardware, terms) or terms
+    return max(sum(each.values()) for each in seen.values())
+
+
+def differences(script: CheckedFile, logged: CheckedFile | None) -> list[str]:
+    """A note where the log is of a run with other settings than the script has now."""
+    ours, theirs = script.reading.settings, logged.reading if logged else script.reading
+    names = sorted(theirs.stated & ours.keys() & theirs.settings.keys())
+    listing = ", ".join(
+        f"{name} is {theirs.settings[name]} in the log and {ours[name]} in the script"
+        for name in names
+        if theirs.settings[name] != ours[name]
+    )
+    return [f"The log is of another run, so no fix was planned: {listing}."] if listing else []
 
 
 def notes(diagnosis: Diagnosis, check: Check) -> list[str]:
@@ -60,8 +90,8 @@ def notes(diagnosis: Diagnosis, check: Check) -> list[str]:
     if prediction.approved:
         found.append(
             "By that it should have fitted, so something is missing from the prediction, or "
-            "another program holds the card. The fix allows for the failure, but cannot know by "
-            "how much it missed: confirm it with `vramplan probe`."
+            "another program holds the card. No fix can know by how much it missed: confirm "
+            "any with `vramplan probe`."
         )
     if unmodelled := check.file.reading.unmodelled:
         found.append(f"Not modelled: {', '.join(unmodelled)}.")

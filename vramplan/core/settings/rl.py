@@ -25,6 +25,7 @@ class RlSettings:
     ppo_mini_batch_size: int | None = _keyed(
         None, whole(), "Prompts for each optimizer step. Default: `train_batch_size`."
     )
+    ppo_epochs: int | None = _keyed(None, whole(), "Updates on each sample. Default: 1.")
     rollout_logprob_micro_batch: int | None = _tuned(
         None, whole(), "Sequences in one log-prob pass on one GPU. Default: `actor_micro_batch`."
     )

@@ -176,6 +176,7 @@ class TrainerSettings:
     steps_per_generation: int | None = _grpo(
         None, whole(), "Another way to give `generation_batch_size`: in micro-batches."
     )
+    num_iterations: int | None = _grpo(None, whole(), "Uses of each generated batch. Default: 1.")
     beta: float | None = _grpo(
         None, number(0), "Weight of the KL term; above 0 it implies `use_kl_reference`."
     )

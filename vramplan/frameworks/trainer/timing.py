@@ -56,13 +56,15 @@ def step(job: Job, hardware: Hardware, policy: TrainedModel) -> Step:
         share = examples / (size * hardware.gpu_count)
         phases[:0] = _scaled(passes.scoring("precompute", reference, once), share)
     elif recipe.needs_reference(job):
-        phases[:0] = passes.scoring("reference", reference, batch)
+        scored = passes.scoring("reference", reference, batch)
+        phases[:0] = _scaled(scored, 1 / (settings.num_iterations or 1))
     if job.kind == "grpo":
-        generated = generated_completions(job, hardware)
+        iterations = settings.num_iterations or 1
+        uses = iterations * generated_completions(job, hardware)
         # Log-probs are taken first where the policy moves meanwhile, or another program sampled.
-        if generated > examples or settings.use_vllm:
-            phases[:0] = passes.scoring("log_probs", policy, batch)
-        phases[:0] = _scaled(_generation(job, hardware, policy), examples / generated)
+        if uses > examples or settings.use_vllm:
+            phases[:0] = _scaled(passes.scoring("log_probs", policy, batch), 1 / iterations)
+        phases[:0] = _scaled(_generation(job, hardware, policy), examples / uses)
     return Step(
         phases,
         tokens=batch.passes * batch.tokens * hardware.gpu_count,

@@ -18,7 +18,7 @@ _always = partial(Key, written="always")
 _by_code = partial(Key, written="by_code")
 _SAME_NAME = (
     *("optim", "attn_implementation", "trust_remote_code", "per_device_eval_batch_size"),
-    *("use_vllm", "beta"),
+    *("use_vllm", "beta", "num_iterations"),
 )
 _ADAPTER = ("use_peft", "lora_task_type", "lora_target_modules", "lora_dropout")
 _KEYS = {

@@ -15,6 +15,7 @@ from vramplan.launch.reading import LoggedCommand
 _CONFIG = re.compile(r"(?m)^(.{0,200}?)\{'actor_rollout_ref': ")
 _OVERRIDES = re.compile(r"Error executing job with overrides: (\[.*\])")
 _MOST_LINES = 5000
+_LEAST_KEYS = 80  # Every release has more.
 
 
 def command_in(log: str) -> LoggedCommand | None:
@@ -51,6 +52,8 @@ def _command_of(values: dict[str, Any]) -> LoggedCommand:
     """The overrides that turn the nearest release's defaults into those values."""
     is_megatron = values.get(f"{ACTOR}.strategy") == "megatron"
     tree = "rl_megatron" if is_megatron else "rl"
+    if len(values) < _LEAST_KEYS:  # An excerpt, whose missing keys tell nothing of the release.
+        return LoggedCommand(["python", "-m", ENTRY, *map(override, values, values.values())])
     version = history.nearest_release(tree, values)
     base = history.defaults(tree, version)
     copied = tuple(f"{key}." for key, value in base.items() if "${" in str(value))  # Whole groups.

@@ -88,6 +88,7 @@ _KEYS = {
     "strategy": _key(f"{ACTOR}.strategy", default="fsdp"),
     "dtype": _key(f"{FSDP}.model_dtype", default="fp32"),
     "ppo_mini_batch_size": _key(f"{ACTOR}.ppo_mini_batch_size", default=256),
+    "ppo_epochs": Key(f"{ACTOR}.ppo_epochs"),
     "actor_micro_batch": _key(f"{ACTOR}.ppo_micro_batch_size_per_gpu"),
     "use_dynamic_bsz": _key(f"{ACTOR}.use_dynamic_bsz", default=False),
     "ppo_max_token_len_per_gpu": _key(f"{ACTOR}.ppo_max_token_len_per_gpu", default=16384),

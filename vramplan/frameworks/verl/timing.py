@@ -84,7 +84,7 @@ def update(
     size = settings.critic_micro_batch if stage == "critic" else None
     rows, budget = lengths.mini_batch_sequences, settings.ppo_max_token_len_per_gpu
     batch = _batch(lengths, model, rows, size or settings.actor_micro_batch, budget)
-    updates = lengths.sequences / rows
+    updates = (settings.ppo_epochs or 1) * lengths.sequences / rows
     return passes.training(
         stage, model, batch._replace(passes=updates * batch.passes, updates=updates)
     )
