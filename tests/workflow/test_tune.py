@@ -113,6 +113,14 @@ def test_quantisation_is_read_from_the_model_or_from_how_it_will_be_loaded(tiny_
         assert (job.settings.quantization, job.settings.double_quant) == ("nf4", True)
 
 
+def test_how_a_model_is_to_be_loaded_is_left_as_it_was():
+    import torch
+
+    args = config("SFTConfig", model_init_kwargs={"dtype": torch.bfloat16})
+    assert job_of(args, QWEN).settings.dtype == "bfloat16"
+    assert args.model_init_kwargs == {"dtype": torch.bfloat16}
+
+
 def test_a_model_built_in_code_has_its_own_shape():
     from transformers import LlamaConfig, LlamaForCausalLM
 

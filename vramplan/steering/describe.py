@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -39,7 +40,7 @@ def describe(
     rewards = given.get("reward_funcs")
     description = {
         "classes": classes,
-        "fields": args.to_dict(),
+        "fields": _fields(args),
         "model": _model(given),
         "rows": len(given["train_dataset"]) if has_rows else None,
         "is_stream": args.max_steps > 0 if dataset is None else not has_rows,
@@ -61,6 +62,13 @@ def describe(
     }
     plain: dict[str, Any] = json.loads(json.dumps(description, default=_plain))
     return plain
+
+
+def _fields(args: Any) -> Any:
+    """Of a copy, since `to_dict` rewrites the mappings inside its own object."""
+    own = copy.copy(args)
+    vars(own).update({n: copy.deepcopy(v) for n, v in vars(args).items() if isinstance(v, dict)})
+    return own.to_dict()
 
 
 def _library_class(kind: type, packages: Collection[str]) -> str:
@@ -115,7 +123,9 @@ def _model(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _name(model: Any) -> str:
-    return model if isinstance(model, str) else getattr(model.config, "name_or_path", "")
+    if isinstance(model, (str, os.PathLike)):
+        return str(model)
+    return getattr(getattr(model, "config", None), "name_or_path", "")
 
 
 def _lengths(given: Mapping[str, Any], classes: list[str]) -> dict[str, Any]:

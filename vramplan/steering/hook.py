@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from . import arguments
 from .channel import (
     FOLDER_VARIABLE,
     OWN_LOOP_VARIABLE,
@@ -66,6 +67,7 @@ class _Hook:
         self._steered: Any = None
         self._answer: Any = None
         self._trial: Any = None
+        self._has_begun = False
 
     def steer_trainers(self, module: Any) -> None:
         """Only the libraries' constructors are wrapped, since their arguments have known names."""
@@ -83,29 +85,28 @@ class _Hook:
         backward = autograd.backward
 
         @functools.wraps(backward)
-        def watched(*arguments: Any, **options: Any) -> Any:
+        def watched(*given: Any, **options: Any) -> Any:
             autograd.backward = backward  # Once is enough, and compiled code should not meet this.
-            if self._steered is None:
+            if not self._has_begun:
                 self._unsteered("It trains in a loop of its own, not with a transformers Trainer.")
-            return backward(*arguments, **options)
+            return backward(*given, **options)
 
         autograd.backward = watched
 
     def _constructor(self, construct: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(construct)
-        def steered(trainer: Any, *arguments: Any, **options: Any) -> None:
-            call = inspect.signature(construct).bind(trainer, *arguments, **options)
+        def steered(trainer: Any, *positional: Any, **options: Any) -> None:
+            call = inspect.signature(construct).bind(trainer, *positional, **options)
             given = call.arguments
             is_complete = all(given.get(name) is not None for name in ("args", "train_dataset"))
             if self._steered is None and is_complete:
                 self._steer(trainer, given, lambda: construct(*call.args, **call.kwargs))
             else:
-                construct(trainer, *arguments, **options)
+                construct(trainer, *positional, **options)
 
         return steered
 
     def _steer(self, trainer: Any, given: dict[str, Any], construct: Callable[[], None]) -> None:
-        from . import arguments
         from .describe import describe
         from .ranks import from_first_rank
 
@@ -132,21 +133,18 @@ class _Hook:
     def _train(self, train: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(train)
         def steered(trainer: Any, *given: Any, **options: Any) -> Any:
-            from .arguments import differences
-
+            self._has_begun = True
             if trainer is not self._steered:
                 self._unsteered(
                     "It trains with a second Trainer, or with one that was built without "
                     "`args` and `train_dataset`."
                 )
-            elif self._answer and (changed := differences(trainer.args, self._answer["kept"])):
+            elif self._answer and (changed := arguments.differences(trainer.args, self._answer["kept"])):
                 self._unsteered(f"It changes them once the Trainer is built: {'; '.join(changed)}.")
             elif self._answer:
                 self._channel.send("arrived", True)
             if self.is_trial:
-                from .arguments import apply
-
-                apply(trainer.args, self._answer["fields"])
+                arguments.apply(trainer.args, self._answer["fields"])
                 self._trial.train(lambda: train(trainer))
             return train(trainer, *given, **options)
 
