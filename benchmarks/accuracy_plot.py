@@ -1,4 +1,4 @@
-"""`python -m benchmarks.accuracy_plot` draws the held-out predictions for docs/prediction.md."""
+"""`python -m benchmarks.accuracy_plot` draws the held-out predictions for docs/evidence.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

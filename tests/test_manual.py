@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from vramplan.core.models import load_shape
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
@@ -35,14 +37,51 @@ def test_the_readmes_commands_run(cli, checkout):
         assert result.status == int("# exits 1" in command), f"{command}\n{result.stderr}"
 
 
-def test_the_readme_shows_real_output(cli):
-    command, *shown = blocks("README.md", "console")[0].splitlines()
-    printed = [line.rstrip() for line in cli(*shlex.split(command)[2:]).stdout.splitlines()]
-    assert [line for line in shown if line.strip() != "..." and line not in printed] == []
+def sessions(page):
+    """Each command of the page's consoles, with the lines that are shown under it."""
+    text = "".join(blocks(page, "console")).replace("\\\n", " ")
+    for command, *shown in (each.splitlines() for each in re.split(r"(?m)^\$ ", text)[1:]):
+        yield shlex.split(command)[1:], [line for line in shown if line.strip() not in ("", "...")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/time.md", "docs/by-hand.md", "docs/walk-verl.md"])
+def test_predictions_are_shown_as_they_are_printed(cli, checkout, page):
+    for arguments, shown in sessions(page):
+        printed = [line.rstrip() for line in cli(*arguments).stdout.splitlines()]
+        assert shown
+        assert [line for line in shown if line not in printed] == []
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("page", ["docs/walk-script.md", "docs/walk-preferences.md"])
+def test_a_walk_prints_what_is_shown_but_for_its_figures(cli, checkout, page):
+    def wording(line):
+        return re.sub(r"\d[\d,.]*( [MG]iB)?|True|False", "N", line.strip())
+
+    for arguments, shown in sessions(page):
+        result = cli(*arguments)
+        assert result.status == 0, result.stderr
+        printed = set(map(wording, (result.stdout + result.stderr).splitlines()))
+        assert [line for line in shown if wording(line) not in printed] == []
+
+
+def test_the_derivation_by_hand_gives_the_printed_terms(cli):
+    [(arguments, _)] = sessions("docs/by-hand.md")
+    [pick, *_] = cli(*arguments, "--json").json["candidates"]
+    shape, page = load_shape("Qwen/Qwen2.5-7B-Instruct"), (ROOT / "docs/by-hand.md").read_text()
+    names = {"P": shape.parameters, "H": shape.hidden_size, "K": shape.kv_heads * shape.head_dim}
+    names |= {"I": shape.intermediate_size, "V": shape.vocab_size, "T": 4 * 4096}
+    rows = re.findall(r"\| `(\w+)` \| `(.*?)` \| (\d+) \| ([\d.]+) \| (\d+)", page.replace(",", ""))
+    terms = pick["terms"][pick["limiting_stage"]]
+    assert {name: int(mib) for name, *_, mib in rows} == {n: round(v) for n, v in terms.items()}
+    for _, formula, nominal_mib, factor, mib in rows:
+        by_hand_mib = eval(formula, names) / 2**20
+        assert (round(by_hand_mib), round(by_hand_mib * float(factor))) == (int(nominal_mib), int(mib))
+    assert f"| {pick['peak_mib']:,.0f} |" in page
 
 
 def test_the_python_examples_run(checkout):
-    script = "\n".join(blocks("README.md", "python") + blocks("docs/python-api.md", "python"))
+    script = "\n".join(blocks("docs/python-api.md", "python"))
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     assert (checkout / "out/api/reference/train.parquet").is_file()

@@ -1,6 +1,10 @@
 """A verl job on GPUs. The driver is a stand-in, whose memory follows a file that the job writes."""
 
 import itertools
+import os
+import re
+import shlex
+import shutil
 import threading
 from pathlib import Path
 
@@ -110,3 +114,22 @@ def test_a_server_is_stopped_once_it_is_up(gpus):
     first = f"trap 'echo 0 > level' TERM; {serve}; sleep 60 & wait; exit"
     plan = probe(0, first, vramplan.Job("serve", JOB.model))
     assert plan.confirmed.peak_mib == 30530
+
+
+def test_the_manuals_walk_probes_and_runs_its_script(cli, gpus, driver, monkeypatch):
+    """A `python3` that holds memory and logs two steps stands in for verl."""
+    root = Path(__file__).parents[2]
+    shutil.copytree(root / "examples", "examples")
+    for index in (2, 3):
+        driver.add(f"GPU-{index}")
+    Path("bin").mkdir()
+    Path("bin/python3").write_text("#!/bin/bash" + SCRIPT.format(mib=30000, first=""))
+    Path("bin/python3").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').absolute()}:{os.environ['PATH']}")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")
+    walk = (root / "docs/walk-verl.md").read_text()
+    commands = re.findall(r"(?m)^(?:\$ )?vramplan (.*)", walk)[:3]
+    assert [cli(*shlex.split(each)).status for each in commands] == [1, 0, 0]
+    confirmed = vramplan.Plan.load("out/plan.yaml").confirmed.tuned["vllm_gpu_memory_utilization"]
+    launch = Path("launches").read_text().splitlines()[-1]
+    assert re.findall(r"gpu_memory_utilization=(\S+)", launch) == ["0.8", str(confirmed)]

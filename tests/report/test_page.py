@@ -12,6 +12,7 @@ import vramplan
 from tests import launching
 from vramplan import Hardware, Job
 from vramplan.core.plan import Confirmation, Timeline, Trial
+from vramplan.report.names import plain
 from vramplan.report.page import render_page
 
 MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
@@ -71,7 +72,8 @@ def marked_up_plan():
 def test_every_job_has_every_part_before_and_after_a_probe(kind, framework):
     plan = vramplan.suggest(Job(kind, MODEL, framework), Hardware("A100-80GB", 2))
     page = Page(render_page(plan))
-    assert all(stage in page.text for stage in plan.best.prediction.stages)
+    assert all(plain(stage) in page.text for stage in plan.best.prediction.stages)
+    assert ("Host RAM" in page.text) == bool(plan.best.prediction.host_mib)
     (pick,) = page.with_class("pick")
     assert "within_margin" in pick["class"]
     assert not page.with_class("level")

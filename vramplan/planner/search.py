@@ -26,7 +26,7 @@ _LAYOUT_SETTINGS = (
     "free_cache_engine",
     "devices_per_replica",
 )
-# Chosen margins of the ranking, which docs/plan-rl.md explains.
+# Chosen margins of the ranking, which docs/plan.md explains.
 _ROOMIER_BY_SHARE_OF_CAPACITY = 0.04
 _UNMEASURED_MUST_GAIN = 0.15
 

@@ -39,7 +39,7 @@ from vramplan.predictor.timing.fitting import fit as fit_time
 
 Array = NDArray[np.float64]
 
-# Chosen, neither measured nor fitted. docs/prediction.md says how little the error depends on them.
+# Chosen, neither measured nor fitted.
 _ROUNDS = 8
 # Rows repeat one another's errors, so each counts as far noisier than a seed is.
 _PEAK_NOISE_MIB = 1000

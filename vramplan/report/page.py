@@ -14,6 +14,7 @@ from vramplan.planner.totals import totals
 from vramplan.predictor import Predictor
 from vramplan.report.charts import stage_chart, time_chart
 from vramplan.report.fit_map import FitMap, fit_map
+from vramplan.report.names import plain
 from vramplan.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def render_page(plan: Plan, plan_name: str = "plan.yaml") -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(mib=format_mib, chance=format_chance, tone=_tone, value=_value)
-    templates.filters.update(seconds=format_seconds, amount=format_amount)
+    templates.filters.update(seconds=format_seconds, amount=format_amount, plain=plain)
     prediction = plan.best.prediction
     return templates.get_template("page.html").render(
         plan=plan,
