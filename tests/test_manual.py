@@ -44,7 +44,9 @@ def sessions(page):
         yield shlex.split(command)[1:], [line for line in shown if line.strip() not in ("", "...")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/time.md", "docs/by-hand.md", "docs/walk-verl.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/time.md", "docs/by-hand.md", "docs/walk-verl.md"]
+)
 def test_predictions_are_shown_as_they_are_printed(cli, checkout, page):
     for arguments, shown in sessions(page):
         printed = [line.rstrip() for line in cli(*arguments).stdout.splitlines()]
@@ -76,7 +78,10 @@ def test_the_derivation_by_hand_gives_the_printed_terms(cli):
     assert {name: int(mib) for name, *_, mib in rows} == {n: round(v) for n, v in terms.items()}
     for _, formula, nominal_mib, factor, mib in rows:
         by_hand_mib = eval(formula, names) / 2**20
-        assert (round(by_hand_mib), round(by_hand_mib * float(factor))) == (int(nominal_mib), int(mib))
+        assert (round(by_hand_mib), round(by_hand_mib * float(factor))) == (
+            int(nominal_mib),
+            int(mib),
+        )
     assert f"| {pick['peak_mib']:,.0f} |" in page
 
 

@@ -2,7 +2,6 @@
 
 import math
 import shlex
-import math
 from pathlib import Path
 from typing import Any
 

@@ -139,7 +139,9 @@ class _Hook:
                     "It trains with a second Trainer, or with one that was built without "
                     "`args` and `train_dataset`."
                 )
-            elif self._answer and (changed := arguments.differences(trainer.args, self._answer["kept"])):
+            elif self._answer and (
+                changed := arguments.differences(trainer.args, self._answer["kept"])
+            ):
                 self._unsteered(f"It changes them once the Trainer is built: {'; '.join(changed)}.")
             elif self._answer:
                 self._channel.send("arrived", True)
