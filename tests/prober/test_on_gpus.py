@@ -99,12 +99,15 @@ def test_host_memory_running_out_teaches_nothing_about_the_gpu(gpus):
     assert store.load() == []
 
 
-def test_an_empty_kv_pool_leads_to_a_higher_utilization(gpus):
+def test_an_empty_kv_pool_leads_to_a_larger_one(gpus):
     once = (
         "[ -e failed ] || { touch failed; echo 'No available memory for the cache blocks'; exit; }"
     )
     plan = probe(30000, once, attempts=2)
-    first, second = (trial.tuned["vllm_gpu_memory_utilization"] for trial in plan.trials)
+    predict = vramplan.Predictor.load(learned=False).predict
+    first, second = (
+        predict(plan.job_with(trial.tuned), plan.hardware).kv_cache_mib for trial in plan.trials
+    )
     assert [trial.outcome for trial in plan.trials] == ["memory_failure", "within_margin"]
     assert second > first
 

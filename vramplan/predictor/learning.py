@@ -71,7 +71,9 @@ class Lesson:
             return
         own, others = (_kv_errors_mib(cases, job) for cases in (self._own, self._others))
         error_mib = median(own) if own else median(others) / 2 if others else 0
-        error_mib = min([error_mib, *_kv_error_limits_mib(self._own, job)])
+        # Until a pool was seen at this tensor parallelism, a failure at any other counts too.
+        failed = _at_its_split(self._own, job) if own else self._own
+        error_mib = min([error_mib, *_kv_error_limits_mib(failed)])
         estimate.kv_cache_mib = max(0.0, estimate.kv_cache_mib + error_mib)
         estimate.admissions = tuple(
             dataclasses.replace(rule, available_mib=rule.available_mib + error_mib)
@@ -155,23 +157,25 @@ def _went_badly(verdict: Verdict, hardware: Hardware, footprint: Footprint) -> b
     )
 
 
+def _at_its_split(cases: Sequence[Case], job: Job) -> list[Case]:
+    size = job.settings.rollout_tp_size
+    return [case for case in cases if case.job.settings.rollout_tp_size == size]
+
+
 def _kv_errors_mib(cases: Sequence[Case], job: Job) -> list[float]:
     return [
         case.measurement.kv_cache_mib - case.footprint.kv_cache_mib
-        for case in cases
-        if case.measurement.kv_cache_mib
-        and case.footprint.kv_cache_mib
-        and case.job.settings.rollout_tp_size == job.settings.rollout_tp_size
+        for case in _at_its_split(cases, job)
+        if case.measurement.kv_cache_mib and case.footprint.kv_cache_mib
     ]
 
 
-def _kv_error_limits_mib(cases: Sequence[Case], job: Job) -> list[float]:
+def _kv_error_limits_mib(cases: Sequence[Case]) -> list[float]:
     """A pool that was too small for one request was off by at least what it had to spare."""
     return [
         rule.need_mib - rule.available_mib - rule.error_mib
         for case in cases
         if case.lacked_kv_cache
-        and case.job.settings.rollout_tp_size == job.settings.rollout_tp_size
         for rule in case.footprint.admissions
         if rule.is_kv_pool and rule.need_mib <= rule.available_mib
     ]
