@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vramplan.core import Job, Measurement, format_mib
 from vramplan.core.cards import catalog
+from vramplan.core.footprint import STAGES_OF_ROLE
 from vramplan.launch.command import commands
 from vramplan.launch.logs import Diagnosis
 from vramplan.launch.logs.advice import Change
@@ -63,9 +64,10 @@ def fix_after(diagnosis: Diagnosis, check: Check) -> Fix | None:
 
 
 def _stage_mib(diagnosis: Diagnosis, check: Check, job: Job) -> float:
-    terms = check.predictor.predict(job, check.hardware).terms
-    seen = job.tool.seen_during(diagnosis.stage or "", job, check.hardware, terms) or terms
-    return max(sum(each.values()) for each in seen.values())
+    """Of the stage that failed; the peak, where the log does not show one."""
+    stages = check.predictor.predict_memory(job, check.hardware).stages
+    names = (diagnosis.stage, *STAGES_OF_ROLE.get(diagnosis.stage or "", ()))
+    return max([mib for name, mib in stages.items() if name in names] or stages.values())
 
 
 def differences(script: CheckedFile, logged: CheckedFile | None) -> list[str]:
