@@ -17,7 +17,7 @@ try:
     from trl.trainer.utils import create_model_from_path, global_then_local_main_first
 except ImportError as error:
     raise InputError(
-        f"Training needs TRL 1.20 or later ({error}). Install it: pip install 'vramplan[trl]'."
+        f"Training needs TRL 1.20 ({error}). Install it: pip install 'vramplan[trl]'."
     ) from error
 
 from vramplan.handoff.stored import StoredPairs
