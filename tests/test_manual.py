@@ -39,9 +39,10 @@ def test_the_readmes_commands_run(cli, checkout):
 
 def sessions(page):
     """Each command of the page's consoles, with the lines that are shown under it."""
-    text = "".join(blocks(page, "console")).replace("\\\n", " ")
-    for command, *shown in (each.splitlines() for each in re.split(r"(?m)^\$ ", text)[1:]):
-        yield shlex.split(command)[1:], [line for line in shown if line.strip() not in ("", "...")]
+    for session in re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))[1:]:
+        command, output = re.split(r"(?<!\\)\n", session, maxsplit=1)
+        shown = [line for line in output.splitlines() if line.strip() not in ("", "...")]
+        yield shlex.split(command.replace("\\\n", " "))[1:], shown
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_a_command_gets_the_overrides_and_gives_its_exit_status(cli, tiny_model)
     [
         ("generate absent.txt --out o.jsonl", 2, "no such file"),
         ("generate in.txt --out pairs.jsonl", 2, "--overwrite"),
-        ("generate in.txt --out in.txt --overwrite", 2, "is the input"),
+        ("generate in.txt --out in.txt --overwrite", 2, "is an input"),
         ("generate in.txt --out . --overwrite", 2, "not a plain file"),
         ("generate in.txt --out o.parquet", 2, "JSON lines"),
         ("generate in.txt --out -", 2, "standard output"),

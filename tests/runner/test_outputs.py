@@ -10,6 +10,7 @@ from vramplan.core.job import Job
 from vramplan.core.work import Completions, PairLogps, RowError
 from vramplan.inputs import open_table
 from vramplan.inputs.layouts import RowLayout, is_raw
+from vramplan.runner.batch import BatchRun
 from vramplan.runner.journal import Journal
 from vramplan.runner.outputs import PrecomputeFolder, RowsFile, output_row
 
@@ -54,9 +55,9 @@ def test_replacing_a_folder_drops_its_old_eval_set_and_keeps_other_files(tiny_mo
     assert pq.read_table(output.path / "eval.parquet")["ref_chosen_logps"].to_pylist() == [-3]
     (output.path / "notes.txt").touch()
     with pytest.raises(InputError, match="--overwrite"):
-        output.check([], overwrite=False)
-    with pytest.raises(InputError, match="is the input"):
-        output.check([open_table(output.path / "train.parquet")], overwrite=True)
+        output.check(overwrite=False)
+    with pytest.raises(InputError, match="is an input"):
+        BatchRun(job, output.path / "train.parquet", output.path, overwrite=True)
     write(output, job, [data], [PairLogps(0, -1, -2)])
     names = sorted(file.name for file in output.path.iterdir())
     assert names == ["notes.txt", "provenance.json", "train.parquet"]

@@ -7,3 +7,7 @@ def config(job, hardware, scratch):
 
 def doubt(job, log, scratch):
     return None if f"step {STEPS}" in log.read_text() else "it ran no steps"
+
+
+def timed(job, hardware, log, scratch):
+    return None

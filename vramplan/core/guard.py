@@ -19,13 +19,14 @@ _is_guarding = False
 def one_command() -> Iterator[None]:
     """Outside of one, nothing is noted: a program may well save a plan where it loaded it."""
     global _is_guarding
-    _is_guarding = True
+    was_guarding, _is_guarding = _is_guarding, True
     try:
         yield
     finally:
-        _is_guarding = False
-        _read.clear()
-        _replaced.clear()
+        _is_guarding = was_guarding
+        if not was_guarding:
+            _read.clear()
+            _replaced.clear()
 
 
 def will_read(path: Path) -> None:

@@ -8,8 +8,6 @@ from vramplan.core import MIB, Hardware, Job, ModelShape, format_mib
 from vramplan.core.footprint import Admission
 from vramplan.memory import inference_parts as parts
 from vramplan.memory.inference_cache import paging
-from vramplan.memory.inference_parts import layer_pass_mib as layer_pass_mib
-from vramplan.memory.inference_release import RELEASES as RELEASES
 from vramplan.memory.inference_release import Release
 from vramplan.memory.lengths import cap_tokens
 from vramplan.memory.weights import BF16

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from vramplan.core import ModelShape, Terms
 from vramplan.memory.layers import Layer, logits_bytes
-from vramplan.memory.sharding import TrainingState, Weights
+from vramplan.memory.state import TrainingState, Weights
 from vramplan.memory.weights import in_layers, in_projections
 
 

@@ -3,12 +3,10 @@
 from dataclasses import replace
 
 from vramplan.core import Settings
-from vramplan.memory.fsdp import accelerate_state, fsdp_state
+from vramplan.memory.fsdp import accelerate_state
 from vramplan.memory.state import BITSANDBYTES_8_BIT, TrainingState, Weights, optimizer_bytes
 from vramplan.memory.weights import FP32
 from vramplan.memory.zero import STAGES, zero_state
-
-__all__ = ["TrainingState", "Weights", "fsdp_state", "training_state"]
 
 
 def training_state(

@@ -1,7 +1,6 @@
 """Trials of a command that builds a transformers Trainer, steered and timed inside its process."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from vramplan.core import InputError, Job, Plan, RunError
@@ -105,7 +104,7 @@ class ScriptTrials:
 def script_of(command: Sequence[str], budget: Budget) -> Script:
     """Start the command, and stop it as it builds its Trainer."""
     check_stoppable(command)
-    with ScriptLaunch(partial(_as_it_is, command), Way.INSIDE, local_hardware(), budget) as launch:
+    with ScriptLaunch(lambda _: command, Way.INSIDE, local_hardware(), budget) as launch:
         script: Script | None = launch.script()
         if script is None and budget.left_seconds <= 0:
             raise RunError("The budget ended before the script built its Trainer. Raise --budget.")
@@ -114,10 +113,6 @@ def script_of(command: Sequence[str], budget: Budget) -> Script:
             raise InputError(f"The plan does not exist, and the command gives none. {why}")
         launch.end()
     return script
-
-
-def _as_it_is(command: Sequence[str], _scratch: Path) -> Sequence[str]:
-    return command
 
 
 def _lost(launch: ScriptLaunch, ending: Ending) -> Observation:

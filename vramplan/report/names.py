@@ -52,4 +52,4 @@ _PLAIN = {
 
 
 def plain(name: str) -> str:
-    return _PLAIN.get(name) or name.replace("_", " ").replace("vllm", "vLLM")
+    return _PLAIN.get(name) or name.replace("vllm_", "vLLM ").replace("_", " ")

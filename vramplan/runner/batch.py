@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from vramplan.core import InputError, Job, RunError
+from vramplan.core import InputError, Job, RunError, guard
 from vramplan.core.work import Completions, Request, RowError
 from vramplan.inputs import Row, encode_rows, open_inputs
 from vramplan.inputs.doubts import Doubts
@@ -47,7 +47,10 @@ class BatchRun:
         self._doubts = Doubts()
         self._overwrite = overwrite
         self.output = output_for(job, out)
-        self.output.check(self.tables, overwrite)
+        with guard.one_command():  # From Python too.
+            for file in chain.from_iterable(table.files for table in self.tables):
+                guard.will_read(file.path)
+            self.output.check(overwrite)
         self._journal = Journal(self.output.journal_path)
 
     def __enter__(self) -> "BatchRun":

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from vramplan.core import InputError, Job
+from vramplan.core import InputError, Job, guard
 from vramplan.core.files import atomic_path, refuse_existing
 from vramplan.core.work import Completions, Result, RowError, Scores
 from vramplan.inputs import RowLayout, Table
@@ -39,12 +39,11 @@ class RowsFile:
         self.path = path
         self.journal_path = Path(f"{path}.journal")
 
-    def check(self, tables: Sequence[Table], overwrite: bool) -> None:
+    def check(self, overwrite: bool) -> None:
         if self.path.exists() and not self.path.is_file():
             raise InputError(f"{self.path} is not a plain file. Give --out a name like out.jsonl.")
         if self.path.suffix.lower() in _OTHER_FORMATS:
             raise InputError(f"The output is JSON lines. End --out {self.path} in .jsonl.")
-        _refuse_inputs([self.path], tables)
         refuse_existing(self.path, overwrite)
 
     def write(self, job: Job, tables: Sequence[Table], journal: Journal) -> None:
@@ -69,7 +68,7 @@ class PrecomputeFolder:
         self.path = path
         self.journal_path = path / _JOURNAL_IN_FOLDER
 
-    def check(self, tables: Sequence[Table], overwrite: bool) -> None:
+    def check(self, overwrite: bool) -> None:
         """Refuse a path that is taken. An empty folder will do, or one with an unfinished run."""
         if not self.path.exists():
             return
@@ -77,7 +76,8 @@ class PrecomputeFolder:
             raise InputError(
                 f"{self.path} is a file, and precompute writes a folder. Name another."
             )
-        _refuse_inputs([self.path / name for name in _SPLIT_FILES], tables)
+        for name in _SPLIT_FILES:
+            guard.will_replace(self.path / name)
         has_others_splits = any((self.path / name).exists() for name in _SPLIT_FILES)
         if has_others_splits and not (self.path / PROVENANCE_FILE).exists():
             raise InputError(
@@ -165,9 +165,3 @@ def _free_name(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name = f"input_{name}"
     return name
-
-
-def _refuse_inputs(paths: Sequence[Path], tables: Sequence[Table]) -> None:
-    for path in filter(Path.exists, paths):
-        if any(path.samefile(file.path) for table in tables for file in table.files):
-            raise InputError(f"{path} is the input, which is never replaced. Choose another --out.")

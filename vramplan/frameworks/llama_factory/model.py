@@ -11,8 +11,8 @@ from vramplan.frameworks.trainer import recipe
 from vramplan.frameworks.trainer.habits import Habits
 from vramplan.frameworks.trainer.model import build_trainer
 from vramplan.memory.passes import Trainer
-from vramplan.memory.sharding import Weights, training_state
-from vramplan.memory.state import TrainingState
+from vramplan.memory.sharding import training_state
+from vramplan.memory.state import TrainingState, Weights
 from vramplan.memory.weights import FP32, in_layers
 
 _KEEPS_CHECKPOINTS_TYPE_SINCE = (0, 9, 4)

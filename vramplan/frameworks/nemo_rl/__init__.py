@@ -5,7 +5,7 @@ from vramplan.core.versions import Releases
 from vramplan.frameworks.nemo_rl import export, layout, memory, rules, settings, space, timing
 from vramplan.frameworks.trainer import traits
 from vramplan.launch.command import Command, ReadPart, TrialPart
-from vramplan.memory import inference, megatron_layouts, terms
+from vramplan.memory import inference_release, megatron_layouts, terms
 
 _FEW_TOKENS = 4096  # Smaller passes count alike, as they do for the measured runs.
 
@@ -21,7 +21,7 @@ class NemoRl(Command):
     export = export
     releases = {
         "nemo_rl_version": Releases(known="0.7.0", oldest="0.7", newest="0.7"),
-        "vllm_version": inference.RELEASES,
+        "vllm_version": inference_release.RELEASES,
     }
     priors = terms.TRAINER_PRIORS
     scatter = traits.SCATTER

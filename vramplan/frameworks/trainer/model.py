@@ -9,7 +9,8 @@ from vramplan.frameworks.trainer.batch import accumulation_steps
 from vramplan.frameworks.trainer.habits import TODAYS, Habits
 from vramplan.memory.layers import Adapter, Layer
 from vramplan.memory.passes import Trainer, in_experts
-from vramplan.memory.sharding import Weights, training_state
+from vramplan.memory.sharding import training_state
+from vramplan.memory.state import Weights
 from vramplan.memory.weights import FP32, stored_dtype
 
 

@@ -9,7 +9,7 @@ from vramplan.frameworks.trainer.defaults import TORCH_RELEASES
 from vramplan.frameworks.trl import export, history, memory, rules, settings, space, timing
 from vramplan.frameworks.trl import releases as by_release
 from vramplan.launch.command import LivePart, ReadPart, Steerable, TrialPart
-from vramplan.memory import inference, terms
+from vramplan.memory import inference_release, terms
 
 if TYPE_CHECKING:
     from vramplan.launch.launches import Launch
@@ -29,7 +29,7 @@ class Trl(Steerable):
         "transformers_version": Releases(
             known=history.KNOWN_TRANSFORMERS, oldest="4.39", newest="5.27"
         ),
-        "vllm_version": inference.RELEASES,
+        "vllm_version": inference_release.RELEASES,
         "torch_version": TORCH_RELEASES,
         "peft_version": Releases(known="0.22.0", oldest="0.5", newest="0.22"),
         "accelerate_version": Releases(known="1.16.0", oldest="0.24", newest="1.16"),

@@ -9,7 +9,7 @@ from vramplan.frameworks.verl import fitted, keys
 from vramplan.frameworks.verl import kinds as by_kind
 from vramplan.frameworks.verl.settings import ACTOR, ENTRY, VERSION, implied
 from vramplan.launch.command import Command, ReadPart, TrialPart
-from vramplan.memory import inference
+from vramplan.memory import inference_release
 from vramplan.memory.lengths import cap_tokens
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Verl(Command):
     releases = {
         "verl_version": Releases(known=VERSION, oldest="0.2", newest="0.10"),
         # The one that was measured, which needs a little more than the newest.
-        "vllm_version": inference.RELEASES._replace(known="0.18.0"),
+        "vllm_version": inference_release.RELEASES._replace(known="0.18.0"),
     }
     priors = fitted.PRIORS
     outside_torch, cached = fitted.OUTSIDE_TORCH, fitted.CACHED

@@ -12,6 +12,7 @@ from vramplan.frameworks.verl import checkpoint, placement
 from vramplan.frameworks.verl.tokens import StepLengths
 from vramplan.memory import inference, inference_pools
 from vramplan.memory.inference import EngineShare
+from vramplan.memory.inference_parts import layer_pass_mib
 from vramplan.memory.layers import logits_bytes
 from vramplan.memory.parallel import layer_parameters
 from vramplan.memory.weights import FP32
@@ -61,7 +62,7 @@ class Server:
         # Each batch size can leave blocks of its own in vLLM's cache, and a wide batch has many.
         cached_mib = sampler_mib * min(1, running / _WIDEST_MEASURED_BATCH)
         return {
-            "prefill": inference.layer_pass_mib(self.job, prefill_tokens),
+            "prefill": layer_pass_mib(self.job, prefill_tokens),
             "sampler": sampler_mib,
             "sampler_cache": cached_mib,
             "sampler_growth": cached_mib * lengths.log_steps / _LOG_LONGEST_MEASURED_RUN,

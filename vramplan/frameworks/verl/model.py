@@ -10,8 +10,9 @@ from typing import NamedTuple
 from vramplan.core import DTYPE_BYTES, MIB, ModelShape, Settings, Terms
 from vramplan.frameworks.verl.behaviour import Behaviour
 from vramplan.memory.allocator import Overhead, Units, overhead
+from vramplan.memory.fsdp import fsdp_state
 from vramplan.memory.layers import Adapter, Layer, logits_bytes
-from vramplan.memory.sharding import Weights, fsdp_state
+from vramplan.memory.state import Weights
 from vramplan.memory.weights import BF16
 
 # The chunk sizes of `FusedLinearForPPO` and of `entropy_from_logits_with_chunking`.

@@ -8,7 +8,7 @@ from typing import Any
 from vramplan.core import Measurement
 from vramplan.frameworks.vllm import export, memory, rules, settings, space, timing
 from vramplan.launch.command import Command, ReadPart, TrialPart
-from vramplan.memory import inference
+from vramplan.memory import inference_release
 
 
 class Vllm(Command):
@@ -20,7 +20,7 @@ class Vllm(Command):
     rules = rules
     space = space
     export = export
-    releases = {"vllm_version": inference.RELEASES._replace(oldest="0.6")}
+    releases = {"vllm_version": inference_release.RELEASES._replace(oldest="0.6")}
     start_up_seconds = 60
     sets_own_margin = True
     entry_points = "vllm serve"
