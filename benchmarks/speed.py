@@ -147,7 +147,8 @@ class Bench:
 
     def _against_vllm(self, name: str, dtype: str) -> Iterator[Figure]:
         rows = 32 // self.divisor
-        run = self._generate(rows, self.new_tokens, "--system-file", self.context, dtype=dtype)
+        work = rows, self.new_tokens, "--system-file", self.context
+        run = self._generate(*work, dtype=dtype)
         yield from self._generation_figures(name, run)
         if self.vllm_python is None:
             print("Left out: vLLM, which is not installed; give --vllm-python.", file=sys.stderr)
@@ -158,6 +159,8 @@ class Bench:
         )
         yield Figure(f"{name}-vllm", vllm, "tokens/s")
         yield Figure(f"{name}-vs-vllm", run.per_second("generated_tokens") / vllm, "x", 1.5)
+        split = self._generate(*work, "--devices", "cpu:2", dtype=dtype)
+        yield Figure(f"{name}-2-workers-vs-vllm", split.per_second("generated_tokens") / vllm, "x")
 
     def _generation_figures(self, name: str, run: Run) -> Iterator[Figure]:
         ours = run.per_second("generated_tokens")

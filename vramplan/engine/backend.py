@@ -42,7 +42,11 @@ def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """A batched matmul with an fp32 result: attention scores can be too large for 16 bits."""
     if left.is_cuda and left.dtype != torch.float32 and torch.version.hip is None:
         return torch.bmm(left, right, out_dtype=torch.float32)
-    return torch.bmm(left, right).float()
+    product = torch.bmm(left, right)
+    if left.is_cpu and left.dtype == torch.bfloat16:
+        # The sum is in fp32, so a second product gives what rounding took from the first.
+        return product.float().add_(torch.baddbmm(product, left, right, beta=-1))
+    return product.float()
 
 
 @contextmanager

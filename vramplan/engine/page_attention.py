@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 
+from vramplan.core.units import round_up
 from vramplan.engine.attention import HIDDEN_SCORE, Attention
 from vramplan.engine.backend import computing
+from vramplan.engine.page_parts import in_parts
 from vramplan.engine.pools import KeysValues
+from vramplan.engine.products import fastest_first, timed
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +30,17 @@ over that page alone, and the log of that softmax's denominator.
 
 # Of a result of about 1. Both sides round their weights and results to the precision.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Chosen pools to time, as pages, readers and tokens: one for a context, and one of short pages.
+_LONG_SAMPLE, _SHORT_SAMPLE = (1, 128, 1024), (384, 1, 32)
 
 
-def kernel_for(layer: Attention, queries: torch.Tensor) -> Kernel:
+def kernel_for(layer: Attention, queries: torch.Tensor, pages: int) -> Kernel:
     if queries.is_cuda:
         return checked_triton(queries.device, queries.dtype, queries.shape[-1], layer.softcap)
-    return fused_on_cpu if queries.is_cpu and not layer.softcap else in_torch
+    if queries.is_cpu and not layer.softcap:
+        sample = _LONG_SAMPLE if pages == 1 else _SHORT_SAMPLE
+        return fastest_on_cpu(queries.dtype, queries.shape[-1], sample)
+    return in_torch
 
 
 def in_torch(
@@ -71,6 +79,19 @@ def fused_on_cpu(
 
 
 @cache
+def fastest_on_cpu(dtype: torch.dtype, dim: int, sample: tuple[int, int, int]) -> Kernel:
+    """float16 stays with the fused kernel, whose scores cannot overflow."""
+    if dtype == torch.float16:
+        return fused_on_cpu
+    given = _sample(*sample, torch.device("cpu"), dtype, dim, None)
+    try:
+        seconds = timed({kernel: partial(kernel, *given) for kernel in (in_parts, fused_on_cpu)})
+    except (AttributeError, RuntimeError):  # oneDNN is not in this build, or lacks the precision.
+        return fused_on_cpu
+    return fastest_first(seconds)[0]
+
+
+@cache
 def checked_triton(
     device: torch.device, dtype: torch.dtype, dim: int, softcap: float | None
 ) -> Kernel:
@@ -93,15 +114,9 @@ def _matches_torch(
     kernel: Kernel, device: torch.device, dtype: torch.dtype, dim: int, softcap: float | None
 ) -> bool:
     """On short pages with one reader and with a few, and on part of a long one with many."""
-    layer, kv_heads, group, sequences = Attention(0, 1.0, None, softcap), 2, 3, 5
-    draws, tolerance = torch.Generator().manual_seed(0), _TOLERANCES[dtype]
-    for pages, readers, tokens, room in ((3, 1, 32, 32), (2, 7, 32, 32), (1, 30, 75, 80)):
-        queries = torch.randn(sequences * kv_heads, group, dim, generator=draws) * 2 / dim**0.5
-        rows = torch.randint(len(queries), (pages * kv_heads * readers,), generator=draws)
-        pool = torch.randn(2, pages, kv_heads, room, dim, generator=draws).to(device, dtype)
-        bias = (torch.rand(pages, readers, tokens, generator=draws) < 0.3) * HIDDEN_SCORE
-        stored = pool[0, :, :, :tokens], pool[1, :, :, :tokens]
-        given = layer, queries.to(device, dtype), rows.to(device), stored, bias.to(device)
+    tolerance = _TOLERANCES[dtype]
+    for pool in ((3, 1, 32), (2, 7, 32), (1, 30, 75)):
+        given = _sample(*pool, device, dtype, dim, softcap)
         found = kernel(*given)
         with computing(allow_tf32=False):
             expected = in_torch(*given)
@@ -109,3 +124,24 @@ def _matches_torch(
             if not torch.allclose(one, other, rtol=tolerance, atol=tolerance):
                 return False
     return True
+
+
+def _sample(
+    pages: int,
+    readers: int,
+    tokens: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    dim: int,
+    softcap: float | None,
+) -> tuple[Attention, torch.Tensor, torch.Tensor, KeysValues, torch.Tensor]:
+    """A kernel's arguments. A page has room for a multiple of 16 tokens."""
+    kv_heads, group, sequences, room = 2, 3, 5, round_up(tokens, 16)
+    draws = torch.Generator().manual_seed(0)
+    queries = torch.randn(sequences * kv_heads, group, dim, generator=draws) * 2 / dim**0.5
+    rows = torch.randint(len(queries), (pages * kv_heads * readers,), generator=draws)
+    pool = torch.randn(2, pages, kv_heads, room, dim, generator=draws).to(device, dtype)
+    bias = (torch.rand(pages, readers, tokens, generator=draws) < 0.3) * HIDDEN_SCORE
+    stored = pool[0, :, :, :tokens], pool[1, :, :, :tokens]
+    layer = Attention(0, 1.0, None, softcap)
+    return layer, queries.to(device, dtype), rows.to(device), stored, bias.to(device)

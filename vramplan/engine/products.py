@@ -9,14 +9,16 @@ import mmap
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.nn.functional import linear
 
 Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Choice = TypeVar("Choice")
 
 # Chosen. A sample is a full decode step's rows against so many weights.
 _SAMPLE_ROWS = 128
@@ -28,7 +30,9 @@ _FEWEST_ELEMENTS = 2**16
 _NEAR_TIE = 1.2
 
 
-def _onednn(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def by_onednn(
+    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
     product = torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
     return cast(torch.Tensor, product)
 
@@ -59,31 +63,43 @@ class Library:
 DEFAULT = Library("torch's default", linear)
 # In the order that settles a near tie.
 LIBRARIES = (
-    Library("oneDNN, packed", _onednn, _pack),
-    Library("oneDNN", _onednn),
+    Library("oneDNN, packed", by_onednn, _pack),
+    Library("oneDNN", by_onednn),
     DEFAULT,
     Library("widened to fp32", _in_fp32),
 )
 
 
 @torch.inference_mode()
+def timed(calls: Mapping[Choice, Callable[[], object]]) -> dict[Choice, float]:
+    """The best seconds of each. They take turns, and so meet equal noise."""
+    seconds = dict.fromkeys(calls, math.inf)
+    for _ in range(_SAMPLE_TURNS):
+        for choice, call in calls.items():
+            start = time.perf_counter()
+            call()
+            seconds[choice] = min(seconds[choice], time.perf_counter() - start)
+    return seconds
+
+
+def fastest_first(seconds: Mapping[Choice, float]) -> list[Choice]:
+    """Near ties keep their order."""
+    good_seconds = _NEAR_TIE * min(seconds.values())
+    return sorted(seconds, key=lambda choice: max(seconds[choice], good_seconds))
+
+
+@torch.inference_mode()
 def best_seconds(weight: torch.Tensor, rows: int) -> dict[Library, float]:
-    """Of one product by each library that works here. They take turns, and so meet equal noise."""
-    states, weights = weight.new_ones(rows, weight.shape[1]), {}
+    """Of one product by each library that works here."""
+    states, calls = weight.new_ones(rows, weight.shape[1]), {}
     for library in LIBRARIES:
         try:
             stored = library.pack(weight) if library.pack else weight
             library.multiply(states[:1], stored, None)
         except (AttributeError, RuntimeError):  # Not in this build, or not for this precision.
             continue
-        weights[library] = stored
-    seconds = dict.fromkeys(weights, math.inf)
-    for _ in range(_SAMPLE_TURNS):
-        for library, stored in weights.items():
-            start = time.perf_counter()
-            library.multiply(states, stored, None)
-            seconds[library] = min(seconds[library], time.perf_counter() - start)
-    return seconds
+        calls[library] = partial(library.multiply, states, stored, None)
+    return timed(calls)
 
 
 def ranked(weight: torch.Tensor) -> Sequence[Library]:
@@ -91,9 +107,7 @@ def ranked(weight: torch.Tensor) -> Sequence[Library]:
     if not weight.is_cpu or weight.numel() < _FEWEST_ELEMENTS or not weight.is_floating_point():
         return [DEFAULT]
     sample = weight.detach()[: max(1, _SAMPLE_ELEMENTS // weight.shape[1])]
-    seconds = best_seconds(sample, _SAMPLE_ROWS)
-    good_seconds = _NEAR_TIE * min(seconds.values())
-    return sorted(seconds, key=lambda library: max(seconds[library], good_seconds))
+    return fastest_first(best_seconds(sample, _SAMPLE_ROWS))
 
 
 def in_place(libraries: Sequence[Library]) -> Library:

@@ -105,21 +105,22 @@ class Passes:
     def _decode_attention(self, cache: layout.CacheLayout) -> float:
         """Partial results of all pools, and the queries, scores and weights of the largest.
 
-        The CPU's fused kernel holds a mask for one kv head and a copy of its results instead.
+        A CPU copies its results, and takes the shared pool one kv head at a time.
         A GPU is planned for torch's path, since Triton's may fail its check there.
         """
         readers = min(self._settings.rollout_n, cache.sequences)
+        is_in_parts = self._is_cpu and not self._shape.attention_softcap
+        page_bytes = PAGE_TOKENS * (3 if self._is_cpu else 2) * FP32
+        shared_bytes = cache.shared_tokens * 2 * FP32 / (self._shape.kv_heads if is_in_parts else 1)
         pools = (
-            (cache.sequences, cache.shared_tokens),
-            (cache.prompt_pages * readers, PAGE_TOKENS),
-            (cache.completion_pages, PAGE_TOKENS),
+            (cache.sequences, shared_bytes),
+            (cache.prompt_pages * readers, page_bytes),
+            (cache.completion_pages, page_bytes),
         )
         head_bytes = self._shape.head_dim * self._element_bytes
         results = sum(visits * head_bytes for visits, _ in pools)
-        is_fused = self._is_cpu and not self._shape.attention_softcap
-        score_bytes = FP32 / self._shape.kv_heads if is_fused else 2 * FP32
-        row_bytes = head_bytes * (2 if is_fused else 1)
-        largest = max(visits * (row_bytes + tokens * score_bytes) for visits, tokens in pools)
+        row_bytes = head_bytes * (2 if is_in_parts else 1)
+        largest = max(visits * (row_bytes + score_bytes) for visits, score_bytes in pools)
         return self._shape.attention_heads * (results + largest)
 
     def _logits(self, rows: int) -> float:
