@@ -7,9 +7,15 @@ from pathlib import Path
 
 import pytest
 
+import vramplan
+
 QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 FILES = {
     "t.sh": "trl dpo --config dpo.yaml",
+    "outer.sh": "source common.sh\ntrl dpo --config dpo.yaml",
+    "common.sh": "X=1",
+    "verl.sh": f"python -m verl.trainer.main_ppo actor_rollout_ref.model.path={QWEN} "
+    "data.train_files=p.jsonl",
     "dpo.yaml": f"model_name_or_path: {QWEN}",
     "p.jsonl": '{"prompt": "a", "completions": ["b", "c"], "scores": [1, 2]}',
     "context.txt": "Be brief.",
@@ -40,6 +46,11 @@ def folder(tmp_path, monkeypatch):
         f"run score p.jsonl --model {QWEN} --judge context.txt --out ./p.jsonl",
         f"run precompute data/pairs.jsonl --model {QWEN} --out data",
         "pairs p.jsonl --out hard.jsonl",
+        "check outer.sh --gpu H100 --out common.sh",
+        "check verl.sh --gpu H100 --out p.jsonl",
+        "check t.sh --gpu H100 --out absent/../t.sh",
+        f"run precompute data/pairs.jsonl --model {QWEN} --out absent/../data",
+        f"suggest precompute --model {QWEN} --gpu H100 --eval p.jsonl --out p.jsonl",
         "predict p.jsonl --out p.jsonl",
     ],
 )
@@ -47,6 +58,21 @@ def test_an_input_is_never_replaced(cli, command):
     finished = cli(*command.split(), "--overwrite")
     assert (finished.status, "never replaced" in finished.stderr) == (2, True)
     assert {name: Path(name).read_text() for name in FILES} == FILES
+
+
+def test_nor_is_a_plans_data(cli):
+    plan = vramplan.suggest(vramplan.Job("generate", QWEN), vramplan.Hardware("H100"))
+    plan.data = Path("p.jsonl")
+    plan.save("plan.yaml")
+    assert cli("report", "plan.yaml", "--out", "p.jsonl", "--overwrite").status == 2
+    assert Path("p.jsonl").read_text() == FILES["p.jsonl"]
+
+
+def test_nor_is_a_file_on_standard_input():
+    command = [sys.executable, "-m", "vramplan", "pairs", "-", "--out", "p.jsonl", "--overwrite"]
+    with Path("p.jsonl").open() as rows:
+        assert subprocess.run(command, stdin=rows).returncode == 2
+    assert Path("p.jsonl").read_text() == FILES["p.jsonl"]
 
 
 def test_a_killed_writers_temporary_file_is_cleared(cli):

@@ -9,7 +9,7 @@ import click
 from vramplan.cli import checking, options, render
 from vramplan.cli.options import PlanningOptions
 from vramplan.cli.render import say
-from vramplan.core import InputError
+from vramplan.core import InputError, guard
 from vramplan.core.files import refuse_existing
 from vramplan.workflow.check import Check, Fix
 
@@ -51,6 +51,7 @@ def command(
         try:
             plan = check.plan(pinned, given.data)
         except InputError as error:
+            guard.verify()
             logger.warning("%s was not written. %s", out, error)
             out = None
         else:

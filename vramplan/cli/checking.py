@@ -9,7 +9,7 @@ import click
 from vramplan.cli import render
 from vramplan.cli.options import PlanningOptions
 from vramplan.cli.render import say
-from vramplan.core import Hardware, InputError
+from vramplan.core import Hardware, InputError, guard
 from vramplan.core.job import Job, framework_name
 from vramplan.core.units import format_chance, format_mib
 from vramplan.planner.preparation import with_data
@@ -40,6 +40,8 @@ def checks_of(file: CheckedFile, given: PlanningOptions) -> tuple[list[Check], d
 def read(path: Path, env: dict[str, str], given: PlanningOptions) -> CheckedFile:
     """The file, with the keys and defaults of the versions that the command line names."""
     file = read_file(path, env)
+    if file.reading.data:
+        guard.will_read(Path(file.reading.data))
     pinned = given.apply_to(Job(file.reading.kind, "", file.reading.framework))
     versions = {name: pinned.given[name] for name in pinned.tool.releases if name in pinned.given}
     return read_file(path, env, versions) if versions else file

@@ -10,7 +10,7 @@ import click
 from vramplan import planner
 from vramplan.cli import options, render
 from vramplan.cli.render import say
-from vramplan.core import InputError, Job, Plan
+from vramplan.core import InputError, Job, Plan, guard
 from vramplan.core.files import read_text, refuse_existing
 from vramplan.core.paths import whole_path
 from vramplan.core.plan import Candidate
@@ -64,6 +64,7 @@ def command(
     if system_file is not None:
         job = job.replace(system=read_text(system_file))
     if eval_data is not None:
+        guard.will_read(eval_data)
         job = job.replace(eval_data=whole_path(eval_data))
     if out is not None:
         refuse_existing(out, overwrite)

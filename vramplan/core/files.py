@@ -43,7 +43,7 @@ def refuse_existing(path: Path, overwrite: bool, holds_all_of: Path | None = Non
         holds_all_of and path.exists() and holds_all_of.exists() and path.samefile(holds_all_of)
     ):
         guard.will_replace(path)
-    if path.exists() and not overwrite:
+    if path.resolve().exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or replace it with --overwrite.")
 
 
@@ -59,6 +59,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         _clear_leftovers(target)
         try:
             yield temporary
+            guard.verify()
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vramplan.core.errors import InputError
@@ -22,6 +22,9 @@ def one_command() -> Iterator[None]:
     was_guarding, _is_guarding = _is_guarding, True
     try:
         yield
+    except InputError:
+        verify()
+        raise
     finally:
         _is_guarding = was_guarding
         if not was_guarding:
@@ -37,14 +40,19 @@ def will_replace(path: Path) -> None:
     _note(path, _replaced)
 
 
-def _note(path: Path, files: dict[_Identity, Path]) -> None:
-    if not _is_guarding or not os.path.exists(path):  # noqa: PTH110 (Path's can raise)
-        return
-    status = path.stat()
-    identity = status.st_dev, status.st_ino
-    files[identity] = path
-    if identity in _read and identity in _replaced:
+def verify() -> None:
+    """Called again before a write, since a reader may take the refusal for an unreadable file."""
+    for identity in _read.keys() & _replaced.keys():
         raise InputError(
             f"{_replaced[identity]} is an input of this command, and is never replaced. "
             "Choose another name for the output."
         )
+
+
+def _note(path: Path, files: dict[_Identity, Path]) -> None:
+    if not _is_guarding:
+        return
+    with suppress(OSError, ValueError):  # Nothing is there, or it is no file's name.
+        status = Path(os.path.realpath(os.path.expanduser(path))).stat()  # noqa: PTH111
+        files[status.st_dev, status.st_ino] = path
+    verify()

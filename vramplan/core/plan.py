@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from vramplan.core import migrations
+from vramplan.core import guard, migrations
 from vramplan.core.errors import InputError
 from vramplan.core.files import atomic_path, check_version
 from vramplan.core.hardware import Hardware, HardwareSpec
@@ -173,6 +173,8 @@ class Plan:
             raise InputError(f"The plan {path} is not valid: {error}") from error
         if not plan.candidates:
             raise InputError(f"The plan {path} has no candidates. Run `vramplan suggest` again.")
+        for named in filter(None, (plan.data, plan.base_job.settings.eval_data)):
+            guard.will_read(Path(str(named)))
         return plan
 
     def _add_pinned(self, settings: Tuning) -> None:

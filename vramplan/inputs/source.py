@@ -82,6 +82,7 @@ def locate(path: str | Path) -> InputFile:
     if name == STDIN:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("`-` means standard input, but nothing is piped in; name a file")
+        guard.will_read(Path("/dev/stdin"))
         return _spool(sys.stdin.buffer, "standard input")
     source = InputFile(Path(path).expanduser(), _names_of_copies.get(name, name))
     try:

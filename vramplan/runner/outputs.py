@@ -112,7 +112,10 @@ class PrecomputeFolder:
 def output_for(job: Job, path: Path) -> RowsFile | PrecomputeFolder:
     if str(path) == "-":
         raise InputError("--out cannot be standard output, since a run resumes from it. Name it.")
-    return (PrecomputeFolder if job.kind == "precompute" else RowsFile)(path.expanduser())
+    path = path.expanduser()
+    if ".." in path.parts:  # Behind a folder that is yet to be made, it would seem not to exist.
+        path = path.resolve()
+    return (PrecomputeFolder if job.kind == "precompute" else RowsFile)(path)
 
 
 def output_row(job: Job, fields: dict[str, Any], result: Result) -> tuple[dict[str, Any], set[str]]:
