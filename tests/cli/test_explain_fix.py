@@ -74,14 +74,8 @@ def test_a_job_that_should_have_fitted_is_called_that(cli):
     log = f"Error executing job with overrides: {overrides(2)}\n{FAILURE}"
     found = cli("explain", "-", "--json", stdin=log).json
     assert "should have fitted" in found["notes"][1]
+    assert "fix" not in found
     assert found["changes"][0]["setting"] == "actor_micro_batch"
-
-
-def test_a_fix_for_a_surprise_never_touches_only_another_stage(cli):
-    words = [*overrides(1), f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu=8"]
-    log = f"Error executing job with overrides: {words}\n{FAILURE}"
-    found = cli("explain", "-", "--json", "--gpu", "H100-80GB", stdin=log).json
-    assert set(found.get("fix", ())) != {"rollout_logprob_micro_batch"}
 
 
 def test_a_log_of_other_settings_than_the_scripts_gets_no_fix(cli, tmp_path):
@@ -113,3 +107,52 @@ def test_the_diagnosis_stands_where_no_fix_can_be_planned(cli):
     assert "--model" in found["notes"][0]
     stand_in = ["--model", "Qwen/Qwen2.5-7B-Instruct"]
     assert "fix" in cli("explain", "-", "--json", *stand_in, stdin=log).json
+
+
+OOM = FAILURE.partition("update_actor\n")[2]
+RAY = "ray.exceptions.OutOfMemoryError: Task was killed\nPID\tMEM(GB)\tCOMMAND\n7\t310\t{}\n"
+
+
+def frames(*places):
+    return "".join(f'  File "/x/{file}", line 1, in {function}\n' for file, function in places)
+
+
+@pytest.mark.parametrize(
+    ("log", "keys"),
+    [
+        (
+            frames(("sglang/srt/model_runner.py", "init_memory_pool"))
+            + "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
+            ["--mem-fraction-static", "--tp-size"],
+        ),
+        (
+            frames(("trl/trainer/sft_trainer.py", "train"), ("trainer.py", "evaluation_loop"))
+            + OOM,
+            ["per_device_eval_batch_size"],
+        ),
+        (
+            "\0" * 5000 + frames(("trl/trainer/dpo_trainer.py", "compute_loss")) + OOM,
+            ["per_device_train_batch_size", "activation_checkpointing"],
+        ),
+        (RAY.format("ray::RewardLoopWorker.compute_score"), []),
+        (
+            "Out of memory: Killed process 4 (pt_data_worker) anon-rss:9kB",
+            ["dataloader_num_workers"],
+        ),
+    ],
+    ids=["sglang", "evaluation", "no engine, after a hole", "reward", "loader"],
+)
+def test_advice_is_for_what_failed(cli, log, keys):
+    found = cli("explain", "-", "--json", stdin=log).json
+    assert (found["memory"], [each["key"] for each in found["changes"]]) == (True, keys)
+
+
+def test_a_share_that_is_the_whole_card_is_not_raised(cli, tmp_path):
+    script = tmp_path / "serve.sh"
+    script.write_text("vllm serve Qwen/Qwen2.5-7B-Instruct --gpu-memory-utilization 0.98")
+    log = "ValueError: No available memory for the cache blocks"
+    done = cli("explain", "-", "--json", "--script", script, "--gpu", "RTX-4090", stdin=log)
+    assert ([each["setting"] for each in done.json["changes"]], done.stderr) == (
+        ["rollout_tp_size"],
+        "",
+    )

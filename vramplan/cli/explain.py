@@ -57,7 +57,7 @@ def command(log: Path, script: Path | None, env: list[str], as_json: bool, **sha
         if diagnosis.memory and not notes and (file := file or logged):
             check = _check(file, given, text)
             diagnosis = replace(diagnosis, changes=explain.still_open(diagnosis.changes, check.job))
-            fix = None if diagnosis.is_of_host else explain.fix_after(diagnosis, check)
+            fix = explain.fix_after(diagnosis, check)
             notes = explain.notes(diagnosis, check)
     except VramplanError as error:
         notes = [f"No fix was planned. {error}"]
@@ -84,6 +84,7 @@ def _print(diagnosis: Diagnosis) -> None:
         stage = diagnosis.stage
         where = f" in {_STAGES[stage]} (stage {stage})" if stage else ""
         failure = "Out of memory" if diagnosis.memory else "Failed"
+        failure = "Perhaps out of memory" if diagnosis.kind == "unknown_memory" else failure
         render.say(f"{failure}{where}{steps}", style="bold")
     render.say(diagnosis.cause)
     if diagnosis.evidence:

@@ -59,6 +59,9 @@ class _Commands(click.Group):
             raise
         except OSError as error:
             message, status = str(error), InputError.exit_status
+        except ModuleNotFoundError as error:
+            message = f"This needs {error.name}, which is not installed. Install all of vramplan."
+            status = InputError.exit_status
         except KeyboardInterrupt:
             message, status = "Interrupted.", INTERRUPTED_STATUS
         click.echo(f"Error: {message}", err=True)

@@ -182,7 +182,8 @@ def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> No
     )
     width = max(map(len, prediction.stages), default=0)
     for stage, mib in prediction.stages.items():
-        limits = "  <- limits" if stage == prediction.limiting_stage else ""
+        mark = "  <- refused here" if prediction.refusal else "  <- limits"
+        limits = mark if stage == prediction.limiting_stage else ""
         say(Text(f"  {stage:<{width}}  ") + _bar(mib, hardware) + f" {format_mib(mib):>9}{limits}")
     margin = f"the margin of {format_mib(hardware.margin_mib)}"
     legend = [f"| marks {margin if hardware.margin_mib else 'the capacity'}"]

@@ -4,9 +4,10 @@ import atexit
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
-from vramplan.core import RunError
+from vramplan.core import InputError, RunError
 from vramplan.devices.interpreter import Interpreter
 
 Item = TypeVar("Item")
@@ -30,6 +31,11 @@ def map_in_order(
 
     Helpers start as items need them, so a small input uses one.
     """
+    if find_spec("transformers") is None:
+        raise InputError(
+            "Tokenising needs transformers, which is not installed. To plan without it, leave out "
+            "--data and give the lengths with --set."
+        )
     helpers: list[Interpreter] = []
     pending: deque[tuple[Interpreter, Item]] = deque()
     try:

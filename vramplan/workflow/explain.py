@@ -5,12 +5,11 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from vramplan.core import Job, Measurement, format_mib
+from vramplan.core import Job, format_mib
 from vramplan.core.cards import catalog
-from vramplan.core.footprint import STAGES_OF_ROLE
 from vramplan.launch.command import commands
 from vramplan.launch.logs import Diagnosis
-from vramplan.launch.logs.advice import Change
+from vramplan.launch.logs.advice import UTILIZATION, Change
 from vramplan.launch.logs.failures import NUMBER
 from vramplan.launch.scripts import read_text_of_script
 from vramplan.launch.shell.syntax import SourceText
@@ -20,7 +19,7 @@ from vramplan.workflow.check_input import CheckedFile
 # torch's message and vLLM's both give CUDA's total.
 _CARD_GIB = re.compile(rf"total capac\w+ of ({NUMBER}) GiB|/({NUMBER}) GiB\) on startup")
 _SAME_CARD = 0.01
-_LEAST_ROOM = 0.01
+_FULLEST_SHARE = 0.95
 _BY_TOKENS = ("ppo_max_token_len_per_gpu", "log_prob_max_token_len_per_gpu")
 
 
@@ -46,28 +45,12 @@ def card_in_log(log: str) -> str | None:
 
 
 def fix_after(diagnosis: Diagnosis, check: Check) -> Fix | None:
-    """The smallest fix, by a predictor that knows of this failure. Nothing is stored.
-
-    Where the failure came as a surprise, None unless the fix makes room in the stage that failed.
-    """
-    failure = Measurement.of(check.job, check.hardware, "memory_failure", **diagnosis.observed)
-    fix = replace(check, predictor=check.predictor.with_measurements([failure])).fix()
-    is_surprise = check.prediction.label == "within_margin"
-    if not (is_surprise and fix.changes) or diagnosis.observed["kv_cache_mib"] is not None:
-        return fix
-    if "gpu_count" in fix.changes:
-        return fix
-    before, after = (
-        _stage_mib(diagnosis, check, job) for job in (check.job, check.job.replace(**fix.changes))
-    )
-    return fix if after < (1 - _LEAST_ROOM) * before else None
+    """The smallest fix. None where the prediction saw no failure, and so cannot size one."""
+    return None if diagnosis.is_of_host or _is_surprise(check) else check.fix()
 
 
-def _stage_mib(diagnosis: Diagnosis, check: Check, job: Job) -> float:
-    """Of the stage that failed; the peak, where the log does not show one."""
-    stages = check.predictor.predict_memory(job, check.hardware).stages
-    names = (diagnosis.stage, *STAGES_OF_ROLE.get(diagnosis.stage or "", ()))
-    return max([mib for name, mib in stages.items() if name in names] or stages.values())
+def _is_surprise(check: Check) -> bool:
+    return check.prediction.label == "within_margin"
 
 
 def differences(script: CheckedFile, logged: CheckedFile | None) -> list[str]:
@@ -89,11 +72,11 @@ def notes(diagnosis: Diagnosis, check: Check) -> list[str]:
         need = f"{format_mib(prediction.host_mib)} of a node's RAM" if prediction.host_mib else ""
         return [f"{what}, which should need about {need}."] if need else []
     found = [f"{what}, with a predicted peak of {format_mib(prediction.peak_mib)}."]
-    if prediction.approved:
+    if _is_surprise(check):
         found.append(
             "By that it should have fitted, so something is missing from the prediction, or "
-            "another program holds the card. No fix can know by how much it missed: confirm "
-            "any with `vramplan probe`."
+            "another program holds the card. No fix is planned: `vramplan probe` measures "
+            "what fits."
         )
     if unmodelled := check.file.reading.unmodelled:
         found.append(f"Not modelled: {', '.join(unmodelled)}.")
@@ -115,5 +98,7 @@ def _can_move(change: Change, job: Job) -> bool:
     value = getattr(job.settings, name)
     if change.direction in ("on", "off"):
         return bool(value) != (change.direction == "on")
+    if change.direction == "raise":
+        return name != UTILIZATION or value < _FULLEST_SHARE
     least = 0 if name == "dataloader_num_workers" else 1
-    return change.direction == "raise" or value != least
+    return bool(value != least)

@@ -1,8 +1,10 @@
 """For each kind of failure: why it happens, and which settings to move in which direction."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from vramplan.core import spelling
 from vramplan.core.framework import framework_named
@@ -99,6 +101,11 @@ _DEVICE_OOM_BY_STAGE = {
         ("optimizer_offload", "on"),
         ("gpu_count", "raise"),
     ),
+    "validation": (
+        ("per_device_eval_batch_size", "lower"),
+        (UTILIZATION, "lower"),
+        ("max_num_seqs", "lower"),
+    ),
     "critic": (("critic_micro_batch", "lower"), ("parameter_offload", "on")),
     "weight_sync": (
         (UTILIZATION, "lower"),
@@ -107,6 +114,17 @@ _DEVICE_OOM_BY_STAGE = {
     ),
 }
 _DEVICE_OOM_ANYWHERE = (("actor_micro_batch", "lower"), (UTILIZATION, "lower"))
+_OF_AN_ENGINE = {
+    *(UTILIZATION, "free_cache_engine", "rollout_tp_size"),
+    *("max_num_seqs", "max_num_batched_tokens"),
+}
+_TRAINER_WITHOUT_ENGINE = re.compile(r"/(?:dpo|sft|reward)(?:_trainer|/trainer)\.py")
+_SGLANG_FLAGS = {
+    UTILIZATION: "--mem-fraction-static",
+    "rollout_tp_size": "--tp-size",
+    "max_model_len": "--context-length",
+    "max_num_batched_tokens": "--chunked-prefill-size",
+}
 
 
 def changes_for(
@@ -115,13 +133,21 @@ def changes_for(
     framework: str | None,
     figures: Mapping[str, str],
     switches: Mapping[str, set[bool]],
+    traceback: str,
 ) -> list[Change]:
     """The most promising first: only settings that the framework has, and that can still move."""
     moves = _BY_KIND.get(kind, ())
     if kind == "device_oom":
         moves = _DEVICE_OOM_BY_STAGE.get(stage or "", _DEVICE_OOM_ANYWHERE)
+    if _TRAINER_WITHOUT_ENGINE.search(traceback):
+        moves = tuple(each for each in moves if each[0] not in _OF_AN_ENGINE)
+    if re.search("(?i)data_?worker|reward", culprit := figures.get("process", "")):
+        # Offloads are held by the trainer's own process.
+        moves = () if "reward" in culprit.lower() else (("dataloader_num_workers", "lower"),)
     details = _details(kind, figures)
-    spelled = ((name, direction, _key(name, framework)) for name, direction in moves)
+    is_sglang = framework is None and "/sglang/" in traceback
+    spell = _SGLANG_FLAGS.get if is_sglang else partial(_key, framework=framework)
+    spelled = ((name, direction, spell(name)) for name, direction in moves)
     return [
         Change(name, way, key, detail)
         for name, way, key in spelled

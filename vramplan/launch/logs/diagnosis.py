@@ -116,7 +116,8 @@ def read_log(path: Path) -> tuple[Diagnosis, str]:
     ):
         place = mention
     if place is None:
-        return Diagnosis(kind="none", memory=False, cause=CAUSES["none"], steps=steps), ""
+        cause = CAUSES["none"] if head.strip() else "The log is empty."
+        return Diagnosis(kind="none", memory=False, cause=cause, steps=steps), ""
     return _explain(place, head, memory=False), _text(place, head)
 
 
@@ -179,13 +180,18 @@ def _explain(place: _Excerpt, head: bytes, *, memory: bool) -> Diagnosis:
     signed = (tool.name for tool in commands() for sign in tool.log_signs if sign in seen)
     framework = next(signed, None)
     start = max(0, found[1].start() - _EVIDENCE_CHARACTERS // 4) if found else 0
-    of_host = findings.of_host(f"{text}\n{after}") if kind == "host_oom" else ()
+    causes = [CAUSES[kind], *findings.of_gpu(text)]
+    if kind == "host_oom" and (largest := findings.largest_process(f"{text}\n{after}")):
+        figures["process"] = largest[0]
+        causes.append(largest[1])
     return Diagnosis(
         kind=kind,
         memory=memory,
         stage=stage,
-        cause=" ".join([CAUSES[kind], *findings.of_gpu(text), *of_host]),
-        changes=changes_for(kind, stage, framework, figures, findings.switches(clean(head))),
+        cause=" ".join(causes),
+        changes=changes_for(
+            kind, stage, framework, figures, findings.switches(clean(head)), before
+        ),
         evidence="".join(filter(str.isprintable, text[start : start + _EVIDENCE_CHARACTERS])),
         line=place.line,
         steps=place.steps,

@@ -29,7 +29,7 @@ def of_gpu(line: str) -> Iterator[str]:
         yield (
             f"Other processes hold {format_mib(sum(others_mib))} of this card's "
             f"{format_mib(total_mib)}: the job's own engine or trainer, or another program. "
-            "`nvidia-smi` shows which."
+            "`nvidia-smi` shows which. If it is another program, free the card first."
         )
     if total_mib and unused_mib > max(wanted_mib, _WORTH_SAYING * total_mib):
         yield (
@@ -39,11 +39,15 @@ def of_gpu(line: str) -> Iterator[str]:
         )
 
 
-def of_host(text: str) -> Iterator[str]:
+def largest_process(text: str) -> tuple[str, str] | None:
+    """The name of the one that used up host RAM, and a sentence on it."""
     if found := _RAY_USER.search(text):
-        yield f"The largest process was {_plain(found[2])}, with {found[1]} GB."
-    elif found := _KERNEL_VICTIM.search(text):
-        yield f"The kernel killed {_plain(found[1])}, with {format_mib(int(found[2]) / 1024)}."
+        name = _plain(found[2])
+        return name, f"The largest process was {name}, with {found[1]} GB: look there first."
+    if found := _KERNEL_VICTIM.search(text):
+        name = _plain(found[1])
+        return name, f"The kernel killed {name}, with {format_mib(int(found[2]) / 1024)}."
+    return None
 
 
 def switches(text: str) -> dict[str, set[bool]]:

@@ -33,7 +33,9 @@ def blocks(path: Path) -> Iterator[bytes]:
             file: Any = gzip.open(stored) if is_packed else stored  # noqa: SIM115
             is_first = True
             while block := file.read(BLOCK_BYTES):
-                # A crash can leave a hole of NULs in a log, but not at its start.
+                # A crash or a rotation leaves one hole of NULs; UTF-16 has them all through.
+                if is_first and not (block := block.lstrip(b"\0")):
+                    continue
                 if is_first and b"\0" in block[:_HEAD_BYTES]:
                     raise InputError(
                         f"{path} is not UTF-8 text. If it is UTF-16, as PowerShell saves it, or an "
