@@ -7,11 +7,14 @@ from tests.engine.helpers import assert_logps, drain, engine_for, mixed_pairs, r
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from vramplan import InputError, Job
 from vramplan.engine import load_engine
+from vramplan.engine.loading import refuse_misplaced
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "down_proj"], r".*language_model\..*\.down_proj"])
+@pytest.mark.parametrize(
+    "targets", [["q_proj", "down_proj"], r".*language_model\..*\.down_proj", "all-linear"]
+)
 def test_an_adapter_of_a_multimodal_model_reaches_its_text_side(tmp_path, targets):
     text = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types": ["full_attention"]}
@@ -24,6 +27,7 @@ def test_an_adapter_of_a_multimodal_model_reaches_its_text_side(tmp_path, target
     adapted.save_pretrained(tmp_path / "adapter")
     engine = engine_for("precompute", tmp_path / "base", adapter=tmp_path / "adapter")
     assert_logps(drain(engine, mixed_pairs()), mixed_pairs(), adapted.eval())
+    refuse_misplaced(engine.job)
 
 
 def test_an_adapter_with_a_tensor_left_over_is_refused(tiny_model, tmp_path):
@@ -31,6 +35,8 @@ def test_an_adapter_with_a_tensor_left_over_is_refused(tiny_model, tmp_path):
     get_peft_model(deeper, LoraConfig()).save_pretrained(tmp_path / "adapter")
     with pytest.raises(InputError, match="4 of the 12 tensors"):
         engine_for("generate", tiny_model, adapter=tmp_path / "adapter")
+    with pytest.raises(InputError, match="vLLM would ignore 4 of the 12 tensors"):
+        engine_for("generate", tiny_model, adapter=tmp_path / "adapter", engine="vllm")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that has no GPU")

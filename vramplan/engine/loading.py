@@ -18,6 +18,9 @@ from vramplan.inputs.named_models import adapter_config
 from vramplan.inputs.pretrained import model_name
 
 _TEXT_SIDE = re.compile(r"\blanguage_model\.")
+_HEAD = re.compile(r"\.(?:lm_head|score)\.")
+# In the name of an adapter's tensor. Experts are one module or many, by the release that saved it.
+_AROUND_A_MODULE = re.compile(r"^base_model\.model\.|\.(?:lora_|base_layer\.|experts\.).*")
 _REWARD_CLASS = re.compile("SequenceClassification|Reward")
 _BITSANDBYTES: dict[str, dict[str, Any]] = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -153,9 +156,8 @@ def split_evenly(skeleton: Any, layers: int, devices: Sequence[str]) -> dict[str
 
 def _with_adapter(module: Any, adapter: str) -> Any:
     """The model with the adapter's layers in it. Merging would round differently from training."""
-    if importlib.util.find_spec("peft") is None:
-        raise InputError("An adapter needs PEFT: `pip install 'vramplan[peft]'`.")
-    from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+    tensors = _tensors_of(adapter)
+    from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
 
     with _explained(f"the adapter {adapter}"):
         config = PeftConfig.from_pretrained(model_name(adapter))
@@ -165,9 +167,8 @@ def _with_adapter(module: Any, adapter: str) -> Any:
                 f"The adapter {adapter} adds to the prompt or depends on it, which vramplan does "
                 "not run. Use one that changes weights, such as LoRA."
             )
-        tensors = load_peft_weights(model_name(adapter), device="cpu")
         if not any(_TEXT_SIDE.search(f"{name}.") for name, _ in module.named_modules()):
-            tensors = {_TEXT_SIDE.sub("", name): tensor for name, tensor in tensors.items()}
+            tensors = _of_the_text_side(tensors)
             config.target_modules = _on_the_text_side(config.target_modules)
         config.base_model_name_or_path = None  # PEFT warns where it is spelt otherwise.
         adapted = get_peft_model(module, config)
@@ -178,6 +179,48 @@ def _with_adapter(module: Any, adapter: str) -> Any:
             f"in this model, such as {unused[0]}. Give the one that it was trained on, or merge it."
         )
     return adapted.get_base_model()
+
+
+def refuse_misplaced(job: Job) -> None:
+    """Refuse an adapter with tensors for modules that the checkpoint's own class lacks.
+
+    vLLM skips those without a word, and would generate as the base model.
+    """
+    adapter, (auto_class, config) = job.settings.adapter or "", auto_class_and_config(job)
+    tensors, own_class = (
+        _tensors_of(adapter),
+        getattr(transformers, (config.architectures or ["?"])[0], None),
+    )
+    with _explained(f"the config of {job.model}"), torch.device("meta"):
+        trusted = job.settings.trust_remote_code
+        skeleton = (
+            own_class(config)
+            if own_class
+            else auto_class.from_config(config, trust_remote_code=trusted)
+        )
+    modules = {name for name, _ in skeleton.named_modules()}
+    if unused := [name for name in tensors if _AROUND_A_MODULE.sub("", name) not in modules]:
+        raise InputError(
+            f"vLLM would ignore {len(unused)} of the {len(tensors)} tensors of the adapter "
+            f"{adapter}, such as {unused[0]}. Use --engine builtin, or merge it."
+        )
+
+
+def _tensors_of(adapter: str) -> dict[str, torch.Tensor]:
+    if importlib.util.find_spec("peft") is None:
+        raise InputError("An adapter needs PEFT: `pip install 'vramplan[peft]'`.")
+    from peft import load_peft_weights
+
+    with _explained(f"the adapter {adapter}"):
+        return dict(load_peft_weights(model_name(adapter), device="cpu"))
+
+
+def _of_the_text_side(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """For a language model that is loaded alone. A tower's tensors cannot reach the text."""
+    if not any(map(_TEXT_SIDE.search, tensors)):
+        return tensors
+    kept = [name for name in tensors if _TEXT_SIDE.search(name) or _HEAD.search(name)]
+    return {_TEXT_SIDE.sub("", name): tensors[name] for name in kept}
 
 
 def _on_the_text_side(targets: Any) -> Any:

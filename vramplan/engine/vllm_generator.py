@@ -15,7 +15,7 @@ from vramplan.core import InputError, Job
 from vramplan.core.work import PromptRequest, Request, Result, RowError, length_tokens
 from vramplan.engine.backend import default_dtype
 from vramplan.engine.checkpoint_sampling import unapplied
-from vramplan.engine.loading import auto_class_and_config
+from vramplan.engine.loading import auto_class_and_config, refuse_misplaced
 from vramplan.engine.sampling import streams
 from vramplan.engine.stops import Completion, Stops, completions
 from vramplan.frameworks.builtin import with_vllm
@@ -44,6 +44,8 @@ class VllmGenerator:
         self._job = job
         self.model_tokens = self.generated_tokens = 0
         config = auto_class_and_config(job)[1].get_text_config()
+        if job.settings.adapter:
+            refuse_misplaced(job)
         self._engine = _start(job, on_cpu)
         declared = GenerationConfig(**self._engine.model_config.try_get_generation_config())
         self.notes = list(unapplied(job, declared))
@@ -148,7 +150,7 @@ def _start(job: Job, on_cpu: bool) -> Any:
     try:
         from vllm import EngineArgs, LLMEngine
     except ImportError as error:
-        way_out = "Install it with `pip install vllm`, or use --engine builtin"
+        way_out = "Install it with `pip install vllm`, or start with --engine builtin --overwrite"
         raise InputError(f"vLLM cannot be imported ({error}). {way_out}.") from error
     try:
         return LLMEngine.from_engine_args(EngineArgs(**_arguments(job, on_cpu)))
