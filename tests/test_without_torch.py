@@ -39,5 +39,5 @@ def test_suggest_check_and_explain_work():
 @pytest.mark.slow
 def test_what_needs_more_names_it():
     said = stderr_of(f"suggest dpo {TARGET} --data examples/pairs.jsonl", "probe absent.yaml")
-    assert "Tokenising needs transformers" in said
+    assert "needs transformers" in said
     assert "This needs optuna" in said

@@ -86,3 +86,14 @@ def test_a_schema_needs_vllm():
 def test_a_model_is_not_split_over_mig_instances():
     instance = sized_card("NVIDIA A100-SXM4-80GB MIG 1g.10gb", 9728)
     assert not suggest(Job("generate", QWEN), Hardware(instance, 7)).fits
+
+
+def test_offline_a_catalog_model_is_known_by_its_type(installed_vllm, monkeypatch):
+    def offline(model):
+        raise InputError("no network")
+
+    monkeypatch.setattr(engines, "config_file", offline)
+    installed_vllm.write_text('"Qwen2ForCausalLM": ("qwen2", "Qwen2ForCausalLM"),')
+    models = ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen3-8B")
+    jobs = (Job("generate", model) for model in models)
+    assert [engines.choose(job, Hardware("H100")) for job in jobs] == ["vllm", "builtin"]

@@ -23,6 +23,8 @@ SYNC_SECONDS = 5.0  # Chosen.
 """The time between syncs, and so the most that a power cut loses. A killed process loses none."""
 _MAX_HEADER_BYTES = 1 << 20  # Chosen, so that a file which is no journal is not read whole.
 
+_UNSAID = {"engine": "builtin"}
+
 _encoder = msgspec.json.Encoder()
 _decoder: msgspec.json.Decoder[Result] = msgspec.json.Decoder(Result)
 
@@ -192,7 +194,7 @@ def _finished_row(line: bytes) -> int | None:
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     def describe(name: str) -> str:
-        was, new = before.get(name), now.get(name)
+        was, new = (run.get(name, _UNSAID.get(name)) for run in (before, now))
         is_short = max(len(str(was)), len(str(new))) < 60
         return f"{name} was {was!r} and is {new!r}" if is_short else f"the {name} changed"
 

@@ -9,7 +9,7 @@ import msgspec
 
 from vramplan.core import Hardware, InputError, Job
 from vramplan.core.files import read_text
-from vramplan.core.models import config_file
+from vramplan.core.models import config_file, load_shape
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +78,10 @@ def _of_model(model: str) -> str | None:
     folder = Path(spec.origin).parent if spec and spec.origin else Path()
     registry = read_text(folder / "model_executor" / "models" / "registry.py")
     supported = registry.partition("_PREVIOUSLY_SUPPORTED_MODELS = ")[0]
-    config = msgspec.json.decode(read_text(config_file(model)), type=dict)
+    try:
+        config = msgspec.json.decode(read_text(config_file(model)), type=dict)
+    except InputError:  # Offline, the catalog gives the type, which most modules are named for.
+        is_named = f'"{load_shape(model).model_type}",' in supported
+        return None if is_named else "the model's config is out of reach"
     is_known = any(f'"{name}":' in supported for name in config.get("architectures") or ())
     return None if is_known else "it has no implementation of this model"
