@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.pinned import pinned_transformers
 from vramplan.core.models import load_shape
 
 pytestmark = pytest.mark.slow
@@ -56,7 +57,10 @@ def test_predictions_are_shown_as_they_are_printed(cli, checkout, page):
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("page", ["docs/walk-script.md", "docs/walk-preferences.md"])
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param("docs/walk-script.md", marks=pinned_transformers), "docs/walk-preferences.md"],
+)
 def test_a_walk_prints_what_is_shown_but_for_its_figures(cli, checkout, page):
     def wording(line):
         return re.sub(r"\d[\d,.]*( [MG]iB)?|True|False", "N", line.strip())

@@ -12,6 +12,7 @@ from tests import launching
 from tests.contract.cases import HARDWARE, LAUNCHED_JOBS, changes, plans
 from tests.frameworks.llama_factory import oracle
 from tests.frameworks.nemo_rl.examples import REQUIRED_FOR_LORA, applied, composed
+from tests.pinned import HAS_PINNED_TRANSFORMERS
 from vramplan import Hardware, Job, planner
 
 pytestmark = pytest.mark.slow
@@ -82,6 +83,8 @@ def test_every_printed_command_is_accepted(refusals, framework, kind):
     jobs += {
         (name, changed.given[name]): changed for name, _, changed in changes(framework, kind)
     }.values()
+    if not HAS_PINNED_TRANSFORMERS:  # A command for that release is not for this one's parser.
+        jobs = [job for job in jobs if "transformers_version" not in job.given]
     scripts = list({launching.launch_text(job, HARDWARE): None for job in jobs})
     assert refusals(framework, scripts) == []
 

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.pinned import pinned_transformers
 from vramplan import CannotJudgeError, InputError
 from vramplan.core import meta_shape, models
 from vramplan.core.build_catalog import build_shapes
@@ -21,6 +22,7 @@ def config_folder(folder, model_type, **config):
 
 
 @pytest.mark.slow
+@pinned_transformers
 def test_the_catalog_is_what_transformers_builds():
     assert build_shapes() == models.catalog()
 

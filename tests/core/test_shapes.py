@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from tests.pinned import HAS_PINNED_TRANSFORMERS
 from vramplan import CannotJudgeError, InputError
 from vramplan.core import meta_cache
 from vramplan.core.meta_shape import shape_of_config, shape_of_folder
@@ -154,5 +155,7 @@ def test_every_causal_model_has_a_sound_shape_or_cannot_be_judged(model_type, tm
         layers = cache_layers(model, "meta")
     except (RuntimeError, AttributeError, NotImplementedError):
         return  # It reads a tensor's values, which the meta device lacks.
+    if shape.latent_kv_dim and not HAS_PINNED_TRANSFORMERS:
+        return  # Older releases cache the expanded keys and values.
     if model_type != "cpmant":  # Its cache starts with a prompt of its own.
         assert shape.kv_elements_per_token() * TOKENS == kv_elements(layers)

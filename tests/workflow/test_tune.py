@@ -92,7 +92,8 @@ def test_a_loaded_models_precision_adapter_and_checkpointing_are_read(tiny_model
     )
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     model = get_peft_model(model, lora(r=6, target_modules=["up_proj"]))
-    args = config("SFTConfig", activation_checkpointing=False)
+    args = config("SFTConfig")
+    args.activation_checkpointing = args.gradient_checkpointing = False
     expected = {"dtype": "bfloat16", "attn_implementation": "eager", "lora_rank": 6}
     expected |= {"lora_target_modules": ("up_proj",), "gradient_checkpointing": True}
     assert job_of(args, model).given.items() >= expected.items()
