@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import vramplan
 from vramplan.core import store
@@ -27,8 +28,9 @@ def test_the_probe_steps_down_from_a_real_memory_failure(cli, tiny_model, tmp_pa
 
     # Planned with room to spare, and probed with only what a quarter of the batch needs.
     quarter = vramplan.Predictor.load().predict(job.replace(actor_micro_batch=4), plan.hardware)
-    # Where Triton is installed, both of the command's processes load it.
-    plan.hardware = plan.hardware.replace(memory_mib=round(quarter.peak_high_mib + 2 * 100))
+    # Both of the command's processes load Triton, and a CUDA build's libraries.
+    libraries_mib = 2 * (100 + 400 * bool(torch.version.cuda))
+    plan.hardware = plan.hardware.replace(memory_mib=round(quarter.peak_high_mib + libraries_mib))
     plan.save("plan.yaml")
     trl = Path(sys.executable).with_name("trl")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
