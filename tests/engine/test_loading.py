@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 def test_an_adapter_of_a_multimodal_model_reaches_its_text_side(tmp_path, targets):
     text = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types": ["full_attention"]}
+    text |= {"use_cache": False}  # Older releases have no cache without a linear layer.
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 1, "intermediate_size": 16}
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     model = AutoModelForImageTextToText.from_config(config)
