@@ -15,6 +15,7 @@ import msgspec
 from vramplan.core import InputError, RunError
 from vramplan.core.files import check_version
 from vramplan.core.work import Result, RowError
+from vramplan.frameworks.builtin.engines import OWN
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ SYNC_SECONDS = 5.0  # Chosen.
 """The time between syncs, and so the most that a power cut loses. A killed process loses none."""
 _MAX_HEADER_BYTES = 1 << 20  # Chosen, so that a file which is no journal is not read whole.
 
-_UNSAID = {"engine": "builtin"}
+_UNSAID = {"engine": OWN}
 
 _encoder = msgspec.json.Encoder()
 _decoder: msgspec.json.Decoder[Result] = msgspec.json.Decoder(Result)
