@@ -78,5 +78,5 @@ class RunSteering:
         names = adopt_script(plan, script, hardware)
         check_confirmation(plan, self._command)
         fields = live.fields(plan.tuned_job, hardware, names)
-        logger.info("Setting %s.", ", ".join(f"{name}={value}" for name, value in fields.items()))
+        logger.info("Setting %s.", ", ".join(f"{name}={fields[name]}" for name in sorted(fields)))
         return self._steering.answer(fields)

@@ -75,7 +75,7 @@ def _fields(script: dict[str, Any], hardware: Hardware | None) -> dict[str, Any]
     if not plan.fits:
         raise _refusal(plan, script["model"])
     chosen = live.fields(plan.tuned_job, hardware, free)
-    listing = ", ".join(f"{name}={value}" for name, value in chosen.items())
+    listing = ", ".join(f"{name}={chosen[name]}" for name in sorted(chosen))
     peak = f"{format_mib(plan.best.prediction.peak_mib)} of {format_mib(hardware.capacity_mib)}"
     words = [f"vramplan: {listing}; predicted peak {peak} on {hardware}."]
     if doubts := _unbounded(reading):
