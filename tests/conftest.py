@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import sysconfig
 from dataclasses import dataclass
 
 import pytest
@@ -13,6 +14,8 @@ from tests.verl_wheel import verl_config, verl_config_folder, verl_refusals  # n
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# A command's `python` or `torchrun` is this environment's, whether or not that was activated.
+os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 
 # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
