@@ -83,7 +83,7 @@ def _print(check: Check, compared: list[Check], fix: Fix, saved_as: Path | None)
     cards = [(each.hardware, each.prediction, each.passes, each.totals) for each in compared]
     render.print_cards(cards, "passes", with_chance=False)
     render.print_prediction(check.job, check.hardware, check.prediction)
-    render.print_time(check.job, check.hardware, check.prediction, check.totals)
+    render.print_time(check.hardware, check.prediction, check.totals)
     render.print_list("It fails whatever the memory", check.problems)
     if check.length_line:
         say(f"\n{check.length_line}", style="bold")

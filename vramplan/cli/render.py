@@ -14,7 +14,7 @@ from rich.text import Text
 from vramplan.core import Hardware, Job, Prediction
 from vramplan.core.prediction import BASES
 from vramplan.core.units import format_amount, format_chance, format_mib, format_seconds
-from vramplan.planner.totals import Totals, how_to_count
+from vramplan.planner.totals import Totals
 
 BAR_CELLS = 36
 _VERDICTS = {
@@ -141,7 +141,7 @@ def _total_cells(totals: Totals, *, runs: bool) -> dict[str, str]:
     return cells if runs else dict.fromkeys(cells, "-")
 
 
-def print_time(job: Job, hardware: Hardware, prediction: Prediction, totals: Totals | None) -> None:
+def print_time(hardware: Hardware, prediction: Prediction, totals: Totals | None) -> None:
     """Print a step's time by stage, then the run's with its cost."""
     if totals is None:
         return
@@ -158,10 +158,9 @@ def print_time(job: Job, hardware: Hardware, prediction: Prediction, totals: Tot
     figures = [f"{run} ({run_low} to {run_high})"]
     figures += [] if hardware.is_cpu else [f"{format_amount(totals.gpu_hours)} GPU hours"]
     figures += [] if totals.cost is None else [f"cost {format_amount(totals.cost)}"]
-    title = "The run of" if totals.is_whole_run else "Every"
-    say(f"  {title} {totals.counted}: {', '.join(figures)}, without start-up.")
-    if not totals.is_whole_run and (how := how_to_count(job)):
-        say(f"  {how} gives the whole run's.", style="dim")
+    say(f"  {totals.title}: {', '.join(figures)}, without start-up.")
+    if totals.lacks:
+        say(f"  {totals.lacks} gives the whole run's.", style="dim")
 
 
 def print_prediction(job: Job, hardware: Hardware, prediction: Prediction) -> None:

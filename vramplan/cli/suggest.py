@@ -137,7 +137,7 @@ def _print(plan: Plan, compared: list[Plan], saved_as: Path | None) -> None:
     ]
     render.print_cards(cards, "fits", with_chance=True)
     render.print_prediction(plan.job, plan.hardware, plan.best.prediction)
-    render.print_time(plan.job, plan.hardware, plan.best.prediction, _totals(plan, plan.best))
+    render.print_time(plan.hardware, plan.best.prediction, _totals(plan, plan.best))
     _print_candidates(plan)
     if not plan.fits:
         say(f"\nNo setting is safe to recommend: at best, {_miss(plan)}. Ways out:", style="bold")

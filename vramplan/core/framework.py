@@ -131,6 +131,10 @@ class Framework(Protocol):
         """The job with its effective batch in terms that no tuning moves."""
         return job
 
+    def epoch_steps(self, job: Job, hardware: Hardware, rows: int) -> int | None:
+        """The steps of one pass over so many rows of training data, where that is known."""
+        return rows // job.settings.train_batch_size
+
     def needs_bf16(self, job: Job) -> bool:
         return job.settings.dtype == "bfloat16" or bool(job.settings.bf16)
 

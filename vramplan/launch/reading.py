@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from vramplan.core import Hardware, Job
 from vramplan.core.versions import release, version_of
 from vramplan.launch.command import command_of
+from vramplan.launch.epochs import Epochs
 
 
 class LoggedCommand(NamedTuple):
@@ -34,6 +35,7 @@ class Reading:
     """Version settings, each with the first release that has the keys which the file uses."""
     data: str | None = None
     """The training data, as the file names it."""
+    epochs: Epochs | None = None
     card: str | None = None
     gpu_count: int | None = None
     """Over all nodes."""

@@ -70,7 +70,8 @@ class Check:
 
     @property
     def totals(self) -> Totals | None:
-        return totals(self.job, self.hardware, self.prediction, self.price)
+        epochs = self.file.reading.epochs
+        return totals(self.job, self.hardware, self.prediction, self.price, epochs)
 
     @cached_property
     def problems(self) -> list[str]:

@@ -6,6 +6,7 @@ from functools import partial
 from vramplan.core.settings.declare import (
     ALL_JOBS,
     BUILTIN,
+    TRAINING,
     choice,
     flag,
     json_object,
@@ -60,10 +61,12 @@ class BuiltinSettings:
     shared_prefix_length: int = _builtin(
         0, whole(0), "Tokens that every row starts with. `--data` measures it."
     )
-    input_rows: int | None = _builtin(
+    input_rows: int | None = setting(
         None,
         whole(0),
-        "Rows of a small input, whose batch need be no larger. `--data` counts them.",
+        "Rows of the input, for the run's time and a small input's batch. `--data` counts them.",
+        jobs=BUILTIN | TRAINING,
+        describes=True,
     )
 
     engine: str | None = _generate(

@@ -43,6 +43,7 @@ class LlamaFactory(Command):
     log_signs = (b"llamafactory",)
     implied = staticmethod(settings.implied)
     with_fixed_batch = staticmethod(batch.pin_batch)
+    epoch_steps = staticmethod(batch.epoch_steps)
     claims = staticmethod(history.is_its_own)
 
     def reader(self) -> ReadPart:

@@ -89,6 +89,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         gpu_count=gpu_count,
         nodes=reading.nodes or nodes,
         unresolved=reading.unresolved | unknown | ({"gpu_count": why_not} if why_not else {}),
+        epochs=None if passed.doubts.keys() & shared.EPOCH_FIELDS else reading.epochs,
         problems=passed.problems + reading.problems,
     )
 
@@ -146,6 +147,7 @@ def _read(fields: Fields) -> Reading:
         stated=found.stated | layout.stated,
         kept=layout.kept,
         least_versions=versions,
+        epochs=fields.epochs,
         gpu_count=layout.gpu_count or fields.count("ray_num_workers"),
         nodes=layout.nodes,
         unresolved=layout.unresolved,

@@ -25,6 +25,7 @@ from vramplan.frameworks.nemo_rl.settings import (
     Parts,
 )
 from vramplan.launch.edits import hydra_edit
+from vramplan.launch.epochs import Epochs, epochs_of
 from vramplan.launch.hydra import parse_value, split_override
 from vramplan.launch.launches import Entry, Launch
 from vramplan.launch.reading import Reading
@@ -85,7 +86,9 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
     names = _DECISIVE | dict(spelling.spellings(reading.kind, "nemo-rl"))
     unknown = {names[key]: f"{key}: {why}" for key, why in doubts.items() if key in names}
     problems = [*reading.problems, *_refused_overrides(launch, config)]
-    return replace(reading, unresolved=reading.unresolved | unknown, problems=problems)
+    epochs = None if doubts.keys() & _epoch_keys(algorithm) else reading.epochs
+    unresolved = reading.unresolved | unknown
+    return replace(reading, unresolved=unresolved, problems=problems, epochs=epochs)
 
 
 def _refused_overrides(launch: Launch, config: NemoConfig) -> Iterator[str]:
@@ -154,6 +157,7 @@ def _reading(config: NemoConfig, parts: Parts, has_media: bool) -> Reading:
         model=found.model,
         settings=found.settings,
         stated=found.stated,
+        epochs=_epochs(config, parts.algorithm),
         gpu_count=found.gpus_per_node and found.gpus_per_node * (found.nodes or 1),
         nodes=found.nodes,
         unresolved=found.unresolved,
@@ -163,6 +167,17 @@ def _reading(config: NemoConfig, parts: Parts, has_media: bool) -> Reading:
         most_growth=ignored.most_growth,
         notes=notes,
     )
+
+
+def _epoch_keys(algorithm: str) -> tuple[str, str]:
+    return f"{algorithm}.max_num_epochs", "data.train.split_validation_size"
+
+
+def _epochs(config: NemoConfig, algorithm: str) -> Epochs | None:
+    """Dynamic sampling draws more rows than a batch, and several loaders never run out."""
+    endless = (f"{algorithm}.use_dynamic_sampling", "data.use_multiple_dataloader")
+    passes, held_out = map(config.raw, _epoch_keys(algorithm))
+    return None if any(map(config.raw, endless)) else epochs_of(passes, held_out=held_out)
 
 
 def _engine_defaults(job: Job, hardware: Hardware, *, is_async: bool) -> dict[str, Any]:

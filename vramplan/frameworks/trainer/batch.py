@@ -4,6 +4,8 @@ An example is a pair for DPO and RM, a sequence for SFT and a completion for GRP
 key for the effective batch: it is micro-batch x accumulation x GPUs, 8 x 1 x GPUs by default.
 """
 
+import math
+
 from vramplan.core import Hardware, Job
 
 
@@ -33,6 +35,18 @@ def generated_completions(job: Job, hardware: Hardware) -> int:
     if settings.train_batch_size:
         return settings.train_batch_size * settings.rollout_n
     return step_examples(job, hardware)
+
+
+def epoch_steps(job: Job, hardware: Hardware, rows: int) -> int | None:
+    """A last short batch makes a step, but GRPO generates only for whole ones."""
+    settings = job.settings
+    if settings.packing:
+        return None
+    if job.kind == "grpo":
+        generated = generated_completions(job, hardware)
+        rounds = rows * settings.rollout_n // generated
+        rows = rounds * generated * (settings.num_iterations or 1)
+    return math.ceil(rows / step_examples(job, hardware))
 
 
 def pin_batch(job: Job, hardware: Hardware) -> Job:

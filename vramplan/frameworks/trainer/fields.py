@@ -12,6 +12,7 @@ from typing import Any
 from vramplan.core.errors import InputError
 from vramplan.core.files import is_file, read_text
 from vramplan.core.settings import declare
+from vramplan.launch.epochs import Epochs, epochs_of
 from vramplan.launch.hydra import parse_value
 from vramplan.launch.launches import Flag, Launch, split_flags
 from vramplan.launch.shell.unknowns import is_known
@@ -26,6 +27,9 @@ LEFT_OPEN = {
     **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "config_file"), "strategy"),
 }
 """Fields that are no key of a setting and that bear on memory, each with what it decides."""
+EPOCH_FIELDS = ("num_train_epochs", "max_samples", "val_size")
+"""Those that decide a run's length. The second and third are LLaMA-Factory's."""
+_USUAL_EPOCHS = 3
 # `max_lenght` is this close to `max_length`, and `max_seq_len` to `max_seq_length` is not.
 _MISSPELT_RATIO = 0.9
 
@@ -86,6 +90,11 @@ class Fields:
     def evaluates(self) -> bool:
         """Whether the trainer evaluates as it trains. YAML reads a bare `no` as false."""
         return self.get("eval_strategy", self.get("evaluation_strategy", "no")) not in ("no", False)
+
+    @property
+    def epochs(self) -> Epochs | None:
+        passes = self.get("num_train_epochs", _USUAL_EPOCHS)
+        return epochs_of(passes, self.get("max_samples"), self.get("val_size"), yield_to_steps=True)
 
     def bare_no_problems(self) -> list[str]:
         return [

@@ -44,6 +44,7 @@ class Trl(Steerable):
     log_signs = (b"/trl/",)
     implied = staticmethod(settings.implied)
     with_fixed_batch = staticmethod(batch.pin_batch)
+    epoch_steps = staticmethod(batch.epoch_steps)
 
     def reader(self) -> ReadPart:
         from vramplan.frameworks.trl import read

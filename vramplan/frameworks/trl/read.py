@@ -67,6 +67,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         # `trl` and accelerate start a process for each visible GPU.
         gpu_count=reading.gpu_count or shared.visible_gpus(launch),
         unresolved=reading.unresolved | unknown,
+        epochs=None if doubts.keys() & shared.EPOCH_FIELDS else reading.epochs,
         notes=[unseen] * is_own + reading.notes,
     )
 
@@ -146,6 +147,7 @@ def read(
         least_versions=({"transformers_version": NEW_FIELDS_TRANSFORMERS} if is_new else {})
         | versions,
         data=str(data) if data else None,
+        epochs=fields.epochs,
         gpu_count=layout.gpu_count,
         nodes=layout.nodes,
         unresolved=uncapped | layout.unresolved,

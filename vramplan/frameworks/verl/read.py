@@ -23,6 +23,7 @@ from vramplan.frameworks.verl.respelling import keyless, respelled, version_note
 from vramplan.frameworks.verl.settings import ACTOR, LOAD_FORMAT, ROLLOUT
 from vramplan.frameworks.verl.sft import read as sft
 from vramplan.launch.edits import hydra_edit
+from vramplan.launch.epochs import Epochs, epochs_of
 from vramplan.launch.hydra import override
 from vramplan.launch.keys import Found
 from vramplan.launch.launches import Entry, Launch
@@ -88,6 +89,7 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         unresolved=reading.unresolved | _other_doubts(actors),
         least_versions=version,
         data=None if data is None or "data.train_files" not in composed.stated else str(data),
+        epochs=_epochs(composed),
         problems=[*composed.problems, *problems, *reading.problems],
         unmodelled=list(unmodelled),
         most_growth_mib={e.partition("=")[0]: most for e, most in unmodelled.items() if most},
@@ -100,6 +102,16 @@ def read_launch(launch: Launch, env: Mapping[str, str]) -> Reading:
         },
         respell=partial(respelled, composed),
     )
+
+
+def _epochs(composed: Composed) -> Epochs | None:
+    """None also where a step may draw more rows than its batch, as when groups are filtered."""
+    deciding = ("trainer.total_epochs", "data.train_max_samples")
+    drawn = composed.get("data.gen_batch_size") or composed.get("data.train_batch_size")
+    is_filtered = composed.get("algorithm.filter_groups.enable")
+    if is_filtered or drawn != composed.get("data.train_batch_size"):
+        return None
+    return None if composed.doubts.keys() & deciding else epochs_of(*map(composed.get, deciding))
 
 
 def _read_rl(composed: Composed, launch: Launch) -> Reading:
