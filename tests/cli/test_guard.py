@@ -21,14 +21,16 @@ FILES = {
     "context.txt": "Be brief.",
     "data/pairs.jsonl": '{"prompt": "a", "chosen": "b", "rejected": "c"}',
     "data/eval.parquet": "the user's own",
+    "splits/train.jsonl": '{"prompt": "a"}',
+    "splits/test.jsonl": '{"prompt": "b"}',
 }
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("data").mkdir()
     for name, text in FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     Path("soft.sh").symlink_to("t.sh")
     os.link("p.jsonl", "hard.jsonl")
@@ -52,6 +54,8 @@ def folder(tmp_path, monkeypatch):
         f"run precompute data/pairs.jsonl --model {QWEN} --out absent/../data",
         f"suggest precompute --model {QWEN} --gpu H100 --eval p.jsonl --out p.jsonl",
         "predict p.jsonl --out p.jsonl",
+        f"suggest generate --model {QWEN} --data splits --out splits/test.jsonl",
+        f"run generate splits --split test --model {QWEN} --out splits/train.jsonl",
     ],
 )
 def test_an_input_is_never_replaced(cli, command):

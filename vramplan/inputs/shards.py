@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from vramplan.core import InputError
+from vramplan.core import InputError, guard
 from vramplan.core.paths import is_hub_id
 from vramplan.inputs.source import InputFile, locate
 
@@ -90,6 +90,9 @@ def _one_split(
     splits = defaultdict(list)
     for file in sorted(files, key=_natural_order):
         splits[_split_of(file.relative_to(root))].append(file)
+    for sibling in filter(_SPLIT_WORD.fullmatch, splits):  # Unread, but the data set's own.
+        for file in splits[sibling]:
+            guard.will_read(file)
     name = _choose(whole, splits, split)
     first_format = min(map(_format_of, splits[name]))
     read = [file for file in splits[name] if _format_of(file) == first_format]
