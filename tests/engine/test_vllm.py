@@ -50,6 +50,25 @@ def test_greedy_text_and_log_probs_equal_the_built_in_engines(generate):
     assert theirs[2]["completion_tokens"] == [5, 5]
 
 
+def test_an_adapter_under_a_multimodal_models_names_is_applied(generate, real_model):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = LoraConfig(lora_alpha=2, init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(real_model), config).save_pretrained("a")
+    saved = load_file(file := "a/adapter_model.safetensors").items()
+    save_file({n.replace(".layers.", ".language_model.layers."): t.clone() for n, t in saved}, file)
+    runs = [("builtin",), ("builtin", "--adapter", "a"), ("vllm", "--adapter", "a")]
+    base, ours, theirs = (
+        generate(f"out{at}", *GREEDY, "--engine", *run)[1][0]["completion_logprobs"][0][0]
+        for at, run in enumerate(runs)
+    )
+    assert abs(theirs - ours) < abs(base - ours) / 10
+
+
 def test_a_resumed_run_keeps_its_engine_and_its_seeds(generate, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "discard", lambda _: None)

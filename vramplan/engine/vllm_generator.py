@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from transformers import GenerationConfig
 
 from vramplan.core import InputError, Job
 from vramplan.core.work import PromptRequest, Request, Result, RowError, length_tokens
+from vramplan.engine.adapters import save_renamed
 from vramplan.engine.backend import default_dtype
 from vramplan.engine.checkpoint_sampling import unapplied
-from vramplan.engine.loading import auto_class_and_config, refuse_misplaced
+from vramplan.engine.load_errors import explained
+from vramplan.engine.loading import auto_class_and_config, checkpoints_skeleton
 from vramplan.engine.sampling import streams
 from vramplan.engine.stops import Completion, Stops, completions
 from vramplan.frameworks.builtin import with_vllm
@@ -44,13 +47,10 @@ class VllmGenerator:
         self._job = job
         self.model_tokens = self.generated_tokens = 0
         config = auto_class_and_config(job)[1].get_text_config()
-        if job.settings.adapter:
-            refuse_misplaced(job)
-        self._engine = _start(job, on_cpu)
+        self._engine, self._adapter = _start_with_adapter(job, on_cpu)
         declared = GenerationConfig(**self._engine.model_config.try_get_generation_config())
         self.notes = list(unapplied(job, declared))
         self._stops = Stops((declared, config), config.vocab_size, tokenizer, job.settings.stop)
-        self._adapter = _adapter_request(job.settings.adapter) if job.settings.adapter else None
         self._positions = job.shape.max_positions
         self._ended: dict[int, dict[int, Completion]] = {}
         self._results: list[Result] = []
@@ -144,6 +144,21 @@ def _refusals() -> tuple[type[Exception], ...]:
     return ValueError, getattr(exceptions, "VLLMClientError", ValueError)
 
 
+def _start_with_adapter(job: Job, on_cpu: bool) -> tuple[Any, Any]:
+    """The engine, and the request for its adapter, which it has read by then and keeps."""
+    if not (adapter := job.settings.adapter):
+        return _start(job, on_cpu), None
+    with TemporaryDirectory(prefix="vramplan-adapter-") as folder:
+        save_renamed(adapter, checkpoints_skeleton(job), Path(folder))
+        engine = _start(job, on_cpu)
+        from vllm.lora.request import LoRARequest
+
+        request = LoRARequest(Path(adapter).name, 1, folder)
+        with explained(f"the adapter {adapter} into vLLM"):
+            engine.add_lora(request)
+    return engine, request
+
+
 def _start(job: Job, on_cpu: bool) -> Any:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -181,9 +196,3 @@ def _arguments(job: Job, on_cpu: bool) -> dict[str, Any]:
     if settings.adapter:
         arguments |= {"enable_lora": True, "max_lora_rank": lora_room(settings.adapter)}
     return arguments
-
-
-def _adapter_request(adapter: str) -> Any:
-    from vllm.lora.request import LoRARequest
-
-    return LoRARequest(Path(adapter).name, 1, model_name(adapter))

@@ -10,13 +10,13 @@ from vramplan.core import InputError, Job
 from vramplan.core.files import read_text
 from vramplan.inputs.provenance import read_provenance
 
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def with_its_model(job: Job, data: str | os.PathLike[str] | None) -> Job:
     """The job, where its model is an adapter's folder or is left to its adapter or its input."""
     folder, known = Path(job.model).expanduser(), {}
-    is_adapter = (folder / _ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists()
+    is_adapter = (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").exists()
     if job.model and is_adapter:
         config = adapter_config(job.model)
         model = _base_of(job.model, config)
@@ -34,12 +34,12 @@ def with_its_model(job: Job, data: str | os.PathLike[str] | None) -> Job:
 
 
 def adapter_config(adapter: str) -> dict[str, Any]:
-    file = Path(adapter).expanduser() / _ADAPTER_CONFIG
+    file = Path(adapter).expanduser() / ADAPTER_CONFIG
     try:
         if not file.parent.is_dir():
             from huggingface_hub import hf_hub_download
 
-            file = Path(hf_hub_download(adapter, _ADAPTER_CONFIG))
+            file = Path(hf_hub_download(adapter, ADAPTER_CONFIG))
         return msgspec.json.decode(read_text(file), type=dict)
     except Exception as error:  # The hub's HTTP client, and so its errors, differ by version.
         cause = " ".join(str(error).split())[:300]
