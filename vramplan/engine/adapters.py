@@ -88,7 +88,7 @@ class _Renaming:
         else:
             plain = [_TEXT_SIDE.sub("", name) for name in targets]
             targets = sorted(self._own.get(name, name) for name in plain)
-        fields = {"target_modules": targets}
+        fields: dict[str, Any] = {"target_modules": targets}
         for field in filter(config.get, _BY_MODULE):
             values, names = config[field], self._new_names
             keys = {names[old]: get_pattern_key(list(values), old) for old in names}
