@@ -8,7 +8,7 @@ import torch
 from tests.engine.helpers import assert_greedy, drain, engine_for, mixed_prompts, reference
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from vramplan.devices.interpreter import Interpreter
-from vramplan.engine import decode, page_attention
+from vramplan.engine import decode, page_attention, pools
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
@@ -39,6 +39,7 @@ def assert_greedy_through_triton(folder):
     from vramplan.engine.page_kernel import in_triton
 
     decode.kernel_for = lambda *_: in_triton
+    pools.PagedPool._has_keys_by_dim = lambda *_: False  # As on a GPU.
     requests = mixed_prompts()
     engine = engine_for("generate", folder, temperature=0, n=2, max_num_seqs=12, max_new_tokens=4)
     assert_greedy(drain(engine, requests), requests, reference(folder), tiny_tokenizer(), 4)

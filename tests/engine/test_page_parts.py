@@ -9,13 +9,17 @@ from vramplan.engine import decode, page_attention, page_parts
 from vramplan.engine.attention import HIDDEN_SCORE, Attention
 from vramplan.engine.page_attention import fused_on_cpu
 from vramplan.engine.page_parts import in_parts
+from vramplan.engine.pools import PagedPool
 
 KERNELS = pytest.mark.parametrize("kernel", [fused_on_cpu, in_parts])
 HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-@KERNELS
-def test_greedy_text_equals_transformers(monkeypatch, tiny_model, kernel):
+@pytest.mark.parametrize(
+    ("kernel", "by_dim"), [(fused_on_cpu, False), (in_parts, False), (in_parts, True)]
+)
+def test_greedy_text_equals_transformers(monkeypatch, tiny_model, kernel, by_dim):
+    monkeypatch.setattr(PagedPool, "_has_keys_by_dim", lambda *_: by_dim)
     monkeypatch.setattr(decode, "kernel_for", lambda *_: kernel)
     requests = mixed_prompts()
     engine = engine_for("generate", tiny_model, temperature=0, n=2, max_new_tokens=4)
@@ -38,6 +42,15 @@ def test_scores_in_the_hundreds_keep_their_differences(kernel, pages, dtype):
     expected = (scores.softmax(-1) @ values.double()).flatten(0, 2)
     assert torch.allclose(results.double(), expected, atol=0.03)
     assert torch.allclose(log_sums.double(), scores.logsumexp(-1).flatten(), atol=0.02)
+
+
+@pytest.mark.parametrize(("pages", "readers"), [(1, 1), (4, 2), (4, 7)])
+def test_keys_that_lie_by_dim_give_the_same_results(pages, readers):
+    given = page_attention._sample(pages, readers, 32, torch.device("cpu"), torch.float32, 24, None)
+    layer, queries, rows, (keys, values), bias = given
+    by_dim = keys.mT.contiguous().mT
+    found = page_attention.kernel_for(layer, by_dim)(layer, queries, rows, (by_dim, values), bias)
+    torch.testing.assert_close(found, page_attention.in_torch(*given))
 
 
 def test_without_onednn_the_fused_kernel_attends(monkeypatch):

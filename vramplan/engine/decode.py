@@ -114,6 +114,6 @@ def _attend(
     """One pool's partial results, and for each row the log denominators of the pages it reads."""
     pages, _, tokens = reading.bias.shape
     in_use = stored[0][:pages, :, :tokens], stored[1][:pages, :, :tokens]
-    kernel = kernel_for(layer, grouped, pages)
+    kernel = kernel_for(layer, in_use[0])
     partial, log_sums = kernel(layer, grouped, reading.query_rows, in_use, reading.bias)
     return partial, log_sums.take(reading.result_rows).masked_fill_(reading.padding, HIDDEN_SCORE)

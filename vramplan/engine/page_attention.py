@@ -9,7 +9,7 @@ import torch
 from vramplan.core.units import round_up
 from vramplan.engine.attention import HIDDEN_SCORE, Attention
 from vramplan.engine.backend import computing
-from vramplan.engine.page_parts import in_parts
+from vramplan.engine.page_parts import in_parts, is_by_dim
 from vramplan.engine.pools import KeysValues
 from vramplan.engine.products import fastest_first, timed
 
@@ -34,13 +34,15 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _LONG_SAMPLE, _SHORT_SAMPLE = (1, 128, 1024), (384, 1, 32)
 
 
-def kernel_for(layer: Attention, queries: torch.Tensor, pages: int) -> Kernel:
-    if queries.is_cuda:
-        return checked_triton(queries.device, queries.dtype, queries.shape[-1], layer.softcap)
-    if queries.is_cpu and not layer.softcap:
-        sample = _LONG_SAMPLE if pages == 1 else _SHORT_SAMPLE
-        return fastest_on_cpu(queries.dtype, queries.shape[-1], sample)
-    return in_torch
+def kernel_for(layer: Attention, keys: torch.Tensor) -> Kernel:
+    if keys.is_cuda:
+        return checked_triton(keys.device, keys.dtype, keys.shape[-1], layer.softcap)
+    if not keys.is_cpu or layer.softcap:
+        return in_torch
+    if is_by_dim(keys):
+        return in_parts
+    sample = _LONG_SAMPLE if len(keys) == 1 else _SHORT_SAMPLE
+    return fastest_on_cpu(keys.dtype, keys.shape[-1], sample)
 
 
 def in_torch(

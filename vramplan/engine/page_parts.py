@@ -5,6 +5,7 @@ for each page.
 """
 
 import math
+from functools import lru_cache
 
 import torch
 from torch.nn.functional import embedding_bag
@@ -12,6 +13,14 @@ from torch.nn.functional import embedding_bag
 from vramplan.engine.attention import Attention
 from vramplan.engine.pools import KeysValues
 from vramplan.engine.products import by_onednn
+
+# Timed: with more queries for a page's head than this, a matmul beats summing rows for each.
+_FEW_QUERIES = 8
+
+
+def is_by_dim(keys: torch.Tensor) -> bool:
+    """Whether they lie in memory as [dim, tokens]. torch's fused attention would misread those."""
+    return keys.stride(-1) != 1
 
 
 def in_parts(
@@ -24,7 +33,7 @@ def in_parts(
     keys, values = (tensor.flatten(0, 1) for tensor in stored)
     visiting = queries.index_select(0, query_rows).view(len(keys), -1, keys.shape[-1])
     group = queries.shape[1]
-    if len(bias) > 1:
+    if len(bias) > 1 or is_by_dim(keys):
         return _of_short_pages(layer, visiting, keys, values, bias, group)
     heads = [_of_one_head(*each, bias, group) for each in zip(visiting, keys, values, strict=True)]
     results, log_sums = map(torch.cat, zip(*heads, strict=True))
@@ -48,17 +57,27 @@ def _of_short_pages(
     bias: torch.Tensor,
     group: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values are summed as an embedding's rows are, in one call for all pages."""
-    weights = layer.scores(queries, keys).flatten(0, 1)
+    if is_by_dim(keys) and queries.shape[1] <= _FEW_QUERIES:
+        weights = _summed_rows(queries.flatten(0, 1), keys.mT)
+    else:
+        weights = layer.scores(queries, keys).flatten(0, 1)
     sums, log_sums = _exponentiate(weights, bias, group)
-    rows = torch.arange(len(values) * values.shape[1], dtype=torch.int32).view(len(values), -1)
-    results = embedding_bag(
-        rows.repeat_interleave(queries.shape[1], 0),
-        values.flatten(0, 1),
-        per_sample_weights=weights.to(values.dtype),
-        mode="sum",
-    )
-    return results.div_(sums), log_sums
+    return _summed_rows(weights.to(values.dtype), values).div_(sums), log_sums
+
+
+def _summed_rows(weights: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    """Each matrix's products with its share of the weights, as an embedding's rows are summed.
+
+    That is one call for all pages, where a batched matmul makes one for each.
+    """
+    rows = _rows_to_sum(*matrices.shape[:2], len(weights) // len(matrices))
+    return embedding_bag(rows, matrices.flatten(0, 1), per_sample_weights=weights, mode="sum")
+
+
+@lru_cache(maxsize=4)  # A step's layers ask alike: for keys and values, in two pools.
+def _rows_to_sum(matrices: int, rows: int, products: int) -> torch.Tensor:
+    numbers = torch.arange(matrices * rows, dtype=torch.int32).view(matrices, rows)
+    return numbers.repeat_interleave(products, 0)
 
 
 def _exponentiate(

@@ -49,8 +49,14 @@ class KvPool:
                 state.new_zeros(self.pages, state.shape[1], self.page_tokens, state.shape[2])
                 for state in like
             )
+            if self._has_keys_by_dim(keys):
+                keys = keys.view(keys.mT.shape).mT
             self.layers[layer] = keys, values
         return self.layers[layer]
+
+    def _has_keys_by_dim(self, keys: torch.Tensor) -> bool:
+        """Whether a page's keys lie in memory as [head dim, page tokens], for `page_parts`."""
+        return False
 
     def write(self, layer: int, where: torch.Tensor, states: KeysValues) -> None:
         """Store [tokens, kv heads, head dim] keys and values."""
@@ -201,6 +207,9 @@ class PagedPool(KvPool):
             source, target = upload(self._place[np.stack([moved, holes])], keys.device)
             keys[target], values[target] = keys[source], values[source]
         self._place[moved], self._place[holes] = self._place[holes], self._place[moved]
+
+    def _has_keys_by_dim(self, keys: torch.Tensor) -> bool:
+        return keys.is_cpu and keys.dtype == torch.float32
 
     def _free_pages(self, count: int) -> Ints:
         free = np.flatnonzero(self._held_tokens + self._readers == 0)
