@@ -2,7 +2,7 @@
 
 Errors are in nats on an answer's summed log-prob. The loss is DPO's (beta 0.1) before any update,
 on all the pairs, where exact agreement gives ln 2. TRL against itself at another batch size is the
-peer: it shows how much of the error is the precision's own.
+peer: it shows how much of the error is the precision's own. So does each side's distance from fp32.
 """
 
 import json
@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.harness import MissingInputError, Options, Result
 
-PAIRS = 8
+PAIRS = 32
 QUICK_PAIRS = 2
 BATCH_PAIRS = 4
 BETA = 0.1
@@ -46,7 +46,13 @@ def measure(options: Options) -> Iterator[Result]:
             f"mean error {mean_error:.2g}, first loss {loss:.5f}",
             file=sys.stderr,
         )
-        if dtype == "bfloat16":
+        if dtype == "float32":
+            exact = theirs
+        else:
+            for who, logps in (("", stored), ("-trl", theirs)):
+                yield _error(
+                    f"handoff-bf16-mean-from-fp32{who}", float((logps - exact).abs().mean())
+                )
             alone = _trl_logps(options, rows, dtype, 1)
             yield _error("handoff-bf16-logp-trl-itself", _largest_difference(alone, theirs))
             yield _error("handoff-bf16-first-loss-trl-itself", _loss_error(theirs, alone))

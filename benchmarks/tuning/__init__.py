@@ -2,8 +2,11 @@
 
 The grid knows nothing of the probe: each cell is a fresh process that does a fixed piece of the
 job to its end. Its rounds are interleaved, so that a drift of the machine meets all cells alike.
+The least of many noisy means is too low, so the pick then meets its closest rivals in a run-off,
+whose rounds alone give its ratio to the best.
 """
 
+import math
 import subprocess
 import sys
 import tempfile
@@ -14,11 +17,12 @@ from statistics import fmean, stdev
 
 from benchmarks.harness import MissingInputError, Options, Result
 from benchmarks.tuning.workloads import Generation, Training, Workload
-from vramplan import Plan, planner
+from vramplan import Job, Plan, planner
 from vramplan.core.paths import user_cache_dir
 from vramplan.devices.process import Supervised
 
 ROUNDS = 3
+RIVALS, RUN_OFF_ROUNDS = 2, 12
 CUT_OFF = 2.0
 """A cell is stopped at this many times the pick's time, and not repeated."""
 BUDGET = "10m"
@@ -39,7 +43,7 @@ def compare(workload: Workload, options: Options) -> Iterator[Result]:
     for turn in range(1 if options.quick else ROUNDS):
         for tuned, own in zip(grid, seconds, strict=True):
             if len(own) == turn:
-                limit = CUT_OFF * seconds[0][0] if seconds[0] else float("inf")
+                limit = CUT_OFF * seconds[0][0] if seconds[0] else math.inf
                 own += filter(None, [workload.work_seconds(plan.job_with(tuned), limit)])
     grid_seconds = time.monotonic() - started
     for tuned, own in zip(grid, seconds, strict=True):
@@ -47,16 +51,32 @@ def compare(workload: Workload, options: Options) -> Iterator[Result]:
             f"{workload.name}, {tuned}: {[round(s, 2) for s in own] or 'stopped'}", file=sys.stderr
         )
     means = [fmean(own) if own else CUT_OFF * seconds[0][0] for own in seconds]
-    errors = [stdev(own) / fmean(own) / len(own) ** 0.5 for own in seconds if len(own) > 1]
+    rivals = sorted(range(1, len(grid)), key=means.__getitem__)[:RIVALS]
+    finalists = [plan.job_with(grid[index]) for index in (0, *rivals)]
+    ratio, error = run_off(workload, finalists, 2 if options.quick else RUN_OFF_ROUNDS)
     figures = (
-        ("time", means[0] / min(means), "x best", 1.05),
+        ("time", max(1, ratio), "x best", 1.05),
+        ("time against the best rival", ratio, "x", None),
+        ("standard error of that", error, "share", None),
         ("cost", probe_seconds / grid_seconds, "x grid", 0.25),
         ("trials", len(plan.trials), f"of {len(grid)}", None),
         ("slowest setting", max(means) / min(means), "x best", None),
-        ("error of a cell", fmean(errors or [0]), "share", None),
     )
     for name, value, unit, target in figures:
         yield Result(f"tuning {workload.name}: {name}", (value,), unit, target, False)
+
+
+def run_off(workload: Workload, jobs: list[Job], rounds: int) -> tuple[float, float]:
+    """The first job's time over the best other's, and its error. Each round starts elsewhere."""
+    log_seconds = [[] for _ in jobs]
+    for turn in range(rounds):
+        for index in ((turn + step) % len(jobs) for step in range(len(jobs))):
+            log_seconds[index].append(math.log(workload.work_seconds(jobs[index], math.inf)))
+    for own in log_seconds:
+        print(f"{workload.name}, run-off: {[round(math.exp(s), 2) for s in own]}", file=sys.stderr)
+    best = min(log_seconds[1:], key=fmean)
+    gaps = [ours - theirs for ours, theirs in zip(log_seconds[0], best, strict=True)]
+    return math.exp(fmean(gaps)), stdev(gaps) / math.sqrt(rounds)
 
 
 def tune(workload: Workload, scratch: Path) -> tuple[Plan, float]:
