@@ -27,21 +27,35 @@ def save_qwen3_5(folder):
     return folder
 
 
-def save_lora(model, folder, targets):
+def save_lora(model, folder, targets, **options):
     """One module has a scale of its own, by a pattern that fits only this class's name for it."""
     [name] = [name for name, _ in model.named_modules() if name.endswith(".down_proj")]
-    own = {"alpha_pattern": {f"^{re.escape(name)}": 50}, "init_lora_weights": False}
+    own = {"alpha_pattern": {f"^{re.escape(name)}": 50}, "init_lora_weights": False} | options
     adapted = get_peft_model(model, LoraConfig(target_modules=targets, **own))
     adapted.save_pretrained(folder)
     return adapted.eval()
 
 
 @pytest.mark.parametrize(
-    "targets", [["q_proj", "down_proj"], r".*language_model\..*\.down_proj", "all-linear"]
+    ("targets", "options"),
+    [
+        (["q_proj", "down_proj"], {}),
+        ("all-linear", {}),
+        (r".*language_model\..*\.down_proj", {}),
+        (r"model.language_model.layers.\d+.mlp.(up|down)_proj", {}),
+        (["down_proj"], {"trainable_token_indices": {"model.language_model.embed_tokens": [5]}}),
+        (["down_proj"], {"modules_to_save": ["language_model.norm"]}),
+        pytest.param(
+            ["down_proj"],
+            {"alpha_pattern": {"model.layers.0.mlp.down_proj": 64}},  # It matches only ours.
+            marks=pytest.mark.filterwarnings("ignore:The following alpha_pattern"),
+        ),
+    ],
 )
-def test_an_adapter_of_a_multimodal_model_reaches_its_text_side(tmp_path, targets):
+def test_an_adapter_of_a_multimodal_model_reaches_its_text_side(tmp_path, targets, options):
     base = save_qwen3_5(tmp_path / "base")
-    adapted = save_lora(AutoModelForImageTextToText.from_pretrained(base), tmp_path / "a", targets)
+    whole = AutoModelForImageTextToText.from_pretrained(base)
+    adapted = save_lora(whole, tmp_path / "a", targets, **options)
     engine = engine_for("precompute", base, adapter=tmp_path / "a")
     assert_logps(drain(engine, mixed_pairs()), mixed_pairs(), adapted)
 
@@ -49,7 +63,7 @@ def test_an_adapter_of_a_multimodal_model_reaches_its_text_side(tmp_path, target
 @pytest.mark.parametrize("trained_on", [AutoModelForCausalLM, AutoModelForImageTextToText])
 def test_vllms_copy_of_an_adapter_fits_the_checkpoints_own_class(tmp_path, trained_on):
     base, copy = save_qwen3_5(tmp_path / "base"), tmp_path / "copy"
-    adapted = save_lora(trained_on.from_pretrained(base), tmp_path / "a", ["q_proj", "down_proj"])
+    adapted = save_lora(trained_on.from_pretrained(base), tmp_path / "a", r"model\..*(q|down)_proj")
     copy.mkdir()
     save_renamed(str(tmp_path / "a"), checkpoints_skeleton(Job("generate", base)), copy)
     whole = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), copy)

@@ -21,10 +21,13 @@ Tensors = dict[str, torch.Tensor]
 
 _PREFIX = "base_model.model."
 _TEXT_SIDE = re.compile(r"\blanguage_model\.")
-_IN_A_PATTERN = re.compile(r"language_model(\\\.)?")
 _HEAD = re.compile(r"\.(?:lm_head|score)\.")
 # In the name of a tensor. Experts are one module or many, by the release that saved it.
 _WITHIN_A_MODULE = re.compile(r"\.(?:lora_|base_layer\.|experts\.).*")
+_NAME_MODULES = (
+    *("target_modules", "target_parameters", "feedforward_modules", "modules_to_save"),
+    "trainable_token_indices",
+)
 _BY_MODULE = ("rank_pattern", "alpha_pattern")
 
 
@@ -77,25 +80,37 @@ class _Renaming:
         self.tensors = {self._of_tensor(name): tensor for name, tensor in saved.items()}
 
     def of_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The fields that name modules. A rank's or an alpha's pattern is matched as it was."""
+        """The fields that name modules. A pattern gives way to the modules that it matched."""
         from peft.utils.other import get_pattern_key
 
-        if all(old == new for old, new in self._new_names.items()):
-            return {}
-        targets = config.get("target_modules") or ()
-        if isinstance(targets, str):
-            targets = _IN_A_PATTERN.sub("", targets) if self._is_text_alone else targets
-        else:
-            plain = [_TEXT_SIDE.sub("", name) for name in targets]
-            targets = sorted(self._own.get(name, name) for name in plain)
-        fields: dict[str, Any] = {"target_modules": targets}
+        names, fields = dict(self._new_names), dict[str, Any]()
+        if all(old == new for old, new in names.items()):
+            return fields
+        for field in filter(config.get, _NAME_MODULES):
+            value = config[field]
+            if isinstance(value, str):
+                fields[field] = [names[old] for old in names if re.fullmatch(value, old)] or value
+            elif isinstance(value, dict):
+                fields[field] = {self._of_ending(name): value[name] for name in value}
+            else:
+                fields[field] = [self._of_ending(n) if isinstance(n, str) else n for n in value]
+        for target in config.get("target_parameters") or ():
+            owner, _, leaf = target.rpartition(".")
+            owners = (old for old in self._new_names if old.endswith(owner))
+            names |= {f"{old}.{leaf}": f"{names[old]}.{leaf}" for old in owners}
         for field in filter(config.get, _BY_MODULE):
-            values, names = config[field], self._new_names
+            values = config[field]
             keys = {names[old]: get_pattern_key(list(values), old) for old in names}
-            exact = {new: values[key] for new, key in keys.items() if key in values}
-            of_parameters = {key: values[key] for key in values if key not in keys.values()}
-            fields[field] = exact | of_parameters
+            fields[field] = {new: values[key] for new, key in keys.items() if key in values}
         return fields
+
+    def _of_ending(self, name: str) -> str:
+        """Of the end of a module's or a parameter's name, as PEFT matches it."""
+        plain = _TEXT_SIDE.sub("", name)
+        if _TEXT_SIDE.match(name) and f"model.{plain}" in self._own:  # Alone, it may match more.
+            plain = f"model.{plain}"
+        owner, dot, leaf = plain.rpartition(".")
+        return self._own.get(plain) or self._own.get(owner, owner) + dot + leaf
 
     def _of_tensor(self, name: str) -> str:
         """By the innermost module that the model has."""
