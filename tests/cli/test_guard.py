@@ -22,7 +22,10 @@ FILES = {
     "data/pairs.jsonl": '{"prompt": "a", "chosen": "b", "rejected": "c"}',
     "data/eval.parquet": "the user's own",
     "splits/train.jsonl": '{"prompt": "a"}',
-    "splits/test.jsonl": '{"prompt": "b"}',
+    "splits/test_prefs.jsonl": '{"prompt": "b"}',
+    "subsets/a/train.jsonl": '{"prompt": "a"}',
+    "subsets/b/train.jsonl": '{"prompt": "b"}',
+    "model/model.safetensors": "weights",
 }
 
 
@@ -30,7 +33,7 @@ FILES = {
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, text in FILES.items():
-        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     Path("soft.sh").symlink_to("t.sh")
     os.link("p.jsonl", "hard.jsonl")
@@ -54,8 +57,12 @@ def folder(tmp_path, monkeypatch):
         f"run precompute data/pairs.jsonl --model {QWEN} --out absent/../data",
         f"suggest precompute --model {QWEN} --gpu H100 --eval p.jsonl --out p.jsonl",
         "predict p.jsonl --out p.jsonl",
-        f"suggest generate --model {QWEN} --data splits --out splits/test.jsonl",
-        f"run generate splits --split test --model {QWEN} --out splits/train.jsonl",
+        f"run generate subsets --subset a --model {QWEN} --out subsets/b/train.jsonl",
+        "run generate p.jsonl --model model --out model/model.safetensors",
+        f"run generate p.jsonl --model {QWEN} --adapter model --out model/model.safetensors",
+        "suggest sft --model model --gpu H100 --out model/model.safetensors",
+        f"suggest generate --model {QWEN} --data splits --out splits/test_prefs.jsonl",
+        f"run generate splits --split test_prefs --model {QWEN} --out splits/train.jsonl",
     ],
 )
 def test_an_input_is_never_replaced(cli, command):
@@ -64,12 +71,13 @@ def test_an_input_is_never_replaced(cli, command):
     assert {name: Path(name).read_text() for name in FILES} == FILES
 
 
-def test_nor_is_a_plans_data(cli):
+@pytest.mark.parametrize(("data", "out"), [("p.jsonl", "p.jsonl"), ("data", "data/pairs.jsonl")])
+def test_nor_is_a_plans_data(cli, data, out):
     plan = vramplan.suggest(vramplan.Job("generate", QWEN), vramplan.Hardware("H100"))
-    plan.data = Path("p.jsonl")
+    plan.data = Path(data)
     plan.save("plan.yaml")
-    assert cli("report", "plan.yaml", "--out", "p.jsonl", "--overwrite").status == 2
-    assert Path("p.jsonl").read_text() == FILES["p.jsonl"]
+    assert cli("report", "plan.yaml", "--out", out, "--overwrite").status == 2
+    assert Path(out).read_text() == FILES[out]
 
 
 def test_nor_is_a_file_on_standard_input():

@@ -6,7 +6,7 @@ import click
 
 from vramplan.cli import render
 from vramplan.cli.options import PATH, output_options, read_with
-from vramplan.core import Plan
+from vramplan.core import Plan, guard
 from vramplan.core.files import atomic_path, refuse_existing
 from vramplan.core.units import parse_price
 
@@ -37,6 +37,9 @@ def command(
 
     plan = Plan.load(plan_file)
     plan.price = plan.price if price is None else price
+    for file in plan.data.rglob("*") if plan.data else ():
+        if file.suffix != ".html":
+            guard.will_read(file)
     refuse_existing(out, overwrite)
     page = render_page(plan, plan_file.name)
     with atomic_path(out) as temporary:

@@ -12,7 +12,9 @@ _Identity = tuple[int, int]
 
 _read: dict[_Identity, Path] = {}
 _replaced: dict[_Identity, Path] = {}
+_models: set[str] = set()
 _is_guarding = False
+_OF_A_MODEL = (".safetensors", ".bin", ".json", ".model", ".tiktoken", ".txt", ".jinja", ".py")
 
 
 @contextmanager
@@ -30,10 +32,21 @@ def one_command() -> Iterator[None]:
         if not was_guarding:
             _read.clear()
             _replaced.clear()
+            _models.clear()
 
 
 def will_read(path: Path) -> None:
     _note(path, _read)
+
+
+def will_load(*models: str | None) -> None:
+    """Note the own files of local models and adapters. Results may lie beside those."""
+    for model in set(filter(None, models)) - _models if _is_guarding else ():
+        _models.add(model)
+        with suppress(OSError, ValueError, RuntimeError):  # It is a hub id, or no folder's name.
+            for file in Path(model).expanduser().iterdir():
+                if file.suffix in _OF_A_MODEL:
+                    will_read(file)
 
 
 def will_replace(path: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from vramplan.core import spelling
+from vramplan.core import guard, spelling
 from vramplan.core.errors import InputError, did_you_mean
 from vramplan.core.framework import MODULES, Framework, framework_named, frameworks
 from vramplan.core.models import load_shape
@@ -40,6 +40,7 @@ class Job:
         self.framework = _read_framework(self.kind, framework)
         self.given: Mapping[str, Any] = self._read_settings(settings)
         self._shape = shape
+        guard.will_load(self.model)
 
     @cached_property
     def settings(self) -> Settings:

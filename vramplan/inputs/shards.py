@@ -83,6 +83,9 @@ def _one_split(
         )
     files = [file.absolute() for file in files]
     root = Path(os.path.commonpath([file.parent for file in files]))
+    for file in files:
+        if _split_of(file.relative_to(root)) != _UNNAMED:  # Read or not, it is the data set's.
+            guard.will_read(file)
     if subset:
         files = [file for file in files if subset in file.relative_to(root).parts[:-1]]
         if not files:
@@ -90,9 +93,6 @@ def _one_split(
     splits = defaultdict(list)
     for file in sorted(files, key=_natural_order):
         splits[_split_of(file.relative_to(root))].append(file)
-    for sibling in filter(_SPLIT_WORD.fullmatch, splits):  # Unread, but the data set's own.
-        for file in splits[sibling]:
-            guard.will_read(file)
     name = _choose(whole, splits, split)
     first_format = min(map(_format_of, splits[name]))
     read = [file for file in splits[name] if _format_of(file) == first_format]

@@ -50,6 +50,7 @@ class BatchRun:
         with guard.one_command():  # From Python too.
             for file in chain.from_iterable(table.files for table in self.tables):
                 guard.will_read(file.path)
+            guard.will_load(job.model, job.settings.adapter)
             self.output.check(overwrite)
         self._journal = Journal(self.output.journal_path)
 
