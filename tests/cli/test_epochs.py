@@ -64,6 +64,7 @@ def steps_of(result):
         (TRL + "--packing", None),
         (FACTORY + "--num_train_epochs 2.0 --max_samples 640 --val_size 0.1", 2 * 18),
         (FACTORY + "--num_train_epochs 1 --max_samples 5000 --val_size 40", 30),
+        (FACTORY + "--max_samples 100 --dataset one,other", None),
         (NEMO, 2 * 29),
         (NEMO + "sft.max_num_steps=20", 20),
         (NEMO + "sft.max_num_epochs=$(cat epochs)", None),
@@ -82,6 +83,18 @@ def test_the_text_says_where_the_steps_come_from_and_what_is_lacking(check, cli)
     assert re.search(
         r"Every 7 steps \(1 epoch of 7,473 rows\).*\n.*total_training_steps", suggested
     )
+
+
+def test_too_few_rows_and_a_mere_cap_are_pointed_out(check):
+    assert "50 rows fill no batch" in check(VERL, "--set", "input_rows=50").stdout
+    assert "40 steps (at most;" in check(VERL + "trainer.total_training_steps=40").stdout
+
+
+def test_a_plan_and_its_report_keep_the_epochs(check, cli):
+    check(NEMO + "sft.max_num_steps=150", "--set", "input_rows=1000", "--out", "plan.yaml")
+    assert steps_of(cli("check", "plan.yaml", "--json").json) == 58
+    cli("report", "plan.yaml", "--out", "page.html")
+    assert "The run of 58 steps (2 epochs of 950 rows)" in Path("page.html").read_text()
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from vramplan.core import guard, migrations
+from vramplan.core.epochs import Epochs
 from vramplan.core.errors import InputError
 from vramplan.core.files import atomic_path, check_version
 from vramplan.core.hardware import Hardware, HardwareSpec
@@ -101,6 +102,8 @@ class Plan:
     """Whether its job was read inside a script, which then gets no flags even if it takes some."""
     price: float | None = None
     """Of one GPU for an hour."""
+    epochs: Epochs | None = None
+    """Of the file that `check` made it from."""
 
     @property
     def best(self) -> Candidate:
@@ -203,6 +206,7 @@ class _PlanFile(_Record, kw_only=True):
     derived: dict[str, Any] = {}
     hardware: HardwareSpec
     price: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None = None
+    epochs: Epochs | None = None
     confirmed: Confirmation | None = None
     notes: list[str] = []
     ways_out: list[str] = []

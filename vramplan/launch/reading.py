@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vramplan.core import Hardware, Job
+from vramplan.core.epochs import Epochs
 from vramplan.core.versions import release, version_of
 from vramplan.launch.command import command_of
-from vramplan.launch.epochs import Epochs
 
 
 class LoggedCommand(NamedTuple):

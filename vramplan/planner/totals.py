@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from vramplan.core import Hardware, Job, Prediction
-from vramplan.launch.epochs import Epochs
+from vramplan.core.epochs import Epochs
 
 # NeMo RL's examples give this many steps to say that the epochs end the run.
 _NO_LIMIT_STEPS = 1_000_000
@@ -26,7 +26,7 @@ class Totals(NamedTuple):
     lacks: str
     """The option that would give the whole run's."""
     origin: str
-    """Where rows decide the steps, how: `3 epochs of 7,473 rows`."""
+    """How the rows bear on the steps: `3 epochs of 7,473 rows`."""
 
     @property
     def counted(self) -> str:
@@ -91,7 +91,10 @@ def _length(job: Job, hardware: Hardware, epochs: Epochs | None) -> tuple[int, b
     if rows and (steps := counted.steps(job, hardware)) and steps < limit:
         origin = f"{_counted(counted.passes, 'epoch')} of {_counted(counted.rows(rows), 'row')}"
         return steps, epochs is not None, origin
-    return (limit, True, "") if limit < _NO_LIMIT_STEPS else (1000, False, "")
+    if limit >= _NO_LIMIT_STEPS:
+        return 1000, False, ""
+    may_end_sooner = epochs and not (rows or epochs.yield_to_steps)
+    return limit, True, "at most; the data may run out" if may_end_sooner else ""
 
 
 def _counted(count: float, unit: str) -> str:

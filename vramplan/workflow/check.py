@@ -165,7 +165,15 @@ class Check:
         return used
 
     def notes(self) -> list[str]:
-        return [*self.file.reading.notes, *self._length_notes(), *self.prediction.notes]
+        own = *self._length_notes(), *self._row_notes()
+        return [*self.file.reading.notes, *own, *self.prediction.notes]
+
+    def _row_notes(self) -> list[str]:
+        """Only a note, since `--data` may be a sample."""
+        epochs, rows = self.file.reading.epochs, self.job.settings.input_rows
+        has_no_step = epochs and epochs.steps(self.job, self.hardware) == 0
+        note = f"The data's {rows} rows fill no batch. If they are all, nothing would be trained."
+        return [note] if has_no_step else []
 
     @cached_property
     def longest_fitting(self) -> dict[str, int]:
@@ -196,7 +204,7 @@ class Check:
         else:
             job = self._with_tunables_open()
         plan = planner.suggest(job.replace(**pinned), self.hardware, predictor=self.predictor)
-        plan.data, plan.price = data, self.price
+        plan.data, plan.price, plan.epochs = data, self.price, self.file.reading.epochs
         return plan
 
     def _with_tunables_open(self) -> Job:

@@ -100,6 +100,7 @@ def _plan_reading(plan: Plan) -> Reading:
         kind=plan.job.kind,
         model=plan.job.model,
         settings=dict(plan.tuned_job.given),
+        epochs=plan.epochs,
         gpu_count=plan.hardware.gpu_count,
         nodes=plan.hardware.nodes,
         cpus=plan.hardware.cpus,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import CannotJudgeError, Hardware, InputError, Job, spelling
+from vramplan.core.epochs import Epochs, epochs_of
 from vramplan.core.settings.declare import RL
 from vramplan.frameworks.nemo_rl import generation, key_names, layout, unmodelled
 from vramplan.frameworks.nemo_rl.config import NemoConfig, UnresolvedError
@@ -25,7 +26,6 @@ from vramplan.frameworks.nemo_rl.settings import (
     Parts,
 )
 from vramplan.launch.edits import hydra_edit
-from vramplan.launch.epochs import Epochs, epochs_of
 from vramplan.launch.hydra import parse_value, split_override
 from vramplan.launch.launches import Entry, Launch
 from vramplan.launch.reading import Reading
@@ -174,10 +174,11 @@ def _epoch_keys(algorithm: str) -> tuple[str, str]:
 
 
 def _epochs(config: NemoConfig, algorithm: str) -> Epochs | None:
-    """Dynamic sampling draws more rows than a batch, and several loaders never run out."""
-    endless = (f"{algorithm}.use_dynamic_sampling", "data.use_multiple_dataloader")
+    """Dynamic sampling, several loaders and an asynchronous collector draw rows otherwise."""
+    otherwise = ["data.use_multiple_dataloader", f"{algorithm}.use_dynamic_sampling"]
+    otherwise += [f"{algorithm}.async_{algorithm}.enabled"]
     passes, held_out = map(config.raw, _epoch_keys(algorithm))
-    return None if any(map(config.raw, endless)) else epochs_of(passes, held_out=held_out)
+    return None if any(map(config.raw, otherwise)) else epochs_of(passes, held_out=held_out)
 
 
 def _engine_defaults(job: Job, hardware: Hardware, *, is_async: bool) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from vramplan.core.epochs import Epochs, epochs_of
 from vramplan.core.errors import InputError
 from vramplan.core.files import is_file, read_text
 from vramplan.core.settings import declare
-from vramplan.launch.epochs import Epochs, epochs_of
 from vramplan.launch.hydra import parse_value
 from vramplan.launch.launches import Flag, Launch, split_flags
 from vramplan.launch.shell.unknowns import is_known
@@ -93,6 +93,9 @@ class Fields:
 
     @property
     def epochs(self) -> Epochs | None:
+        """None where `max_samples` cuts each of several data sets, whose sizes are not known."""
+        if self.get("max_samples") and "," in ",".join(self.words("dataset")):
+            return None
         passes = self.get("num_train_epochs", _USUAL_EPOCHS)
         return epochs_of(passes, self.get("max_samples"), self.get("val_size"), yield_to_steps=True)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vramplan.core import CannotJudgeError, Hardware, Job, spelling
+from vramplan.core.epochs import Epochs, epochs_of
 from vramplan.frameworks.verl import (
     from_keys,
     history,
@@ -23,7 +24,6 @@ from vramplan.frameworks.verl.respelling import keyless, respelled, version_note
 from vramplan.frameworks.verl.settings import ACTOR, LOAD_FORMAT, ROLLOUT
 from vramplan.frameworks.verl.sft import read as sft
 from vramplan.launch.edits import hydra_edit
-from vramplan.launch.epochs import Epochs, epochs_of
 from vramplan.launch.hydra import override
 from vramplan.launch.keys import Found
 from vramplan.launch.launches import Entry, Launch
