@@ -50,6 +50,7 @@ def test_verls_parquet_layout_with_a_prompt_past_the_cap(tiny_model, tmp_path, c
     assert measure_lengths(Job(kind, tiny_model, max_prompt_length=80), path) == {
         "mean_prompt_length": (11 + 21 + 2 * PROMPT_TOKENS + 80) / 3,
         "longest_prompt_length": 80,
+        "input_rows": 3,
     }
     assert "1 of 3 sampled rows are longer than max_prompt_length=80" in caplog.text
 
