@@ -27,6 +27,8 @@ derived:
   longest_length: 316
   total_training_steps: 4000
   train_batch_size: 16
+epochs:
+  passes: 3.0
 hardware:
   card:
     name: CPU
